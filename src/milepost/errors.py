@@ -1,0 +1,105 @@
+"""Every error that Milepost raises on purpose. The command line prints these without a traceback."""
+
+import difflib
+import importlib
+import signal
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+
+class MilepostError(Exception):
+    """The run, or a check on it, failed."""
+
+    exit_code = 1
+
+
+class ConfigError(MilepostError, ValueError):
+    """Wrong usage, settings or data."""
+
+    exit_code = 2
+
+
+class SettingError(ConfigError):
+    """One setting is wrong. The key stays apart from the problem, so that a config file can add where it stands."""
+
+    def __init__(self, key: str, problem: str, hint: str = "") -> None:
+        super().__init__(key, problem, hint)
+        self.key, self.problem, self.hint = key, problem, hint
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.problem}. {self.hint}".rstrip()
+
+
+class RunBusyError(ConfigError):
+    """Another trainer holds the run."""
+
+
+class StoreError(MilepostError):
+    """The run directory could not be read or written."""
+
+
+class DamagedError(StoreError):
+    """A file is not what its manifest says."""
+
+
+class FormatError(StoreError):
+    """A newer Milepost wrote this."""
+
+
+class MismatchError(MilepostError):
+    """A checkpoint does not give back the model that was trained."""
+
+
+class NonFiniteError(MilepostError):
+    """A loss, a gradient or a weight is NaN or infinite."""
+
+
+class EvaluationError(MilepostError):
+    """Some evaluations or exports failed. Raised once all the others are done."""
+
+
+class Interrupted(SystemExit):
+    """SIGTERM or Ctrl-C stopped the work, and nothing was lost. Uncaught, it exits with 143 or 130."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal = signal.Signals(signal_number)
+
+
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A hint with the nearest choice, or with all of them if none is near."""
+    known = sorted(choices)
+    if near := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean {prefix}{near[0]}?"
+    return f"Choose from: {', '.join(known)}." if known else ""
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few of a list that may be long."""
+    listed = [str(name) for name in names]
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def explain(error: BaseException) -> str:
+    """An error in one line, with the innermost place outside any library, which is usually the user's own code."""
+    if isinstance(error, MilepostError):
+        return str(error)
+    text = f"{type(error).__name__}: {error}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if not (path.is_relative_to(Path(__file__).parent) or "lib" in path.parts or frame.filename.startswith("<")):
+            return f"{text} ({path.name}, line {frame.lineno})"
+    return text
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{module} cannot be imported ({error}). It comes with Milepost's `{extra}` extra: "
+            f"run `pip install '.[{extra}]'` in a clone."
+        ) from error

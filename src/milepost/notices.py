@@ -1,0 +1,55 @@
+"""What Milepost tells people. It goes through the `milepost` logger, which prints to standard error by default."""
+
+import functools
+import logging
+import sys
+
+
+class _Fallback(logging.Handler):
+    """Prints only while the program has no console handler of its own, so that no line appears twice."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        consoles = (sys.stdout, sys.stderr)
+        if any(getattr(handler, "stream", None) in consoles for handler in logging.getLogger().handlers):
+            return
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        try:
+            sys.stderr.write(f"{prefix}{record.getMessage()}\n")
+            sys.stderr.flush()
+        except OSError:  # A closed terminal or pipe must not end training.
+            self.handleError(record)
+
+
+@functools.cache
+def logger() -> logging.Logger:
+    log = logging.getLogger("milepost")
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not log.handlers:
+        log.addHandler(_Fallback())
+    return log
+
+
+def say(message: str) -> None:
+    logger().info(message)
+
+
+def warn(message: str) -> None:
+    logger().warning(message)
+
+
+def alarm(message: str) -> None:
+    logger().error(message)
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
+
+
+def duration_text(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -1,0 +1,1 @@
+"""The run directory: files, checkpoints, results, leases and the rules over them. Nothing here imports torch."""

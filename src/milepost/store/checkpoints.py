@@ -1,0 +1,212 @@
+"""Committed folders: checkpoints and exports.
+
+One protocol holds on every store. To commit, write the data, flush it, and create the manifest last. To delete,
+remove the manifest first. A folder without a manifest does not exist for any reader.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from milepost.errors import ConfigError, DamagedError, StoreError
+from milepost.store import documents
+from milepost.store.files import Chunk, Files
+
+MANIFEST = "manifest.json"
+MODEL = "model.safetensors"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A committed folder, as its manifest describes it. An export is one that holds only a model."""
+
+    store: Files = field(repr=False, compare=False)
+    folder: str
+    step: int
+    created: float = 0.0
+    files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """For each set of weights, `raw` and perhaps `ema`, the fingerprint of the live model."""
+    elapsed: float = 0.0
+    """Seconds of training behind it, over all restarts."""
+    scheduled: bool = True
+    """False for a save that only a stop caused. Patience ignores those, so that a pre-emption changes no decision."""
+    evaluation_digest: str | None = None
+    """For an export: the digest of the evaluation that chose it."""
+    damage: str | None = None
+    """Why the manifest cannot be trusted. Nothing but the step is known then."""
+    preferred: str | None = None
+    """The weights that made it the best, where it was chosen for its score."""
+
+    @property
+    def path(self) -> str:
+        return self.store.url(self.folder)
+
+    @property
+    def fingerprint(self) -> str:
+        return next(iter(self.fingerprints.values()), "unknown")
+
+    @property
+    def size(self) -> int:
+        return sum(entry["size"] for entry in self.files.values())
+
+    def preferring(self, weights: str) -> "Checkpoint":
+        return dataclasses.replace(self, preferred=weights)
+
+    def resolve(self, weights: str = "auto") -> str:
+        """`raw` or `ema`. By default, the averaged weights where training kept them."""
+        if self.damage:
+            raise DamagedError(self.damage)
+        if weights == "auto":
+            return self.preferred or ("ema" if "ema" in self.fingerprints else "raw")
+        if weights not in self.fingerprints:
+            raise ConfigError(f"{self.path} holds no {weights} weights, only {' and '.join(self.fingerprints)}")
+        return weights
+
+    def weights_file(self, weights: str) -> str:
+        """The first set of weights is the model. So it is in an export too, which holds one set, raw or averaged."""
+        return MODEL if weights == next(iter(self.fingerprints)) else f"{weights}.safetensors"
+
+    def name_of(self, file: str) -> str:
+        return f"{self.folder}/{file}".lstrip("/")
+
+    def chunks(self, file: str) -> Iterator[bytes]:
+        """The file's bytes. Raises `DamagedError` at the end if they are not the ones that were committed."""
+        if self.damage:
+            raise DamagedError(self.damage)
+        url = self.store.url(self.name_of(file))
+        if file not in self.files:
+            raise DamagedError(f"{self.path} has no {file}")
+        tally = _Tally()
+        try:
+            yield from tally.through(self.store.chunks(self.name_of(file)))
+        except FileNotFoundError:
+            raise DamagedError(f"checkpoint {self.step} is damaged: {url} is missing") from None
+        found, expected = tally.entry(), self.files[file]
+        if found["size"] != expected["size"]:
+            problem = f"has {found['size']} bytes, and {expected['size']} were written"
+        elif found["xxh3_128"] != expected["xxh3_128"]:
+            problem = "does not match its checksum: it was changed, or swapped for another file"
+        else:
+            return
+        raise DamagedError(f"checkpoint {self.step} is damaged: {url} {problem}")
+
+    def read(self, file: str) -> bytes:
+        return b"".join(self.chunks(file))
+
+    def verify(self, *only: str) -> None:
+        """Check the named files, or all of them, against the manifest."""
+        if self.damage:
+            raise DamagedError(self.damage)
+        for file in only or self.files:
+            for _ in self.chunks(file):
+                pass
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._hash, self._size = xxhash.xxh3_128(), 0
+
+    def through(self, chunks: Iterable[Any]) -> Iterator[Any]:
+        for chunk in chunks:
+            self._hash.update(chunk)
+            self._size += len(chunk)
+            yield chunk
+
+    def entry(self) -> dict[str, Any]:
+        return {"size": self._size, "xxh3_128": self._hash.hexdigest()}
+
+
+def commit(
+    store: Files,
+    folder: str,
+    contents: Mapping[str, Iterable[Chunk]],
+    *,
+    fence: Callable[[], None] = lambda: None,
+    **facts: Any,
+) -> Checkpoint:
+    """Write a folder and publish it. `fence` raises if the writer has lost its right to do so."""
+    fence()
+    if MANIFEST in store.list(folder):
+        raise StoreError(f"{store.url(folder)} is already committed, and is never overwritten")
+    store.remove_folder(folder)  # What a killed writer left.
+    files = {}
+    try:
+        for name, chunks in contents.items():
+            tally = _Tally()
+            store.write(f"{folder}/{name}", tally.through(chunks))
+            files[name] = tally.entry()
+    except Exception:
+        store.remove_folder(folder)  # On a full disk, the space is needed to record the failure.
+        raise
+    fence()
+    manifest = {**facts, "created": time.time(), "files": files}
+    if not store.create(f"{folder}/{MANIFEST}", documents.dump(manifest, sealed=True)):
+        raise StoreError(f"{store.url(folder)} was committed by another process")
+    return Checkpoint(store=store, folder=folder, **manifest)
+
+
+def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Checkpoint | None:
+    """The committed folder, or None. Given the step that it should hold, a bad manifest is returned as `damage`."""
+    name = f"{folder}/{MANIFEST}".lstrip("/")
+    try:
+        manifest = documents.read(store, name, sealed=True)
+        if manifest is None:
+            return None
+        found = documents.build(Checkpoint, {**manifest, "store": store, "folder": folder}, store.url(name))
+        if step is not None and found.step != step:
+            raise DamagedError(f"{store.url(name)} is the manifest of step {found.step}, not of step {step}")
+    except DamagedError as error:
+        if step is None:
+            raise
+        return Checkpoint(store=store, folder=folder, step=step, damage=f"checkpoint {step} is damaged: {error}")
+    return found
+
+
+def delete(checkpoint: Checkpoint) -> None:
+    checkpoint.store.remove(checkpoint.name_of(MANIFEST))
+    checkpoint.store.remove_folder(checkpoint.folder)
+
+
+def withdraw(checkpoint: Checkpoint) -> None:
+    """Take a damaged checkpoint out of the run. Its files stay until training has passed its step again."""
+    store, manifest = checkpoint.store, checkpoint.name_of(MANIFEST)
+    store.replace(checkpoint.name_of("withdrawn.json"), store.read(manifest))
+    store.remove(manifest)
+
+
+class Shelf:
+    """A folder of committed folders that are named by step. Manifests never change, so each is read once."""
+
+    def __init__(self, store: Files, folder: str) -> None:
+        self._store, self._folder = store, folder
+        self._known: dict[int, Checkpoint] = {}
+
+    def folder_of(self, step: int) -> str:
+        return f"{self._folder}/{step}"
+
+    def _steps(self) -> list[int]:
+        return sorted(int(name) for name in self._store.list(self._folder) if name.isdecimal())
+
+    def get(self, step: int) -> Checkpoint | None:
+        """The checkpoint as it is now, whatever was read before."""
+        self._known.pop(step, None)
+        return open_checkpoint(self._store, self.folder_of(step), step)
+
+    def all(self) -> dict[int, Checkpoint]:
+        """By step, oldest first."""
+        found = {step: self._known.get(step) or self.get(step) for step in self._steps()}
+        committed = {step: checkpoint for step, checkpoint in found.items() if checkpoint}
+        self._known = {step: checkpoint for step, checkpoint in committed.items() if not checkpoint.damage}
+        return committed
+
+    def sweep(self) -> None:
+        """Remove what killed writers and deleters left. Only a folder past the newest commit can be in use."""
+        committed = self.all()
+        for step in self._steps():
+            if step < max(committed, default=0) and step not in committed and self.get(step) is None:
+                self._store.remove_folder(self.folder_of(step))

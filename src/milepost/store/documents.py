@@ -1,0 +1,65 @@
+"""The JSON documents of a run: strict JSON with a format version, sealed by a checksum where immutable."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import xxhash
+
+from milepost.errors import DamagedError, FormatError
+from milepost.store.files import Files
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+def strict(value: Any) -> Any:
+    """`value` with null in place of NaN and the infinities, which JSON does not have."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, Mapping):
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def dump(document: Mapping[str, Any], *, sealed: bool = False) -> bytes:
+    body = {"format": FORMAT, **strict(document)}
+    if sealed:
+        body["checksum"] = digest(body)
+    return json.dumps(body, indent=1).encode() + b"\n"
+
+
+def read(files: Files, name: str, *, sealed: bool = False) -> dict[str, Any] | None:
+    """The document, or None if there is no such file."""
+    try:
+        body = json.loads(files.read(name))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{files.url(name)} is damaged: it is not whole JSON") from error
+    if not isinstance(body, dict) or not isinstance(version := body.get("format"), int):
+        raise DamagedError(f"{files.url(name)} is damaged, or is not Milepost's: it has no format version")
+    if version > FORMAT:
+        raise FormatError(
+            f"{files.url(name)} has format {version}, which is newer than this Milepost's format {FORMAT}. "
+            "Upgrade Milepost to open it."
+        )
+    if sealed and body.pop("checksum", None) != digest(body):
+        raise DamagedError(f"{files.url(name)} is damaged: it does not match its own checksum")
+    return body
+
+
+def build(cls: type[T], document: Mapping[str, Any], url: str) -> T:
+    """A dataclass from a document. Fields that a later release added are passed over."""
+    known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    try:
+        return cls(**{key: value for key, value in document.items() if key in known})
+    except TypeError as error:
+        raise DamagedError(f"{url} is damaged: {error}") from error

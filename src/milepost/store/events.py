@@ -1,0 +1,66 @@
+"""TensorBoard event files. They are a view for people: no decision is ever read back from them."""
+
+import contextlib
+import io
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from milepost.store.files import Files
+
+_PREFIX = "events.out.tfevents."
+
+
+class EventLog:
+    """One new event file in `folder`. Scalars gather in memory until `flush`."""
+
+    def __init__(self, store: Files, folder: str) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._store, self._folder, self._protos = store, folder, event_pb2
+        self._file = f"{_PREFIX}{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        self._pending = io.BytesIO()
+        self._writer = RecordWriter(self._pending)
+        self._written = 0
+        self._earlier: dict[str, int] = {}
+        self._add(event_pb2.Event(file_version="brain.Event:2"))
+
+    def _add(self, event: Any) -> None:
+        event.wall_time = time.time()
+        self._writer.write(event.SerializeToString())
+
+    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        event = self._protos.Event(step=step)
+        for tag, value in values.items():
+            if isinstance(value, int | float):
+                event.summary.value.add(tag=tag, simple_value=value)
+        self._add(event)
+
+    def flush(self) -> None:
+        if data := self._pending.getvalue():
+            self._store.append(f"{self._folder}/{self._file}", data)
+            self._written += len(data)
+            self._pending.seek(0)
+            self._pending.truncate()
+
+    def position(self) -> dict[str, int]:
+        """The length of each file so far, for a checkpoint to hold."""
+        self.flush()
+        return {**self._earlier, self._file: self._written}
+
+    def rewind(self, position: Mapping[str, int], step: int) -> None:
+        """Drop what was logged after the checkpoint of `step`, since those steps are about to be trained again."""
+        for file in self._store.list(self._folder):
+            name = f"{self._folder}/{file}"
+            if file in position:
+                self._earlier[file] = position[file]
+                with contextlib.suppress(FileNotFoundError):
+                    if len(data := self._store.read(name)) > position[file]:
+                        self._store.replace(name, data[: position[file]])
+            elif file.startswith(_PREFIX):
+                self._store.remove(name)
+        if step:  # A TensorBoard that is already open forgets the dropped steps when it meets this mark.
+            restart = self._protos.SessionLog(status=self._protos.SessionLog.START)
+            self._add(self._protos.Event(step=step + 1, session_log=restart))

@@ -1,0 +1,168 @@
+"""What evaluators write under `results/<name>/`. Every record is created once and outlives its checkpoint."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from milepost.errors import DamagedError
+from milepost.notices import warn
+from milepost.store import documents
+from milepost.store.files import Files
+
+CURRENT = "current.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    kind: ClassVar[str]
+
+    name: str
+    """The evaluation."""
+    step: int
+    checkpoint: str
+    """The fingerprint of the checkpoint's raw weights. A step that was trained again differently has another."""
+    digest: str
+    """Of all that decides the score: data, step cap, weights, precision and metrics."""
+    created: float = field(default_factory=time.time)
+
+    def suffix(self) -> str:
+        return self.kind
+
+    def file(self) -> str:
+        return f"results/{self.name}/{self.step}.{self.checkpoint[:16]}.{self.digest[:16]}.{self.suffix()}.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Record):
+    """One evaluation of one checkpoint."""
+
+    kind = "result"
+
+    metrics: Mapping[str, Any]
+    examples: int
+    fingerprint: str
+    """Of the weights that were scored."""
+    weights: str = "raw"
+    partial: bool = False
+    """Whether `steps`, or a hook, ended it before the data did."""
+    checks: tuple[str, ...] = ()
+    """The layers of the proof that ran: `checksums`, `fingerprint`, `probe`."""
+    mismatch: str | None = None
+    """What the proof found, where `on_mismatch="warn"` let the evaluation go on."""
+    notes: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What the digest was made from."""
+    predictions: str | None = None
+    """The file of saved predictions, relative to the run."""
+    scheduled: bool = True
+    device: str = "cpu"
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        # JSON has no NaN and no tuples. A result must be the same before and after it is stored.
+        stored = documents.strict(self.metrics)
+        object.__setattr__(self, "metrics", {key: math.nan if item is None else item for key, item in stored.items()})
+        object.__setattr__(self, "checks", tuple(self.checks))
+        object.__setattr__(self, "notes", tuple(self.notes))
+
+    def shown(self, store: Files) -> dict[str, Any]:
+        """For `--json`."""
+        return {**vars(self), "predictions": self.predictions and store.url(self.predictions)}
+
+    def value(self, metric: str) -> float | None:
+        """The score that rules may act on. There is none if it is NaN, or if the proof failed."""
+        value = self.metrics.get(metric)
+        return value if isinstance(value, int | float) and math.isfinite(value) and not self.mismatch else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure(Record):
+    kind = "failure"
+
+    attempt: int
+    cause: Literal["error", "memory", "died", "damaged", "mismatch"]
+    message: str
+    then: Literal["retry", "defer", "give up"]
+    """`defer` waits until training has ended."""
+    traceback: str = ""
+
+    def suffix(self) -> str:
+        return f"failure-{self.attempt}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skip(Record):
+    """A decision not to evaluate a checkpoint. It holds whatever the evaluation's digest is."""
+
+    kind = "skip"
+
+    digest: str = "any"
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported(Record):
+    """The named exporters have seen this result, and need its checkpoint no longer."""
+
+    kind = "exported"
+
+    exporters: tuple[str, ...]
+
+    def suffix(self) -> str:
+        return f"exported-{documents.digest(sorted(self.exporters))[:8]}"
+
+
+_KINDS: dict[str, type[Record]] = {cls.kind: cls for cls in (Result, Failure, Skip, Exported)}
+
+
+class Records:
+    """The records of a run. They never change, so each is read once."""
+
+    def __init__(self, store: Files) -> None:
+        self._store = store
+        self._known: dict[str, dict[str, Record | None]] = {}
+
+    def names(self) -> list[str]:
+        return sorted(self._store.list("results"))
+
+    def add(self, record: Record) -> bool:
+        """False if it was already there, and the first one stands."""
+        data = documents.dump({"kind": record.kind, **dataclasses.asdict(record)}, sealed=True)
+        if self._store.create(record.file(), data, durable=not isinstance(record, Exported)):
+            return True
+        if self._read(record.file()):
+            return False
+        self._store.replace(record.file(), data)  # A damaged record must not block its own repair.
+        return True
+
+    def remove(self, record: Record) -> None:
+        self._store.remove(record.file())
+
+    def of(self, name: str) -> list[Record]:
+        """Oldest first."""
+        known = self._known.get(name, {})
+        files = [file for file in self._store.list(f"results/{name}") if file[0].isdigit() and file.endswith(".json")]
+        found = {file: known.get(file) or self._read(f"results/{name}/{file}", file not in known) for file in files}
+        self._known[name] = found
+        return sorted((record for record in found.values() if record), key=lambda record: record.created)
+
+    def _read(self, file: str, tell: bool = False) -> Record | None:
+        try:
+            document = documents.read(self._store, file, sealed=True)
+            cls = _KINDS.get(document.get("kind", "")) if document else None
+            return documents.build(cls, document, self._store.url(file)) if cls and document else None
+        except DamagedError as error:
+            if tell:
+                warn(f"{error}. It is passed over.")
+            return None
+
+    def current(self, name: str) -> str | None:
+        """The digest under which this evaluation now runs. Rules compare only results that have it."""
+        document = documents.read(self._store, f"results/{name}/{CURRENT}")
+        return document.get("digest") if document else None
+
+    def make_current(self, name: str, digest: str) -> None:
+        self._store.replace(f"results/{name}/{CURRENT}", documents.dump({"digest": digest}))

@@ -1,0 +1,184 @@
+"""One run directory, and the operations that trainers, evaluators and readers share."""
+
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
+from milepost.store import checkpoints, documents
+from milepost.store.checkpoints import Checkpoint, Shelf
+from milepost.store.files import Files, open_files
+from milepost.store.leases import LIFETIME_SECS, Lease, Leases
+from milepost.store.ledger import Ending, Ledger, standings_of
+from milepost.store.records import Failure, Records, Skip
+from milepost.store.rules import Declaration, Retention
+
+TRAINER = "trainer"
+CONFIG = "resolved.yaml"
+_RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
+_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "train", "eval")
+
+
+def claim_name(evaluation: str, step: int) -> str:
+    return f"score.{evaluation}.{step}"
+
+
+def events_folder(evaluation: str) -> str:
+    return "eval" if evaluation == "eval" else f"eval_{evaluation}"
+
+
+class Run:
+    """Opening a run reads and writes nothing."""
+
+    def __init__(self, location: str | os.PathLike[str] | Files, clock: Callable[[], float] = time.time) -> None:
+        self.store = location if isinstance(location, Files) else open_files(location)
+        self.checkpoints = Shelf(self.store, "checkpoints")
+        self.records = Records(self.store)
+        self.leases = Leases(self.store, clock)
+        self.poll_secs = 0.25 if self.store.local_path() else 2.0
+        self._cleaning = threading.Lock()
+
+    def __str__(self) -> str:
+        return self.store.url()
+
+    def header(self) -> dict[str, Any] | None:
+        return documents.read(self.store, _RUN)
+
+    def require(self) -> dict[str, Any]:
+        if (header := self.header()) is None:
+            raise ConfigError(f"{self} is not a Milepost run: it has no {_RUN}")
+        return header
+
+    def write_header(self, *, declared: Mapping[str, Declaration], retention: Retention, **facts: Any) -> None:
+        evaluations = {name: declaration.plain() for name, declaration in declared.items()}
+        header = {"created": time.time(), **(self.header() or {}), **facts}
+        header |= {"evaluations": evaluations, "retention": retention.plain()}
+        self.store.replace(_RUN, documents.dump(header))
+
+    def exports(self, exporter: str) -> Shelf:
+        return Shelf(self.store, f"export/{exporter}")
+
+    def ending(self) -> Ending | None:
+        document = documents.read(self.store, _ENDED)
+        return documents.build(Ending, document, self.store.url(_ENDED)) if document else None
+
+    def end(self, ending: Ending) -> None:
+        self.store.replace(_ENDED, documents.dump(dataclasses.asdict(ending)))
+
+    def failure(self) -> dict[str, Any] | None:
+        return documents.read(self.store, _FAILED)
+
+    def fail(self, step: int, message: str) -> None:
+        self.store.replace(_FAILED, documents.dump({"step": step, "message": message}))
+
+    def reopen(self) -> None:
+        self.store.remove(_ENDED)
+        self.store.remove(_FAILED)
+
+    def ledger(self, digests: Mapping[str, str] | None = None) -> Ledger:
+        """`digests` gives an evaluator its own view, whichever digests are current."""
+        # The order matters. Once an ending is seen, so is every checkpoint; once a deletion is, so is its result.
+        ending, header = self.ending(), self.header() or {}
+        try:
+            declared = {name: Declaration.from_mapping(item) for name, item in header.get("evaluations", {}).items()}
+            retention = Retention.from_mapping(header.get("retention", {}))
+        except (SettingError, AttributeError, TypeError) as error:
+            raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
+        on_disk, digests = self.checkpoints.all(), digests or {}
+        standings = {
+            name: standings_of(
+                self.records.of(name),
+                digests.get(name) or self.records.current(name),
+                on_disk,
+                declared[name].until if name in declared and name not in digests else None,
+            )
+            for name in dict.fromkeys([*declared, *digests, *self.records.names()])
+        }
+        return Ledger(checkpoints=on_disk, standings=standings, declared=declared, retention=retention, ending=ending)
+
+    def check_usable(self) -> None:
+        """Refuse a place where training would collide with something else. Writes nothing."""
+        path = self.store.local_path()
+        if path and any(place.is_file() for place in (path, *path.parents)):
+            raise ConfigError(f"model_dir {self} is a file, or lies under one")
+        if holder := self.leases.holder(TRAINER):
+            raise RunBusyError(
+                f"{self} is being trained by {holder}. Stop that trainer, or choose another model_dir. "
+                f"A dead trainer's claim ends at once on its own host, and within {LIFETIME_SECS:.0f} s elsewhere."
+            )
+        if self.header() is None and (taken := [name for name in self.store.list() if name in _FOLDERS]):
+            raise ConfigError(
+                f"{self} is not a Milepost run, but already holds {some(sorted(taken))}. Choose another model_dir."
+            )
+
+    def claim_training(self) -> Lease:
+        self.check_usable()
+        if (lease := self.leases.acquire(TRAINER)) is None:
+            raise RunBusyError(f"{self} was just claimed by another trainer")
+        return lease
+
+    def wipe(self) -> None:
+        """Remove all that Milepost wrote here, and nothing else. The caller holds the trainer's claim."""
+        self.reopen()
+        evaluations = self.records.names()
+        # Results go first and the newest checkpoint last, so that a wipe cut short leaves a run that still opens.
+        self.store.remove_folder("results")
+        for checkpoint in self.checkpoints.all().values():
+            checkpoints.delete(checkpoint)
+        for folder in (*_FOLDERS, *map(events_folder, evaluations)):
+            self.store.remove_folder(folder)
+        self.store.remove(CONFIG)
+        self.store.remove(_RUN)
+
+    def withdraw(self, checkpoint: Checkpoint) -> None:
+        """Take out a damaged checkpoint, with the failures that it caused, so that its step can be saved again."""
+        for name in self.records.names():
+            for record in self.records.of(name):
+                if isinstance(record, Failure) and record.step == checkpoint.step:
+                    self.records.remove(record)
+        checkpoints.withdraw(checkpoint)
+        self.checkpoints.get(checkpoint.step)
+
+    def skip(self, name: str, checkpoint: Checkpoint, reason: str) -> bool:
+        """Record that a checkpoint will not be evaluated, unless an evaluator is at it already."""
+        if (lease := self.leases.acquire(claim_name(name, checkpoint.step))) is None:
+            return False
+        try:
+            if checkpoint.step not in self.ledger().steps(name, "waiting"):
+                return False
+            return self.records.add(
+                Skip(name=name, step=checkpoint.step, checkpoint=checkpoint.fingerprint, reason=reason)
+            )
+        finally:
+            lease.release()
+
+    def clean_up(self, *, keep: Callable[[int], bool] = lambda step: False) -> bool:
+        """Delete the checkpoints that no rule wants and nobody is reading. False if another process is doing so."""
+        with self._cleaning:
+            if not self.ledger().deletable():
+                return True
+            if (lease := self.leases.acquire("clean-up")) is None:
+                return False
+            with lease:
+                claims = [name for name in self.leases.live() if name.startswith("score.")]
+                in_use = {int(name.rpartition(".")[2]) for name in claims}
+                ledger = self.ledger()
+                for step in ledger.deletable():
+                    if step not in in_use and not keep(step):
+                        lease.fence()
+                        checkpoints.delete(ledger.checkpoints[step])
+                self.checkpoints.sweep()
+            return True
+
+    def tidy(self) -> None:
+        """A last clean-up, which waits for its turn and also clears what dead processes left."""
+        while not self.clean_up():
+            time.sleep(self.poll_secs)
+        ledger = Run(self.store).ledger()
+        # The claim on work that is still to do counts the evaluators who died of it.
+        counting = {claim_name(name, step) for name in ledger.standings for step in ledger.steps(name, "waiting")}
+        self.leases.sweep(keep=lambda name: name == TRAINER or name in counting)
+        Shelf(self.store, "checkpoints").sweep()

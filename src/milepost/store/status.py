@@ -1,0 +1,94 @@
+"""Everything that `milepost status` shows, as one JSON value."""
+
+import dataclasses
+import os
+from typing import Any
+
+from milepost.store import documents
+from milepost.store.leases import Holder
+from milepost.store.ledger import Ledger
+from milepost.store.records import Result
+from milepost.store.run import TRAINER, Run, claim_name
+
+
+def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
+    """The state of a run, its checkpoints, results, exports, live roles and backlog."""
+    run = run if isinstance(run, Run) else Run(run)
+    run.require()
+    live, ledger, failure = run.leases.live(), run.ledger(), run.failure()
+    trainer = live.get(TRAINER)
+    state = "finished" if ledger.ending else "running" if trainer else "failed" if failure else "interrupted"
+    document = {
+        "state": state,
+        "step": max([trainer.note.get("step", 0) if trainer else 0, *ledger.checkpoints]),
+        "path": str(run),
+        "ending": dataclasses.asdict(ledger.ending) if ledger.ending else None,
+        "error": failure["message"] if failure and state == "failed" else None,
+        "checkpoints": [
+            {
+                "step": step,
+                "path": checkpoint.path,
+                "fingerprint": checkpoint.fingerprint,
+                "ema_fingerprint": checkpoint.fingerprints.get("ema"),
+                "bytes": checkpoint.size,
+                "damage": checkpoint.damage,
+            }
+            for step, checkpoint in ledger.checkpoints.items()
+        ],
+        "evaluations": [row for name in ledger.standings for row in _results(run, ledger, name)],
+        "exports": [
+            {"name": name, "step": step, "path": export.path, "fingerprint": export.fingerprint}
+            for name in sorted(run.store.list("export"))
+            for step, export in run.exports(name).all().items()
+        ],
+        "best": _best(run, ledger),
+        "roles": [
+            {"role": name.partition(".")[0], "host": holder.host, "pid": holder.pid}
+            for name, holder in live.items()
+            if name == TRAINER or name.startswith("evaluator.")
+        ],
+        **_unscored(ledger, live),
+    }
+    return dict(documents.strict(document))
+
+
+def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:
+    current = {result.file() for result in ledger.results(name)}
+    results = [record for record in run.records.of(name) if isinstance(record, Result)]
+    return [
+        {**result.shown(run.store), "current": result.file() in current}
+        for result in sorted(results, key=lambda result: result.step)
+    ]
+
+
+def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for name in ledger.standings:
+        declaration = ledger.declared.get(name)
+        if declaration and declaration.best_exporter and not declaration.best:
+            if exports := run.exports(declaration.best_exporter).all():
+                found[name] = {"step": max(exports), "metric": None}
+        elif result := ledger.best(name):
+            metric = declaration.best.metric if declaration and declaration.best else "loss"
+            found[name] = {"step": result.step, "metric": metric}
+    return found
+
+
+def _unscored(ledger: Ledger, live: dict[str, Holder]) -> dict[str, Any]:
+    backlog: list[dict[str, Any]] = []
+    failures, skips = [], []
+    for name, standings in ledger.standings.items():
+        for step, standing in standings.items():
+            where = {"name": name, "step": step}
+            under_way = claim_name(name, step) in live
+            owed = step in ledger.checkpoints and (name in ledger.declared or under_way)
+            if standing.state in ("waiting", "deferred") and owed:
+                backlog.append({**where, "state": "running" if under_way else standing.state})
+            if standing.skip and not standing.result:
+                skips.append({**where, "reason": standing.skip.reason})
+            elif standing.failures and not standing.result:
+                last = standing.failures[-1]
+                facts = {"cause": last.cause, "message": last.message, "attempts": last.attempt}
+                failures.append({**where, **facts, "final": standing.state == "failed"})
+    size = sum(ledger.checkpoints[step].size for step in {entry["step"] for entry in backlog})
+    return {"backlog": backlog, "backlog_bytes": size, "failures": failures, "skips": skips}
