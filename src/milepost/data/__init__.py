@@ -1,0 +1,1 @@
+"""Data as a function of seed and position."""

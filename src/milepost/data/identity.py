@@ -1,0 +1,89 @@
+"""Digests of data and of code, so that a change in either is noticed."""
+
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from milepost.data import nested
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's values in row-major order. There is no copy for a contiguous tensor on the CPU."""
+    flat = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    if flat.numel() < 2:  # Such a tensor counts as contiguous with any stride, and `view` needs a stride of 1.
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data
+
+
+class DataDigest:
+    """Hashes each field of the batches as one long column, so that it does not matter where the batches divide."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, xxhash.xxh3_128] = {}
+
+    def add(self, batch: Any) -> None:
+        self._add("", batch, per_example=False)
+
+    def _add(self, path: str, value: Any, per_example: bool, depth: int = 0) -> None:
+        if (inside := nested.children(value)) is not None:
+            listed = per_example and isinstance(value, list | tuple)
+            for key, item in inside.items():
+                self._add(f"{path}/{'*' if listed else key}", item, True, depth)
+        elif isinstance(value, torch.Tensor):
+            self._feed(f"{path}:{value.dtype}:{tuple(value.shape[1:])}", raw_bytes(value))
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+            self._add(path, value.tolist(), True, depth)
+        elif hasattr(value, "tobytes"):  # NumPy's arrays and Pillow's images.
+            self._feed(path, value.tobytes())
+        elif hasattr(value, "__dict__") and depth < 4:
+            self._add(path, vars(value), True, depth + 1)
+        else:
+            plain = value is None or isinstance(value, int | float | str | bytes)
+            self._feed(path, (repr(value) if plain or hasattr(value, "__fspath__") else type(value).__name__).encode())
+            self._feed(path, b"\0")
+
+    def _feed(self, column: str, data: bytes | memoryview) -> None:
+        self._columns.setdefault(column, xxhash.xxh3_128()).update(data)
+
+    def hexdigest(self) -> str:
+        columns = sorted((name, column.hexdigest()) for name, column in self._columns.items())
+        return xxhash.xxh3_128_hexdigest(repr(columns).encode())
+
+
+def digest_data(batches: Iterable[Any]) -> str:
+    digest = DataDigest()
+    for batch in batches:
+        digest.add(batch)
+    return digest.hexdigest()
+
+
+_LIBRARIES = ("builtins", "abc", "typing", "torch", "torchmetrics", "torchvision", "timm", "transformers", "milepost")
+
+
+def digest_code(objects: Iterable[object]) -> dict[str, str]:
+    """By class name, a digest of the methods of the user's own classes behind these objects.
+
+    It is taken from bytecode, which ignores comments and layout, and exists in notebooks, where source may not.
+    """
+    classes = {cls for found in {type(item) for item in objects} for cls in found.__mro__}
+    return {
+        cls.__name__: xxhash.xxh3_64_hexdigest(repr(sorted(_methods(cls))).encode())
+        for cls in classes
+        if cls.__module__.partition(".")[0] not in _LIBRARIES
+    }
+
+
+def _methods(cls: type) -> Iterable[tuple[str, str]]:
+    for name, member in vars(cls).items():
+        if isinstance(code := getattr(getattr(member, "__func__", member), "__code__", None), types.CodeType):
+            yield name, _constant(code)
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, types.CodeType):
+        return repr((value.co_code, value.co_names, [_constant(item) for item in value.co_consts]))
+    return repr(sorted(map(repr, value))) if isinstance(value, frozenset) else repr(value)

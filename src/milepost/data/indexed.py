@@ -1,0 +1,235 @@
+"""Indexable data. The position is an epoch and an offset, so resuming seeks and reads nothing again."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from milepost.data import nested
+from milepost.data.batches import Batches
+from milepost.data.identity import digest_data
+from milepost.data.source import Piece, Source, spans
+from milepost.errors import ConfigError
+from milepost.world import randomness, signals
+
+_EVALUATION = -1
+"""The epoch that evaluation reads, which training never does."""
+_IDENTITY_BATCH = 8
+
+
+class Order(NamedTuple):
+    """A batch to read. The epoch and the offset in it seed each example's augmentation."""
+
+    epoch: int
+    offset: int
+    indices: np.ndarray[Any, Any]
+    parts: int = 1
+
+
+class Reader:
+    """Turns an `Order` into pieces, in the trainer or in a worker, with the same outcome."""
+
+    def __init__(self, batches: Batches, seed: int) -> None:
+        self._batches, self._seed = batches, seed
+        self._columns = batches.columns()
+        self.tensors = None if batches.collate_fn else _as_tensors(batches)
+        """Plain tensors, which are gathered a batch at a time and need no seeding."""
+
+    def __getitem__(self, order: Order) -> list[Piece]:
+        if order.parts == 1:
+            return [Piece(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
+        return [
+            Piece(self._read(order.epoch, order.offset + start, order.indices[start:stop]), stop - start)
+            for start, stop in spans(len(order.indices), order.parts)
+        ]
+
+    def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
+        if self.tensors is not None:
+            return self._gather(indices)
+        examples = []
+        with randomness.borrowed():
+            for position, index in enumerate(indices.tolist(), offset):
+                randomness.seed_host(randomness.derive(self._seed, epoch, position))
+                examples.append(self._example(index))
+            return (self._batches.collate_fn or torch_data.default_collate)(examples)
+
+    def _gather(self, indices: np.ndarray[Any, Any]) -> Any:
+        assert self.tensors is not None
+        tensors, subset = self.tensors
+        rows = torch.from_numpy(indices if subset is None else subset[indices])
+        if type(tensors) is list:
+            return [_select(tensor, rows) for tensor in tensors]
+        return nested.map_leaves(lambda tensor: _select(tensor, rows), tensors)
+
+    def _example(self, index: int) -> Any:
+        if self._columns is None:
+            return self._batches.dataset[index]
+        return nested.map_leaves(lambda column: column[index], self._columns)
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+
+
+def _as_tensors(batches: Batches) -> tuple[Any, np.ndarray[Any, Any] | None] | None:
+    """The tensors behind a dataset, and the rows of them that a `Subset` keeps."""
+    dataset, subset = batches.dataset, None
+    while type(dataset) is torch_data.Subset:
+        rows = np.asarray(dataset.indices, dtype=np.int64) % max(len(dataset.dataset), 1)  # type: ignore[arg-type]
+        dataset, subset = dataset.dataset, rows if subset is None else rows[subset]
+    columns = dataset if isinstance(dataset, torch.Tensor | np.ndarray) else Batches(dataset).columns()
+    if columns is None or any(
+        isinstance(column, np.ndarray) and (column.dtype.kind not in "biuf" or not column.flags.writeable)
+        for _, column in nested.leaves(columns)
+    ):
+        return None
+    columns = list(columns) if isinstance(columns, tuple) else columns
+    return nested.map_leaves(_as_tensor, columns), subset
+
+
+def _as_tensor(column: Any) -> Any:
+    return torch.from_numpy(np.ascontiguousarray(column)) if isinstance(column, np.ndarray) else column
+
+
+class _Orders:
+    """The sampler of a persistent loader, whose orders are replaced for each pass."""
+
+    orders: Iterable[Order] = ()
+
+    def __iter__(self) -> Iterator[Order]:
+        return iter(self.orders)
+
+
+def _unchanged(pieces: Any) -> Any:
+    return pieces
+
+
+def _start_worker(user_init: Callable[[int], Any] | None, worker: int) -> None:
+    signals.outlast_stop_signals()
+    if user_init:
+        user_init(worker)
+
+
+class Indexed(Source):
+    def __init__(self, batches: Batches, seed: int, role: str, pin: bool) -> None:
+        assert batches.batch_size
+        self._batches, self._batch_size, self._size = batches, batches.batch_size, batches.examples
+        self._seed, self._pin, self._role = seed if batches.seed is None else batches.seed, pin, role
+        if self._size == 0:
+            raise ConfigError(f"{role} is empty")
+        self.batch_size = batches.batch_size
+        self._reader = Reader(batches, self._seed)
+        self._generator = np.random.RandomState(0)  # NumPy promises that its stream never changes.
+        self._offset = 0
+        self._sampler = _Orders()
+        self._loader: torch_data.DataLoader[Any] | None = None
+        self._coming: Iterator[list[Piece]] | None = None
+
+    def _shuffled(self, epoch: int) -> np.ndarray[Any, Any]:
+        self._generator.seed(divmod(randomness.derive(self._seed, epoch), 2**32))
+        if self._batches.weights is not None and epoch != _EVALUATION:
+            weights = np.asarray(self._batches.weights, dtype=np.float64)
+            return self._generator.choice(self._size, self._size, p=weights / weights.sum())
+        return self._generator.permutation(self._size) if self._batches.shuffle else np.arange(self._size)
+
+    def _steps_from(self, offset: int) -> int:
+        left = max(self._size - offset, 0)
+        return left // self._batch_size if self._batches.drop_last else -(-left // self._batch_size)
+
+    def _training_orders(self, epoch: int, offset: int) -> Iterator[Order]:
+        size, parts = self._batch_size, self._batches.micro_batches
+        while True:
+            indices = self._shuffled(epoch)
+            for start in range(offset, offset + self._steps_from(offset) * size, size):
+                yield Order(epoch, start, indices[start : start + size], parts)
+            epoch, offset = epoch + 1, 0
+
+    def _read(self, orders: Iterable[Order]) -> Iterator[list[Piece]]:
+        if not self._batches.workers or self._reader.tensors is not None:  # A gather is quicker than a worker's pipe.
+            return map(self._reader.__getitem__, orders)
+        self._sampler.orders = orders
+        if self._loader is None:
+            self._loader = torch_data.DataLoader(
+                self._reader,  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=self._sampler,
+                num_workers=self._batches.workers,
+                collate_fn=_unchanged,
+                pin_memory=self._pin,
+                worker_init_fn=functools.partial(_start_worker, self._batches.worker_init_fn),
+                generator=torch.Generator(),  # Or the loader would draw from the model's generator.
+                persistent_workers=True,
+            )
+        return iter(self._loader)
+
+    def next(self) -> list[Piece]:
+        if self._coming is None:
+            self._coming = self._read(self._training_orders(self.epoch, self._offset))
+        pieces = next(self._coming)
+        self._seek(self.epoch, self._offset + self._batch_size)
+        return pieces
+
+    def _seek(self, epoch: int, offset: int) -> None:
+        self.epoch, self._offset = (epoch, offset) if self._steps_from(offset) else (epoch + 1, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "offset": self._offset}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._coming = None
+        self._seek(state["epoch"], state.get("offset", 0))
+
+    def steps_until(self, epoch: int) -> int:
+        return (
+            self._steps_from(self._offset) + (epoch - self.epoch - 1) * self._steps_from(0) if epoch > self.epoch else 0
+        )
+
+    def sample(self, examples: int) -> Piece:
+        most = -(-self._batch_size // self._batches.micro_batches)  # What is known to fit in memory.
+        return self._reader[Order(0, 0, np.arange(min(examples, most, self._size)))][0]
+
+    def describe(self) -> dict[str, Any]:
+        if not self._steps_from(0):
+            raise ConfigError(
+                f"{self._role} has {self._size} examples, and drop_last leaves no batch of {self._batch_size}"
+            )
+        batches = self._batches
+        settings = {name: getattr(batches, name) for name in ("batch_size", "micro_batches", "shuffle", "drop_last")}
+        content = self._own_identity() or digest_data([self._reader[Order(0, 0, np.arange(1))][0].batch])
+        weights = None if batches.weights is None else digest_data([np.asarray(batches.weights)])
+        return {**settings, "seed": self._seed, "examples": self._size, "content": content, "weights": weights}
+
+    def _own_identity(self) -> str | None:
+        """Of the whole dataset, where that can be had without reading it example by example."""
+        if callable(fingerprint := getattr(self._batches.dataset, "fingerprint", None)):
+            return str(fingerprint())
+        return None if self._reader.tensors is None else digest_data(self._reader.tensors)
+
+    def _capped(self, steps: int | None) -> np.ndarray[Any, Any]:
+        """A whole pass goes in the dataset's order. `shuffle` decides only which examples a capped one gets."""
+        if steps is None or steps * self._batch_size >= self._size:
+            return np.arange(self._size)
+        return self._shuffled(_EVALUATION)[: steps * self._batch_size]
+
+    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
+        indices = self._capped(steps)
+        size = min(-(-self._batch_size // self._batches.micro_batches), most or self._batch_size)
+        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in range(start, len(indices), size))
+        for pieces in self._read(orders):
+            yield Piece(*pieces[0])
+        return len(indices) < self._size
+
+    def identity(self, steps: int | None) -> dict[str, Any]:
+        indices = self._capped(steps)
+        content = self._own_identity()
+        if content is None:
+            size = _IDENTITY_BATCH
+            orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
+            content = digest_data(pieces[0].batch for pieces in self._read(orders))
+        return {"content": content, "examples": len(indices), "rows": digest_data([indices])}
+
+    def close(self) -> None:
+        self._coming = self._loader = None  # Dropping the last reference stops the workers.

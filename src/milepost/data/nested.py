@@ -1,0 +1,127 @@
+"""Batches as people build them: tensors inside tuples, lists, mappings and dataclasses, beside strings and numbers."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def children(value: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by key, index or field. None for a leaf."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _remade(like: Any, items: dict[Any, Any]) -> Any:
+    if type(like) is dict or (isinstance(like, Mapping) and not isinstance(like, MutableMapping)):
+        return items
+    if isinstance(like, list | tuple):
+        return type(like)(*items.values()) if hasattr(like, "_fields") else type(like)(items.values())
+    made = copy.copy(like)
+    for key, item in items.items():
+        if isinstance(made, MutableMapping):
+            made[key] = item
+        else:
+            object.__setattr__(made, key, item)
+    return made
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, torch.Tensor) or (inside := children(value)) is None:
+        return function(value)
+    return _remade(value, {key: map_leaves(function, item) for key, item in inside.items()})
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if (inside := children(value)) is None:
+        yield path, value
+    else:
+        for key, item in inside.items():
+            yield from leaves(item, f"{path}[{key!r}]")
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(move, batch)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+
+
+def count(batch: Any) -> int | None:
+    """The number of examples in a batch that arrives already collated, judged from its first field."""
+    if _is_array(batch):
+        return len(batch)
+    if not (inside := children(batch)):
+        return getattr(batch, "num_graphs", None)
+    for field in inside.values():
+        if _is_array(field) or (isinstance(field, list | tuple) and not _holds_fields(field, inside)):
+            return len(field)
+        if found := count(field):
+            return found
+    return len(batch) if isinstance(batch, list | tuple) else None
+
+
+def _holds_fields(field: list[Any] | tuple[Any, ...], siblings: Mapping[Any, Any]) -> bool:
+    """Tell `[ids, mask]`, two fields of every example, from `[image, image]`, one field of two examples."""
+    lengths = {len(item) if _is_array(item) else None for item in field}
+    if len(lengths) != 1 or None in lengths:
+        return False
+    others = [
+        len(item)
+        for item in siblings.values()
+        if item is not field and (_is_array(item) or type(item) in (list, tuple))
+    ]
+    return len(field) not in others or others[0] in lengths
+
+
+def take(batch: Any, start: int, stop: int, size: int) -> Any:
+    """Examples `start` to `stop` of a collated batch of `size`. A field of another length is shared by all."""
+    inside = children(batch)
+    if inside is None:
+        return batch[start:stop] if _is_array(batch) and len(batch) == size else batch
+    return _remade(batch, {key: _take_field(field, start, stop, size) for key, field in inside.items()})
+
+
+def _take_field(field: Any, start: int, stop: int, size: int) -> Any:
+    per_example = isinstance(field, list | tuple) and len(field) == size and not hasattr(field, "_fields")
+    return field[start:stop] if per_example else take(field, start, stop, size)
+
+
+def rows(value: Any, size: int) -> Iterator[Any]:
+    """A model's outputs for a batch of `size`, one example at a time."""
+    if _is_array(value) and len(value) == size:
+        return iter(list(value))
+    inside = children(value)
+    columns = isinstance(value, tuple) and all(_is_array(item) and len(item) == size for item in value)
+    if isinstance(value, list | tuple) and len(value) == size and not columns:
+        return iter(value)
+    if not inside:
+        return (value for _ in range(size))
+    fields = {key: rows(field, size) for key, field in inside.items()}
+    made = ({key: next(field) for key, field in fields.items()} for _ in range(size))
+    return made if not isinstance(value, list | tuple) else (_remade(value, row) for row in made)
+
+
+def to_plain(value: Any) -> Any:
+    """Lists, dictionaries, numbers and text, ready for JSON."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if (inside := children(value)) is None:
+        return value if value is None or isinstance(value, int | float | str) else str(value)
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return {str(key): to_plain(item) for key, item in inside.items()}

@@ -1,0 +1,163 @@
+"""Data that can only be iterated. It resumes from its own `state_dict`, or else by replaying the epoch so far."""
+
+import collections
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from milepost.data import nested
+from milepost.data.batches import Batches
+from milepost.data.identity import DataDigest, digest_data
+from milepost.data.source import Piece, Source, spans
+from milepost.errors import ConfigError
+from milepost.notices import say, warn
+from milepost.world import randomness
+
+_EVALUATION = -1
+
+
+class Stream(Source):
+    def __init__(self, batches: Batches, again: Callable[[], Batches], seed: int, role: str) -> None:
+        self._batches, self._again, self._role = batches, again, role
+        self._seed = seed if batches.seed is None else batches.seed
+        self.batch_size = batches.batch_size
+        self._spent = False
+        self._done = 0
+        """Batches of this epoch that training has taken."""
+        self._last: Piece | None = None
+        self._coming: Iterator[Piece] | None = None
+        self._ahead: collections.deque[Piece | None] = collections.deque()
+        """What `sample` has read and training has not. None is the end of an epoch."""
+        self._reading = (0, 0)
+        """The epoch and batch that the stream itself is at."""
+        self._restored = False
+
+    @property
+    def _stateful(self) -> bool:
+        return hasattr(self._batches.dataset, "state_dict") and hasattr(self._batches.dataset, "load_state_dict")
+
+    def _pass(self, epoch: int, first: int = 0, drop_last: bool = False) -> Iterator[Piece]:
+        """One pass. Each batch is read under its own seed, so that a stream's shuffling and augmentation repeat."""
+        if self._spent:  # A generator runs once, and only `input_fn` can make another.
+            self._batches = self._again()
+        stream, size = self._batches.dataset, self._batches.batch_size
+        self._spent = isinstance(stream, Iterator)
+        for owner in (stream, getattr(stream, "sampler", None), getattr(stream, "dataset", None)):
+            if epoch != _EVALUATION and callable(set_epoch := getattr(owner, "set_epoch", None)):
+                set_epoch(epoch)
+        items: Iterator[Any] | None = None
+        for index in itertools.count(first):
+            with randomness.borrowed(randomness.derive(self._seed, epoch, index)):
+                items = iter(stream) if items is None else items
+                taken = list(itertools.islice(items, size or 1))
+                if not taken or (drop_last and size and len(taken) < size):
+                    return
+                batch = (self._batches.collate_fn or default_collate)(taken) if size else taken[0]
+            yield Piece(batch, len(taken) if size else nested.count(batch) or 1)
+
+    def _read(self) -> Piece | None:
+        epoch, index = self._reading
+        if self._coming is None:
+            self._coming = self._pass(epoch, index, self._batches.drop_last)
+        piece = next(self._coming, None)
+        if piece is None:
+            self._coming, self._reading = None, (epoch + 1, 0)
+            # A restored stream may rightly have nothing left of its epoch. Any other empty pass is the end.
+            self.exhausted = index == 0 and not self._restored
+        else:
+            self._reading = (epoch, index + 1)
+        self._restored = False
+        return piece
+
+    def next(self) -> list[Piece] | None:
+        piece = self._ahead.popleft() if self._ahead else self._read()
+        if piece is None:
+            self.epoch, self._done = self.epoch + (not self.exhausted), 0
+            return None
+        self._done, self._last = self._done + 1, piece
+        if self._batches.micro_batches == 1:
+            return [piece]
+        return [_slice(piece, start, stop) for start, stop in spans(piece.examples, self._batches.micro_batches)]
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"epoch": self.epoch, "batches": self._done}
+        if self._stateful:
+            state["stream"] = self._batches.dataset.state_dict()
+        elif self._done and self._last:
+            state["last"] = digest_data([self._last.batch])
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._done = state["epoch"], state.get("batches", 0)
+        self._ahead.clear()
+        self._coming = None
+        if self._stateful and "stream" in state:
+            self._batches.dataset.load_state_dict(state["stream"])
+            self._reading, self._restored = (self.epoch, self._done), True
+            return
+        self._reading = (self.epoch, 0)
+        if not self._done:
+            return
+        say(f"{self._role} has no state_dict, so {self._done} batches are read again to find the place")
+        for _ in range(self._done):
+            if (last := self._read()) is None:
+                self._ahead.append(None)
+                break
+        if last is None or digest_data([last.batch]) != state.get("last"):
+            warn(
+                f"{self._role} gave other batches than it did the first time, so this resume is not exact. "
+                "Give the stream state_dict and load_state_dict, or use mp.Batches over an indexable dataset."
+            )
+
+    def steps_until(self, epoch: int) -> int | None:
+        if epoch <= self.epoch:
+            return 0
+        try:
+            length, size = len(self._batches.dataset), self._batches.batch_size or 1
+        except TypeError:
+            return None
+        return (epoch - self.epoch) * (length // size if self._batches.drop_last else -(-length // size)) - self._done
+
+    def sample(self, examples: int) -> Piece:
+        while not any(self._ahead) and not self.exhausted:
+            self._ahead.append(self._read())
+        if (piece := next(filter(None, self._ahead), self._last)) is None:
+            raise ConfigError(f"{self._role} is empty")
+        return _slice(piece, 0, min(examples, piece.examples))
+
+    def describe(self) -> dict[str, Any]:
+        return {"batch_size": self._batches.batch_size, "micro_batches": self._batches.micro_batches}
+
+    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
+        self._spent = self._spent or self._stateful  # It would go on from where a capped pass left it.
+        seen = 0
+        for index, piece in enumerate(self._pass(_EVALUATION)):
+            if index == steps:
+                return True
+            size = min(-(-piece.examples // self._batches.micro_batches), most or piece.examples)
+            for at in range(max(start - seen, 0), piece.examples, size):
+                yield _slice(piece, at, min(at + size, piece.examples))
+            seen += piece.examples
+        if not seen:
+            raise ConfigError(f"{self._role} is empty")
+        return False
+
+    def identity(self, steps: int | None) -> dict[str, Any]:
+        if callable(fingerprint := getattr(self._batches.dataset, "fingerprint", None)):
+            return {"content": str(fingerprint()), "steps": steps, "batch_size": steps and self._batches.batch_size}
+        digest, examples = DataDigest(), 0
+        for piece in self.once(steps):
+            digest.add(piece.batch)
+            examples += piece.examples
+        return {"content": digest.hexdigest(), "examples": examples}
+
+    def close(self) -> None:
+        self._coming = None
+
+
+def _slice(piece: Piece, start: int, stop: int) -> Piece:
+    if stop - start == piece.examples:
+        return piece
+    return Piece(nested.take(piece.batch, start, stop, piece.examples), stop - start)

@@ -1,0 +1,1 @@
+"""What a user writes: the task, the specs, hooks and exporters."""

@@ -1,0 +1,71 @@
+"""Hooks, and the context that they get."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.records import Result
+
+
+class Context(abc.ABC):
+    """The state of training, or of one evaluation, as a hook sees it."""
+
+    mode: Literal["train", "eval"]
+    name: str | None = None
+    """The evaluation's name."""
+    step: int = 0
+    """Updates done. In evaluation, the step of the checkpoint."""
+    epoch: int = 0
+    model: nn.Module
+    """Never wrapped for compilation."""
+    model_dir: str
+    optimizers: Mapping[Any, torch.optim.Optimizer] = {}
+    batch: Any = None
+    """The current batch, or the last of its micro-batches."""
+    outputs: Mapping[str, Any] = {}
+    """The step's `loss` and other logged values. In evaluation, `loss`, `predictions` and `targets`."""
+
+    @property
+    def loss(self) -> Any:
+        return self.outputs.get("loss")
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return next(iter(self.optimizers.values()))
+
+    @abc.abstractmethod
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        """Write a scalar to TensorBoard at this step."""
+
+    @abc.abstractmethod
+    def request_stop(self, reason: str = "") -> None:
+        """End training, or this evaluation, once the current step is done."""
+
+
+class Hook:
+    """Override what you need. Nothing that correctness depends on is a hook, so their order is free.
+
+    A training hook that defines `state_dict` and `load_state_dict` is saved and resumed with the run.
+    """
+
+    def start(self, ctx: Context) -> None:
+        """Training starts or resumes, or the evaluation of one checkpoint starts."""
+
+    def before_step(self, ctx: Context) -> None:
+        """`ctx.batch` is about to be used."""
+
+    def after_step(self, ctx: Context) -> None:
+        """`ctx.outputs` holds what the step gave."""
+
+    def on_checkpoint(self, ctx: Context, checkpoint: Checkpoint) -> None:
+        """A checkpoint is safely on disk. Saving is in the background, so training may be some steps further."""
+
+    def on_result(self, ctx: Context, result: Result) -> None:
+        """A training hook gets every evaluation's results in step order. An evaluation's hook gets its own."""
+
+    def end(self, ctx: Context) -> None:
+        """Training or this evaluation has stopped, other than by an error. Results may still follow."""

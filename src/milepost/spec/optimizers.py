@@ -1,0 +1,118 @@
+"""Optimizers and schedules by name, for configs and for tasks that do not build their own."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
+
+import torch
+from annotated_types import Ge, Le, Lt
+from torch import nn
+
+from milepost.errors import SettingError, did_you_mean
+from milepost.settings import Count, NonNegative, Positive, Settings, Whole
+
+Fraction = Annotated[float, Ge(0), Le(1)]
+Decay = Annotated[float, Ge(0), Lt(1)]
+
+
+def _optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
+    found = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
+    return {
+        name: cls
+        for name, cls in found.items()
+        if isinstance(cls, type) and name not in ("optimizer", "lbfgs")  # L-BFGS needs a train_step of its own.
+    }
+
+
+@dataclass(frozen=True)
+class OptimizerSpec(Settings):
+    """One of `torch.optim`'s optimizers. A setting that is left out has torch's default."""
+
+    name: str = "adamw"
+    _: KW_ONLY
+    lr: NonNegative = 1e-3
+    weight_decay: NonNegative | None = None
+    momentum: NonNegative | None = None
+    nesterov: bool | None = None
+    betas: Sequence[Decay] | None = None
+    eps: Positive | None = None
+    fused: bool | None = None
+
+    def check(self) -> None:
+        classes = _optimizer_classes()
+        if self.name.lower() not in classes:
+            raise SettingError("name", f"cannot be {self.name!r}", did_you_mean(self.name.lower(), classes))
+        accepted = inspect.signature(classes[self.name.lower()]).parameters
+        for key in self._arguments():
+            if key not in accepted:
+                raise SettingError(key, f"is not a setting of {self.name}")
+        if self.betas is not None and len(self.betas) != 2:
+            raise SettingError("betas", f"must be two numbers, not {len(self.betas)}")
+        if self.nesterov and not self.momentum:
+            raise SettingError("nesterov", "needs a momentum")
+
+    def _arguments(self) -> dict[str, Any]:
+        given = {key: value for key, value in self.plain("name").items() if value is not None}
+        return {key: tuple(map(float, value)) if key == "betas" else value for key, value in given.items()}
+
+    def build(self, model: nn.Module) -> torch.optim.Optimizer:
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return _optimizer_classes()[self.name.lower()](trainable, **self._arguments())
+
+
+@dataclass(frozen=True)
+class ScheduleSpec(Settings):
+    """A linear warm-up to the optimizer's rate, and then a decay."""
+
+    name: Literal["constant", "cosine", "linear", "step", "plateau"] = "cosine"
+    _: KW_ONLY
+    warmup_steps: Whole = 0
+    warmup_fraction: Fraction = 0.0
+    """The warm-up as a share of the whole schedule, where `warmup_steps` is not given."""
+    final_factor: Fraction = 0.0
+    """Where `cosine` and `linear` end, as a share of the full rate."""
+    milestones: Sequence[Count] = ()
+    """The steps at which `step` multiplies the rate by `factor`."""
+    factor: Decay = 0.1
+    patience: Whole = 2
+    """Evaluations without a lower loss that `plateau` lets pass before it multiplies the rate by `factor`."""
+
+    def check(self) -> None:
+        if (self.name == "step") != bool(self.milestones):
+            raise SettingError("milestones", "are needed by the `step` schedule, and by no other")
+        if self.name == "plateau" and (self.warmup_steps or self.warmup_fraction):
+            raise SettingError("name", "cannot be plateau together with a warm-up")
+
+    def build(self, optimizer: torch.optim.Optimizer, total_steps: int | None) -> Any:
+        if self.name == "plateau":
+            return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=self.factor, patience=self.patience)
+        decays = self.name in ("cosine", "linear")
+        if total_steps is None and (decays or (self.warmup_fraction and not self.warmup_steps)):
+            raise SettingError(
+                "schedule", f"{self.name} needs the run's length", "Set max_steps or schedule_steps, or use `constant`."
+            )
+        warmup = self.warmup_steps or round(self.warmup_fraction * (total_steps or 0))
+        return _Schedule(optimizer, self.plain() | {"warmup_steps": warmup, "total": total_steps if decays else None})
+
+
+class _Schedule(torch.optim.lr_scheduler.LRScheduler):
+    """Its whole shape is in its state, so a change to it is seen on resuming."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, shape: dict[str, Any]) -> None:
+        self.shape = shape
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        shape, step = self.shape, self.last_epoch
+        warmup = shape["warmup_steps"]
+        if step < warmup:
+            factor = (step + 1) / warmup
+        elif shape["total"] is None:
+            factor = shape["factor"] ** sum(step >= milestone for milestone in shape["milestones"])
+        else:
+            done = min((step - warmup) / max(shape["total"] - warmup, 1), 1.0)
+            left = (1 + math.cos(math.pi * done)) / 2 if shape["name"] == "cosine" else 1 - done
+            factor = shape["final_factor"] + (1 - shape["final_factor"]) * left
+        return [rate * factor for rate in self.base_lrs]

@@ -1,0 +1,205 @@
+"""`RunConfig`, `TrainSpec` and `EvalSpec`. Each is checked when it is built."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge, Lt
+
+from milepost.errors import SettingError
+from milepost.settings import Count, Location, NonNegative, Positive, Settings, Whole, check_name, parse_size
+from milepost.spec.exporters import BestExporter, Exporter
+from milepost.spec.hooks import Hook
+from milepost.spec.optimizers import Decay, OptimizerSpec, ScheduleSpec
+from milepost.store.rules import Declaration, EarlyStopping, Goal, KeepBest, Retention
+from milepost.world.devices import Precision, check_device_name
+
+DEFAULT_SAVE_SECS = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Resources(Settings):
+    threads: Count | None = None
+    memory_limit: str | int | None = None
+    """Such as `2048MB`. On a CUDA device it bounds that device's memory, and on the CPU the process's."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory_limit is None else parse_size("memory_limit", self.memory_limit)
+
+    def check(self) -> None:
+        _ = self.memory_bytes
+
+
+@dataclass(frozen=True)
+class RunConfig(_Resources):
+    """Where a run lives, when it saves, what it keeps, and the trainer's share of the machine."""
+
+    model_dir: Location | None = None
+    """A folder or an fsspec URL. By default, a new temporary folder."""
+    _: KW_ONLY
+    seed: Annotated[int, Ge(0), Lt(2**63)] = 0
+    device: str = "auto"
+    save_checkpoints_steps: Count | None = None
+    save_checkpoints_secs: Positive | None = None
+    """600, if none of the three is set."""
+    save_checkpoints_epochs: Count | None = None
+    keep_checkpoint_max: Whole | None = 5
+    """0 or None keeps them all."""
+    keep_checkpoint_every_n_steps: Count | None = None
+    keep_checkpoint_every_n_hours: Positive | None = None
+    save_summary_steps: Whole | None = 100
+    log_step_count_steps: Whole | None = 100
+    probe_examples: Whole = 4
+    """Training examples that each checkpoint holds for the proof. With 0 it holds none, and there is no probe."""
+    on_mismatch: Literal["fail", "warn"] = "fail"
+
+    def check(self) -> None:
+        super().check()
+        check_device_name(self.device)
+        if self.model_dir == "":
+            raise SettingError("model_dir", "must not be empty")
+        units = [unit for unit in ("steps", "secs", "epochs") if getattr(self, f"save_checkpoints_{unit}")]
+        if len(units) > 1:
+            raise SettingError(f"save_checkpoints_{units[1]}", f"cannot be set beside save_checkpoints_{units[0]}")
+
+    def retention(self) -> Retention:
+        return Retention(
+            newest=self.keep_checkpoint_max or None,
+            every_steps=self.keep_checkpoint_every_n_steps,
+            every_hours=self.keep_checkpoint_every_n_hours,
+        )
+
+
+@dataclass(frozen=True)
+class TrainSpec(Settings):
+    """The training data, when to stop, and how a step is taken. The first limit that is reached ends the run."""
+
+    input_fn: Callable[[], Any]
+    max_steps: Count | None = None
+    """An absolute step, not a number of further steps."""
+    hooks: Sequence[Hook] | None = ()
+    _: KW_ONLY
+    max_epochs: Count | None = None
+    max_secs: Positive | None = None
+    """Wall time, added up over restarts."""
+    optimizer: OptimizerSpec | None = None
+    """In place of the task's `build_optimizer`."""
+    schedule: ScheduleSpec | None = None
+    """In place of the task's `build_scheduler`."""
+    schedule_steps: Count | None = None
+    """The schedule's horizon. By default, the length that the run had when it first started."""
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    ema_decay: Decay | None = None
+    ema_warmup: bool = True
+    """Hold the decay under (1 + n) / (10 + n) at update n, so that the initial weights fade quickly."""
+    precision: Precision = "fp32"
+    compile: bool = False
+    on_non_finite: Literal["stop", "skip"] = "stop"
+    pretrain_weights: Location | None = None
+    """A run, a checkpoint, an export, a safetensors or `.pt` file, or a Hugging Face name. Resuming wins over it."""
+    pretrain_ignore: Sequence[str] = ()
+    """Patterns, such as `head.*`, for the tensors that are meant to keep their initial values."""
+    resume: Location | None = None
+    """A checkpoint of another run to go on from. A run's own newest checkpoint needs no setting."""
+    freeze_last_steps: Whole = 0
+    """Make no update in the last N steps, and print their per-example losses beside the saved model's."""
+
+    def check(self) -> None:
+        object.__setattr__(self, "hooks", tuple(self.hooks or ()))
+        if self.freeze_last_steps and not (self.max_steps or self.max_epochs):
+            raise SettingError("freeze_last_steps", "needs max_steps or max_epochs")
+
+    def limits(self) -> dict[str, float | None]:
+        return {"max_steps": self.max_steps, "max_epochs": self.max_epochs, "max_secs": self.max_secs}
+
+
+@dataclass(frozen=True)
+class EvalSpec(_Resources):
+    """One named evaluation, which scores every checkpoint."""
+
+    input_fn: Callable[[], Any]
+    steps: Count | None = None
+    """Score only this many batches. The result then says that it is partial."""
+    name: str | None = None
+    hooks: Sequence[Hook] | None = ()
+    exporters: Sequence[Exporter] | Exporter | None = ()
+    start_delay_secs: NonNegative = 0
+    throttle_secs: NonNegative = 0
+    """The least time between rounds. A round takes the whole backlog."""
+    when: Literal["inline", "sidecar", "after", "external"] = "inline"
+    _: KW_ONLY
+    weights: Literal["auto", "raw", "ema"] = "auto"
+    """`auto` takes the averaged weights where training keeps them."""
+    precision: Precision = "fp32"
+    compile: bool = False
+    device: str | None = None
+    """By default, the run's."""
+    latest_only: bool = False
+    """Score only the newest checkpoint of a backlog, and record the others as skipped."""
+    max_backlog: Count | None = None
+    on_backlog: Literal["pause", "skip"] = "pause"
+    max_attempts: Count = 3
+    timeout_secs: NonNegative = 3600
+    """How long a following evaluator waits while there is no live trainer."""
+    keep_best: KeepBest | None = None
+    early_stopping: EarlyStopping | None = None
+    plateau_metric: str | None = None
+    """The metric that drives a `ReduceLROnPlateau`. By default, the loss of the first inline evaluation."""
+    save_predictions: bool = False
+    save_prediction_only: bool = False
+    """Save predictions and compute no metric, so that the data needs no labels."""
+
+    def check(self) -> None:
+        super().check()
+        exporters = [self.exporters] if isinstance(self.exporters, Exporter) else self.exporters or ()
+        object.__setattr__(self, "exporters", tuple(exporters))
+        object.__setattr__(self, "hooks", tuple(self.hooks or ()))
+        object.__setattr__(self, "name", "eval" if self.name is None else self.name)
+        check_name("name", self.label)
+        check_device_name(self.device or "auto")
+        names = [exporter.name for exporter in exporters]
+        if len(set(names)) < len(names):
+            raise SettingError("exporters", f"must have different names, not {names}")
+        if self.when == "after" and (self.early_stopping or self.max_backlog):
+            key = "early_stopping" if self.early_stopping else "max_backlog"
+            raise SettingError(key, "needs results during training, and `after` gives none", "Use inline or sidecar.")
+        if self.plateau_metric and not self.in_lockstep:
+            raise SettingError("plateau_metric", "needs an inline evaluation with no delay or throttle")
+        if self.save_prediction_only and self.metrics_in_use():
+            raise SettingError("save_prediction_only", "computes no metric for best, stop or plateau rules to use")
+
+    @property
+    def label(self) -> str:
+        return str(self.name)
+
+    @property
+    def all_exporters(self) -> tuple[Exporter, ...]:
+        assert isinstance(self.exporters, tuple)
+        return self.exporters
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether each checkpoint has its result before the next step is taken."""
+        return self.when == "inline" and not self.start_delay_secs and not self.throttle_secs
+
+    def _goals(self) -> list[Goal]:
+        exporters = [exporter.goal for exporter in self.all_exporters if isinstance(exporter, BestExporter)]
+        goals = (*exporters, self.keep_best, self.early_stopping)
+        return [Goal(goal.metric, goal.mode) for goal in goals if goal]
+
+    def metrics_in_use(self) -> list[str]:
+        return [goal.metric for goal in self._goals()] + ([self.plateau_metric] if self.plateau_metric else [])
+
+    def declaration(self) -> Declaration:
+        first = next((exporter for exporter in self.all_exporters if isinstance(exporter, BestExporter)), None)
+        by_function = first is not None and first.goal is None
+        return Declaration(
+            when=self.when,
+            exporters=[exporter.name for exporter in self.all_exporters],
+            best=None if by_function else next(iter(self._goals()), None),
+            best_exporter=first.name if first else None,
+            keep_best=self.keep_best,
+            early_stopping=self.early_stopping,
+        )

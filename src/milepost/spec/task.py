@@ -1,0 +1,163 @@
+"""`Task`: the model, its loss and its metrics. It knows nothing of loops, devices or files."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from milepost.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss summed over `count` things, such as tokens or boxes. Batches are then weighted by their counts."""
+
+    total: torch.Tensor
+    count: torch.Tensor | float
+    parts: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Named sums over the same things, for the logs and the metrics."""
+
+
+class EvalOutput(NamedTuple):
+    loss: torch.Tensor | Loss | None
+    predictions: Any = None
+    targets: Any = None
+
+
+class Step(Protocol):
+    """What `Task.train_step` works with."""
+
+    @property
+    def optimizers(self) -> Mapping[Any, Optimizer]:
+        """By the keys or positions that `build_optimizer` gave them."""
+
+    @property
+    def batches(self) -> Sequence[Any]:
+        """This step's micro-batches, on the device."""
+
+    def update(
+        self, loss: Callable[[nn.Module, Any], torch.Tensor | Loss], optimizer: Any = None, name: str = "loss"
+    ) -> None:
+        """Update the optimizer with this key, or all of them, from `loss(model, batch)`, and log it under `name`.
+
+        Accumulation, autocast, loss scaling, clipping and the check for non-finite values all apply.
+        """
+
+
+class Task(abc.ABC):
+    """Subclass it with `build_model` and `loss`. The rest is optional.
+
+    A task that has state of its own, such as an annealed weight, also defines `state_dict` and `load_state_dict`.
+    """
+
+    @abc.abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new network. It is called once for training and once for each evaluation."""
+
+    @abc.abstractmethod
+    def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
+        """A mean over the batch, one value per example, or a `Loss`."""
+
+    def build_optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]:
+        return torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
+
+    def build_scheduler(self, optimizer: Optimizer, total_steps: Any) -> Any:
+        """For each optimizer, a scheduler or None. `total_steps` is None where the run's length is not known."""
+        return None
+
+    def build_metrics(self) -> Mapping[str, Any]:
+        """By name, objects with `update(predictions, targets)`, `compute()` and `reset()`."""
+        return {}
+
+    def build_eval_model(self) -> nn.Module | None:
+        """Another network for evaluation and prediction, which takes the trained tensors by name."""
+        return None
+
+    def initialize(self, model: Any) -> None:
+        """Runs before the first step of a new run, and never on resuming or evaluating: the place for a download."""
+        return
+
+    def train_step(self, model: Any, step: Step) -> Mapping[str, Any] | None:
+        """One step. Override it to update several optimizers in turn. It may return more values to log."""
+        step.update(self.loss)
+        return None
+
+    def predict(self, model: Any, batch: Any) -> Any:
+        return model(inputs_of(batch))
+
+    def targets(self, batch: Any) -> Any:
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            raise ConfigError("the batch is not a pair of inputs and targets, so the task needs targets(batch)")
+        return batch[1]
+
+    def eval_step(self, model: Any, batch: Any) -> EvalOutput | tuple[Any, Any, Any]:
+        """The loss, the predictions and the targets."""
+        loss, predictions = loss_and_predictions(self, model, batch)
+        return EvalOutput(loss, predictions, self.targets(batch))
+
+    def read_data(self, path: str, role: Literal["train", "eval", "predict"], **options: Any) -> Any:
+        """The dataset at a path that a YAML config or `milepost predict` names."""
+        raise NotImplementedError
+
+    def describe(self) -> Mapping[str, Any]:
+        """JSON facts that travel with every checkpoint and export, such as `labels` and `preprocessing`."""
+        return {}
+
+
+def inputs_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        raise ConfigError("the batch is a mapping, so the task needs predict(model, batch)")
+    return batch[0] if isinstance(batch, list | tuple) else batch
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+
+
+def loss_and_predictions(task: Task, model: nn.Module, batch: Any) -> tuple[torch.Tensor | Loss, Any]:
+    """Both from one forward pass, where `loss` is seen to make the very call that the default `predict` would."""
+    inputs = None if overrides(task, "predict") else inputs_of(batch)
+    if not isinstance(inputs, torch.Tensor) or isinstance(model, torch.jit.ScriptModule):
+        return task.loss(model, batch), task.predict(model, batch)
+    seen: list[tuple[torch.Tensor, int]] = []
+
+    def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if len(args) == 1 and args[0] is inputs and not kwargs and isinstance(output, torch.Tensor):
+            seen.append((output, output._version))
+
+    with model.register_forward_hook(note, with_kwargs=True):
+        loss = task.loss(model, batch)
+    untouched = [output for output, version in seen if output._version == version]
+    return loss, untouched[0] if untouched else task.predict(model, batch)
+
+
+def evaluate_batch(task: Task, model: nn.Module, batch: Any, *, predictions: bool, targets: bool) -> EvalOutput:
+    """`eval_step`, but asking a task that keeps the default for no more than is needed."""
+    if targets or overrides(task, "eval_step"):
+        output = task.eval_step(model, batch)
+        if not isinstance(output, tuple) or len(output) != 3:
+            raise ConfigError(f"eval_step must return (loss, predictions, targets), not {type(output).__name__}")
+        return EvalOutput(*output)
+    return EvalOutput(*loss_and_predictions(task, model, batch)) if predictions else EvalOutput(task.loss(model, batch))
+
+
+def check_loss(loss: Any) -> None:
+    if not isinstance(loss.total if isinstance(loss, Loss) else loss, torch.Tensor):
+        raise ConfigError(f"loss must return a tensor or mp.Loss(total, count), not {type(loss).__name__}")
+
+
+def as_sum(loss: torch.Tensor | Loss, examples: int) -> Loss:
+    """Any of the three forms as a sum and a count. Sums are in at least single precision."""
+    check_loss(loss)
+    if isinstance(loss, Loss):
+        return Loss(_sum(loss.total), loss.count, {name: _sum(part) for name, part in loss.parts.items()})
+    return Loss(_sum(loss) * examples, examples) if loss.numel() == 1 else Loss(_sum(loss), loss.numel())
+
+
+def _sum(values: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(values)
+    return tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,86 @@
+"""Comparing two sets of weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from milepost.errors import ConfigError
+from milepost.state.sources import WeightsLike, read_weights
+from milepost.state.weights import describe
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorDiff:
+    name: str
+    shapes: tuple[list[int], list[int]]
+    dtypes: tuple[str, str]
+    largest: float
+    """The largest absolute difference. Infinite for unequal shapes, and where only one side is NaN."""
+    relative: float
+    """The norm of the difference over the larger of the two norms."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diff:
+    """True if the two sides differ."""
+
+    only_in_a: list[str]
+    only_in_b: list[str]
+    different: list[TensorDiff]
+    """Worst first."""
+    same: int
+
+    def __bool__(self) -> bool:
+        return bool(self.only_in_a or self.only_in_b or self.different)
+
+    def __str__(self) -> str:
+        lines = [
+            f"only in {side}: {name}"
+            for side, names in (("A", self.only_in_a), ("B", self.only_in_b))
+            for name in names
+        ]
+        for item in self.different:
+            facts = [f"{a} against {b}" for a, b in (item.shapes, item.dtypes) if a != b]
+            if item.shapes[0] == item.shapes[1]:
+                facts.append(f"largest difference {item.largest:.3g}, relative {item.relative:.3g}")
+            lines.append(f"{item.name}: {', '.join(facts)}")
+        total = self.same + len(lines)
+        return "\n".join([*lines, f"{len(lines)} of {total} tensors differ" if self else f"all {total} tensors agree"])
+
+
+def diff(a: WeightsLike, b: WeightsLike, *, tolerance: float = 0.0, weights: str = "raw") -> Diff:
+    """Compare models, state dictionaries, checkpoints, exports, or safetensors or `.pt` files.
+
+    A difference of at most `tolerance` counts as none, and then neither does a different dtype. `weights` chooses
+    between the raw and the averaged weights of a checkpoint that has both.
+    """
+    if not tolerance >= 0 or weights not in ("raw", "ema"):
+        raise ConfigError(f"the tolerance must be 0 or more and weights raw or ema, not {tolerance} and {weights!r}")
+    left, right = (read_weights(side, weights) for side in (a, b))
+    compared = [_compare(name, left[name], right[name], tolerance) for name in left if name in right]
+    different = sorted(filter(None, compared), key=lambda item: (-item.largest, item.name))
+    return Diff(
+        only_in_a=sorted(left.keys() - right.keys()),
+        only_in_b=sorted(right.keys() - left.keys()),
+        different=different,
+        same=len(compared) - len(different),
+    )
+
+
+def _compare(name: str, left: torch.Tensor, right: torch.Tensor, tolerance: float) -> TensorDiff | None:
+    a, b = describe(left), describe(right)
+    if a == b:
+        return None
+    largest = relative = math.inf
+    if left.shape == right.shape:
+        x, y = left.detach().cpu().double(), right.detach().cpu().double()
+        gaps: Any = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
+        largest = gaps.max().item() if gaps.numel() else 0.0
+        scale = max(x.nan_to_num(0, 0, 0).norm().item(), y.nan_to_num(0, 0, 0).norm().item())
+        relative = gaps.norm().item() / scale if scale else largest
+    if tolerance and largest <= tolerance:
+        return None
+    shapes, dtypes = (a["shape"], b["shape"]), (a["dtype"], b["dtype"])
+    return TensorDiff(name=name, shapes=shapes, dtypes=dtypes, largest=largest, relative=relative)

@@ -1,0 +1,231 @@
+"""The probe: a few examples that the live model runs at each save, and that the loaded model must reproduce.
+
+Both sides run it the same way: in test mode, eagerly, without autocast or TF32, under one seed, in one batch.
+"""
+
+import collections
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from milepost.data import nested
+from milepost.spec.task import Loss, Task, evaluate_batch
+from milepost.state import codec, preserve
+from milepost.state.tensor_files import Tensors
+from milepost.state.weights import plain_name
+from milepost.world import devices, randomness
+
+PART = "probe"
+
+OTHER_THREADS = 1e-5
+OTHER_STACK = 1e-4
+LOW_PRECISION = 2e-2
+"""For a model whose own weights are in half precision."""
+
+_MOST_VALUES = 2**16
+_TRACE_VALUES = 64
+_SEED = 0
+
+
+def run(
+    task: Task,
+    model: nn.Module,
+    recipe: Mapping[str, Any],
+    device: torch.device,
+    saved: Tensors,
+    swap: Tensors | None = None,
+) -> dict[str, Any]:
+    """What the model gives for the recipe's batch, with the tensors of `swap` in place of its own.
+
+    `saved` is a copy of the weights in use. The model, the task and every generator are left as they were.
+    """
+    batch = nested.to_device(codec.copied(recipe["batch"], "the probe batch", lenient=True), device)
+    with (
+        torch.no_grad(),
+        _swapped(model, swap),
+        randomness.borrowed(_SEED, device),
+        _exact_arithmetic(device),
+        preserve.task_state(task),
+        preserve.preserved(model, saved),
+        _traced(model) as trace,
+    ):
+        model.eval()
+        own = [generator for generator in preserve.generators_in(model) if _reseed(generator)]
+        start, own_start = randomness.get_state(device), [preserve.generator_state(generator) for generator in own]
+        loss: torch.Tensor | Loss | None
+        if recipe["calls"] == "loss":
+            loss, predictions = task.loss(model, batch), None
+        else:
+            loss, predictions, _ = evaluate_batch(task, model, batch, predictions=True, targets=False)
+        drew = randomness.drawn_since(start, device)
+        drew = drew or not codec.same(own_start, [preserve.generator_state(generator) for generator in own])
+        values = _values({"output": predictions, "loss": loss.total if isinstance(loss, Loss) else loss})
+    samples = torch.cat([sample.to(device) for _, sample in trace]).cpu() if trace else torch.zeros(0)
+    modules = [[name, len(sample)] for name, sample in trace]
+    return {"values": values, "modules": modules, "samples": samples, "random": drew, "stack": devices.stack(device)}
+
+
+def _reseed(generator: Any) -> bool:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(_SEED)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(_SEED).state
+    else:
+        generator.seed(_SEED)
+    return not isinstance(generator, random.SystemRandom)
+
+
+@contextlib.contextmanager
+def _swapped(model: nn.Module, swap: Tensors | None) -> Iterator[None]:
+    """Point the live modules at other tensors. A copy of the model would not hold its unsaved state."""
+    named = [*model.named_parameters(), *model.named_buffers()] if swap else []
+    pairs = [
+        (tensor, tensor.data, swap[plain_name(name)]) for name, tensor in named if swap and plain_name(name) in swap
+    ]
+    try:
+        for tensor, _, other in pairs:
+            tensor.data = other
+        yield
+    finally:
+        for tensor, data, _ in pairs:
+            tensor.data = data
+
+
+@contextlib.contextmanager
+def _exact_arithmetic(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if "torch._dynamo" in sys.modules:  # The user's own code may have compiled a part.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Reading these raises if the program set them through the newer per-backend interface.
+        with contextlib.suppress(RuntimeError):
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        if device.type == "cuda":
+            with contextlib.suppress(RuntimeError):
+                enabled = torch.backends.cudnn.enabled
+                stack.enter_context(torch.backends.cudnn.flags(enabled, False, deterministic=True, allow_tf32=False))
+        yield
+
+
+@contextlib.contextmanager
+def _traced(model: nn.Module) -> Iterator[list[tuple[str, torch.Tensor]]]:
+    """A few values and the mean of each module's output, in the order in which the modules finish."""
+    trace: list[tuple[str, torch.Tensor]] = []
+
+    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            for _, leaf in nested.leaves(output):
+                if _is_dense(leaf) and leaf.is_floating_point() and leaf.numel():
+                    flat = _in_memory_order(leaf)
+                    trace.append((name, torch.cat([_thinned(flat, _TRACE_VALUES), flat.mean(0, keepdim=True)]).float()))
+                    return
+
+    with contextlib.ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "_orig_mod"):
+                plain = plain_name(f"{name}.").rstrip(".")
+                stack.enter_context(module.register_forward_hook(functools.partial(note, plain)))
+        yield trace
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Flat, with channels last for images, which spares the usual layout for speed a copy."""
+    last = tensor.ndim == 4 and not tensor.is_contiguous() and tensor.stride(1) == 1
+    return (tensor.permute(0, 2, 3, 1) if last else tensor).reshape(-1)
+
+
+def _thinned(flat: torch.Tensor, most: int) -> torch.Tensor:
+    return flat[:: -(-len(flat) // most) | 1]  # An odd stride does not land on one channel every time.
+
+
+def _values(outputs: Any) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for path, leaf in nested.leaves(outputs):
+        name = path.replace("['", "", 1).replace("']", "", 1)
+        if isinstance(leaf, np.ndarray | np.generic | float) and np.asarray(leaf).dtype.kind in "biuf":
+            leaf = torch.tensor(np.asarray(leaf))
+        if _is_dense(leaf):
+            leaf = torch.view_as_real(leaf) if leaf.is_complex() else leaf
+            kept = _thinned(leaf.reshape(-1), _MOST_VALUES) if leaf.numel() > _MOST_VALUES else leaf
+            values[name] = kept.detach().to("cpu", copy=True)
+        elif isinstance(leaf, int | str):
+            values[name] = leaf
+    return values
+
+
+@dataclass(frozen=True)
+class Difference:
+    size: float
+    """The largest difference in the outputs and losses. Infinite if they are not even of one shape."""
+    where: str
+    module: str | None
+    """The first module whose output differs. Empty for the model itself, and None if all modules agree."""
+
+
+def tolerance(recorded: Mapping[str, Any], replayed: Mapping[str, Any], model: nn.Module) -> float:
+    """Relative to the larger of 1 and a tensor's largest value. Zero on the stack that trained."""
+    differing = {key for key, value in recorded["stack"].items() if replayed["stack"].get(key) != value}
+    if not differing:
+        return 0.0
+    if any(parameter.element_size() < 4 and parameter.is_floating_point() for parameter in model.parameters()):
+        return LOW_PRECISION
+    return OTHER_THREADS if differing == {"threads"} else OTHER_STACK
+
+
+def compare(recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed: float) -> Difference | None:
+    """The outputs and losses give the verdict. The modules' traces only explain it."""
+    expected, found = recorded["values"], replayed["values"]
+    gaps = {name: _gap(expected.get(name), found.get(name), allowed) for name in {**expected, **found}}
+    if not any(gaps.values()):
+        return None
+    where = max(gaps, key=lambda name: gaps[name])
+    return Difference(gaps[where], where, _first_module(recorded, replayed, allowed))
+
+
+def _gap(expected: Any, found: Any, allowed: float) -> float:
+    """The largest difference, or 0 if it is within the tolerance."""
+    if not (isinstance(expected, torch.Tensor) and isinstance(found, torch.Tensor)):
+        return 0.0 if type(expected) is type(found) and expected == found else float("inf")
+    if expected.shape != found.shape:
+        return float("inf")
+    if torch.equal(expected, found):
+        return 0.0
+    left, right = expected.double(), found.double()
+    agree = (left == right) | (left.isnan() & right.isnan())
+    gap = (left - right).abs().nan_to_num(nan=float("inf"), posinf=float("inf")).masked_fill(agree, 0).max().item()
+    scale = max(1.0, left.nan_to_num(0, 0, 0).abs().max().item()) if expected.is_floating_point() else 0.0
+    return gap if gap > allowed * scale else 0.0
+
+
+def _calls(reading: Mapping[str, Any]) -> dict[tuple[str, int], torch.Tensor]:
+    counts: collections.Counter[str] = collections.Counter()
+    calls, start = {}, 0
+    for name, length in reading["modules"]:
+        calls[name, counts[name]] = reading["samples"][start : start + length]
+        counts[name] += 1
+        start += length
+    return calls
+
+
+def _first_module(recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed: float) -> str | None:
+    expected, found = _calls(recorded), _calls(replayed)
+    # A trace is a sample, so a difference that the outputs show may be small in it. The tolerance is eased in steps.
+    for bound in dict.fromkeys((allowed, allowed / 10)):
+        for call, sample in expected.items():
+            if _gap(sample, found.get(call), bound):
+                return call[0]
+    return None

@@ -1,0 +1,192 @@
+"""Loading a checkpoint into a model, with the proof that the model is then the one that was trained."""
+
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.errors import ConfigError, MismatchError, some
+from milepost.notices import warn
+from milepost.spec.task import Task
+from milepost.state import preserve, probe, weights
+from milepost.state.tensor_files import Tensors, read_state, read_tensors
+from milepost.store import documents
+from milepost.store.checkpoints import Checkpoint
+from milepost.world import randomness
+
+TASK = "task"
+
+
+@dataclass(kw_only=True)
+class Proof:
+    weights: str
+    fingerprint: str
+    tensors: Tensors = field(repr=False)
+    task_state: Any = field(repr=False)
+    checks: list[str]
+    notes: list[str] = field(default_factory=list)
+    mismatch: str | None = None
+
+    def judge(self, on_mismatch: str = "fail") -> None:
+        if self.mismatch and on_mismatch == "fail":
+            raise MismatchError(self.mismatch)
+        if self.mismatch:
+            warn(self.mismatch)
+
+
+def build_model(task: Task) -> nn.Module:
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"build_model must return a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+class Loader:
+    """The networks that checkpoints are loaded into. They are built once and reused."""
+
+    def __init__(self, task: Task, device: torch.device, seed: int, live: nn.Module | None = None) -> None:
+        """`live` is the model in training, with which these must share nothing."""
+        self.task, self.device = task, device
+        # The run's seed, as in training, so that constants drawn in a constructor come out the same.
+        with randomness.borrowed(seed, device), preserve.task_state(task):
+            self.trained = _apart(build_model(task), live).eval()
+            other = task.build_eval_model()
+        self.model = self.trained if other is None else _apart(other, live).eval()
+        """The network that evaluates and predicts."""
+
+    def check_names(self) -> None:
+        """Before any training: the evaluation network must find each of its tensors in the trained one."""
+        if self.model is not self.trained and not any(map(nn.parameter.is_lazy, self.trained.parameters())):
+            try:
+                weights.load_strictly(self.model, weights.weights_of(self.trained), "build_model()", by_name=True)
+            except MismatchError as error:
+                raise ConfigError(f"build_eval_model cannot take the trained tensors by name: {error}") from None
+
+    def load(self, checkpoint: Checkpoint, kind: str = "auto", *, with_probe: bool = True) -> Proof:
+        """Raises if the checkpoint is damaged or does not fit. A model that loads but differs is `Proof.mismatch`."""
+        kind = checkpoint.resolve(kind)
+        source = f"checkpoint {checkpoint.step}"
+        tensors, saved = read_tensors(checkpoint, checkpoint.weights_file(kind)), read_state(checkpoint, TASK)
+        check_labels(self.task, saved["description"], source)
+        proof = Proof(
+            weights=kind,
+            fingerprint=checkpoint.fingerprints[kind],
+            tensors=tensors,
+            task_state=saved["state"],
+            checks=["checksums", "fingerprint"],
+        )
+        with_probe = with_probe and f"{probe.PART}.json" in checkpoint.files
+        problem = None
+        if with_probe or self.model is self.trained:
+            weights.load_strictly(self.trained.to(self.device), tensors, source)
+            if weights.fingerprint(self.trained) != proof.fingerprint:
+                problem = _tensor_difference(self.trained, checkpoint, proof) or "its fingerprint differs"
+            elif with_probe:
+                problem = self._replay(read_state(checkpoint, probe.PART), proof)
+        if self.model is not self.trained:
+            self.trained.cpu()
+            weights.load_strictly(self.model.to(self.device), tensors, source, by_name=True)
+            problem = problem or _tensor_difference(self.model, checkpoint, proof)
+        if problem:
+            proof.mismatch = f"{source} loads, but is not the model that was trained: {problem}"
+        return proof
+
+    def _replay(self, saved: Mapping[str, Any], proof: Proof) -> str | None:
+        with preserve.task_state(self.task, proof.task_state):
+            return replay(self.task, self.trained, self.device, saved, proof)
+
+    def park(self) -> None:
+        """Leave the device to training until the next checkpoint."""
+        self.model.cpu()
+
+
+def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[str, Any], proof: Proof) -> str | None:
+    """Run a checkpoint's probe on a model that holds its tensors. Returns what differs."""
+    recorded = saved[proof.weights]
+    replayed = probe.run(task, model, saved, device, proof.tensors)
+    allowed = probe.tolerance(recorded, replayed, model)
+    if recorded["random"]:
+        other_generator = any(recorded["stack"][key] != replayed["stack"][key] for key in ("device", "torch"))
+        if other_generator:
+            proof.notes.append("the model is random in test mode, and this stack draws other numbers: no probe")
+            return None
+        proof.notes.append("the model is random in test mode: the probe ran under a fixed seed")
+    difference = probe.compare(recorded, replayed, allowed)
+    if difference and probe.compare(replayed, probe.run(task, model, saved, device, proof.tensors), allowed):
+        proof.notes.append("the model is random in test mode, beyond the reach of a seed: no probe")
+        return None
+    proof.checks.append("probe")
+    if allowed:
+        proof.notes.append(f"the probe had a tolerance of {allowed:g}, since this is not the stack that trained")
+    return _explained(difference) if difference else None
+
+
+def _explained(difference: probe.Difference) -> str:
+    size = "it has another shape" if difference.size == float("inf") else f"largest difference {difference.size:.3g}"
+    if difference.module is None:
+        place = f"every module agrees, but the task's `{difference.where}` differs"
+    else:
+        module = f"`{difference.module}`" if difference.module else "the model's own forward"
+        place = f"outputs first differ at {module}"
+    return f"{place} ({size}). Its tensors match, so look for state outside state_dict, or changed code."
+
+
+def _tensor_difference(model: nn.Module, checkpoint: Checkpoint, proof: Proof) -> str | None:
+    """How the model's tensors differ from the live model's, of which the checkpoint keeps a digest and a norm each."""
+    index = json.loads(checkpoint.read(weights.INDEX))
+    trained, found = index[proof.weights], []
+    own = {name: (tensor, weights.describe(tensor)) for name, tensor in weights.weights_of(model).items()}
+    for name, (tensor, now) in own.items():
+        then, stored = trained.get(name), proof.tensors.get(name)
+        if then is None or stored is None:
+            found.append(f"`{name}` was not saved")
+        elif any(now[key] != then[key] for key in now):
+            found.append(f"`{name}` {_how(tensor, now, stored, then)}")
+    if not found:
+        return None
+    held = weights.fingerprint_of({name: now for name, (_, now) in own.items()})
+    swapped = [kind for kind, fingerprint in checkpoint.fingerprints.items() if fingerprint == held]
+    return (f"these are its {swapped[0]} weights, not its {proof.weights} ones: " if swapped else "") + some(found, 3)
+
+
+def _how(tensor: torch.Tensor, now: Mapping[str, Any], stored: torch.Tensor, then: Mapping[str, Any]) -> str:
+    if now["shape"] != then["shape"]:
+        return f"has the shape {now['shape']}, and was trained with {then['shape']}"
+    in_file = weights.describe(stored)
+    if in_file["xxh3_128"] != then["xxh3_128"]:
+        cast = f"as {in_file['dtype']}, not {then['dtype']}, " if in_file["dtype"] != then["dtype"] else ""
+        return f"is stored {cast}with the norm {weights.norm(stored):.8g}, and was trained to {then['norm'] or 0:.8g}"
+    gap = (tensor.detach().cpu().double() - stored.double()).abs().max().item() if tensor.numel() else 0.0
+    cast = f"was cast from {then['dtype']} to {now['dtype']}" if now["dtype"] != then["dtype"] else "changed on loading"
+    return f"{cast} (largest difference {gap:.3g})"
+
+
+def seed_of(checkpoint: Checkpoint) -> int:
+    return int(json.loads(checkpoint.read(f"{TASK}.json"))["seed"])
+
+
+def description_of(task: Task) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(documents.strict(task.describe()))))
+    except TypeError as error:
+        raise ConfigError(f"describe() must return JSON values: {error}") from None
+
+
+def check_labels(task: Task, saved: Mapping[str, Any], source: str) -> None:
+    then, now = saved.get("labels"), description_of(task).get("labels")
+    if then is not None and now is not None and then != now:
+        raise MismatchError(
+            f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
+        )
+
+
+def _apart(model: nn.Module, live: nn.Module | None) -> nn.Module:
+    """A task may hand out one object every time. Loading into it would then overwrite the model in training."""
+    if live is None:
+        return model
+    taken = {id(item) for item in (*live.modules(), *live.parameters())}
+    return copy.deepcopy(model) if any(id(item) in taken for item in (*model.modules(), *model.parameters())) else model

@@ -1,0 +1,82 @@
+"""A checkpoint's contents, copied out of the live model so that training can go on while they are written."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from milepost.errors import NonFiniteError, some
+from milepost.state import codec, weights
+from milepost.state.tensor_files import Tensors, check_storable, json_file, serialize
+from milepost.store.checkpoints import MODEL
+from milepost.store.files import Chunk
+
+
+class Staging:
+    """Host buffers that every save reuses. A copy into memory that is already mapped is several times as fast."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, dict[str, torch.Tensor]] = {}
+
+    def copy(self, part: str, tensors: Tensors) -> dict[str, torch.Tensor]:
+        earlier, copies = self._buffers.get(part, {}), {}
+        tied: dict[tuple[Any, ...], torch.Tensor] = {}
+        used: dict[str, torch.Tensor] = {}
+        for name, tensor in tensors.items():
+            place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if place not in tied:
+                buffer = earlier.get(name)
+                if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+                tied[place] = used[name] = buffer.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+            copies[name] = tied[place]
+        for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+        self._buffers[part] = used
+        return copies
+
+
+@dataclass
+class Snapshot:
+    """Filled in the training loop, and then read by the writer's thread."""
+
+    staging: Staging
+    weights: dict[str, Tensors] = field(default_factory=dict)
+    _parts: dict[str, tuple[Any, Tensors]] = field(default_factory=dict)
+
+    def add_weights(self, kind: str, tensors: Tensors) -> None:
+        check_storable(tensors)
+        self.weights[kind] = self.staging.copy(kind, tensors)
+
+    def add_state(self, part: str, value: Any, *, lenient: bool = False) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        tree = codec.Encoder(tensors, lenient=lenient).encode(value, part)
+        check_storable(tensors)
+        self._parts[part] = tree, self.staging.copy(part, tensors)
+
+    def contents(self, may_be_infinite: Collection[str]) -> tuple[dict[str, Iterable[Chunk]], dict[str, str]]:
+        """The files, and the fingerprint of each set of weights."""
+        index = {kind: _index(tensors) for kind, tensors in self.weights.items()}
+        for described in index.values():
+            if bad := [
+                name for name, item in described.items() if item["norm"] is None and name not in may_be_infinite
+            ]:
+                raise NonFiniteError(f"{some(bad)} became NaN or infinite")
+        files: dict[str, Iterable[Chunk]] = {weights.INDEX: json_file(index)}
+        for kind, tensors in self.weights.items():
+            files[MODEL if kind == "raw" else f"{kind}.safetensors"] = serialize(tensors)
+        for part, (tree, tensors) in self._parts.items():
+            files[f"{part}.json"] = json_file(tree)
+            if tensors:
+                files[f"{part}.safetensors"] = serialize(tensors)
+        return files, {kind: weights.fingerprint_of(described) for kind, described in index.items()}
+
+
+def _index(tensors: Tensors) -> Mapping[str, Mapping[str, Any]]:
+    norms = {name: weights.norm(tensor) for name, tensor in tensors.items()}
+    return {
+        name: {**weights.describe(tensor), "norm": norms[name] if math.isfinite(norms[name]) else None}
+        for name, tensor in tensors.items()
+    }

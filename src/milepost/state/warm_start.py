@@ -1,0 +1,76 @@
+"""Starting a new run from pretrained weights. Every tensor is either loaded or accounted for."""
+
+import collections
+import fnmatch
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import nn
+
+from milepost.errors import ConfigError, some
+from milepost.notices import say
+from milepost.state import weights
+from milepost.state.sources import WeightsLike, read_weights
+
+
+def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()) -> None:
+    """Load by name. A tensor that is missing or of another shape is an error, unless `ignore` has a pattern for it."""
+    own = {weights.plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    offered = weights.unflatten(read_weights(source, hub=True))
+    strip, add = _prefixes(offered, own)
+    state = {add + name.removeprefix(strip): value for name, value in offered.items() if name.startswith(strip)}
+    for pattern in ignore:
+        if not any(_matches(name, pattern) for name in own):
+            raise ConfigError(f"pretrain_ignore has {pattern!r}, which matches none of {some(own, 8)}")
+    ignored = [name for name in own if any(_matches(name, pattern) for pattern in ignore)]
+    wanted = [name for name in own if name not in ignored]
+    reshaped = [name for name in wanted if name in state and not _fits(own[name], state[name])]
+    loaded = {name: state[name] for name in wanted if name in state and name not in reshaped}
+    # Published files store a tied tensor once, and often leave out BatchNorm's counter.
+    filled = {id(own[name]) for name in loaded}
+    missing = [name for name in wanted if name not in state and id(own[name]) not in filled]
+    missing = [name for name in missing if not name.endswith("num_batches_tracked")]
+    groups = {
+        "missing": missing,
+        "of another shape": [f"{name} {list(state[name].shape)} for {list(own[name].shape)}" for name in reshaped],
+        "ignored": ignored,
+        "unused": [name for name in offered if not name.startswith(strip) or add + name.removeprefix(strip) not in own],
+    }
+    report = f"loaded {len(loaded)} of {len(own)} tensors"
+    report += f", reading the prefix `{strip}` as `{add}`" if strip or add else ""
+    report += "".join(f"; {len(names)} {what} ({some(names, 3)})" for what, names in groups.items() if names)
+    label = source if not isinstance(source, nn.Module | dict) else "memory"
+    if not loaded:
+        raise ConfigError(f"pretrain_weights {label} are of another architecture: {report}")
+    if missing or reshaped:
+        patterns = sorted({f"{name.rpartition('.')[0]}.*" if "." in name else name for name in missing + reshaped})
+        raise ConfigError(
+            f"pretrain_weights {label} do not cover the model: {report}. If these are meant to start afresh, "
+            f"set pretrain_ignore to [{some(map(repr, patterns), 8)}]."
+        )
+    weights.assign(model, loaded)
+    say(f"warm start from {label}: {report}")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
+
+
+def _fits(own: object, offered: object) -> bool:
+    if isinstance(own, torch.Tensor) and isinstance(offered, torch.Tensor) and not nn.parameter.is_lazy(own):
+        return own.shape == offered.shape
+    return True
+
+
+def _prefixes(offered: Collection[str], own: Collection[str]) -> tuple[str, str]:
+    """What to take off the offered names, or put before them, so that the most of them match.
+
+    That covers DDP's `module.`, Lightning's `model.`, and a backbone that is one part of the model.
+    """
+    votes: collections.Counter[tuple[str, str]] = collections.Counter({("", ""): len(set(offered) & set(own))})
+    for names, others, flip in ((offered, own, 1), (own, offered, -1)):
+        for name in names:
+            for at in (index + 1 for index, char in enumerate(name) if char == "."):
+                if name[at:] in others:
+                    votes[(name[:at], "")[::flip]] += 1  # type: ignore[index]
+    return votes.most_common(1)[0][0]

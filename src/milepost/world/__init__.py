@@ -1,0 +1,1 @@
+"""The process that the work runs in: its device, threads, memory, random generators and signals."""

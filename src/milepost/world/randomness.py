@@ -1,0 +1,71 @@
+"""The global generators of torch, NumPy and Python: seeding, saving and borrowing them."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+CPU = torch.device("cpu")
+
+
+def derive(*parts: int | str) -> int:
+    """A seed from several parts. They are hashed, not added, so that (1, 2) and (2, 1) share nothing."""
+    return xxhash.xxh3_64_intdigest(repr(parts).encode())
+
+
+def seed_host(seed: int) -> None:
+    """Seed the CPU generators in a few microseconds: this runs once per example."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed((seed ^ (seed >> 32)) & 0xFFFFFFFF)
+    random.seed(seed)
+
+
+def seed_all(seed: int, device: torch.device = CPU) -> None:
+    """Like `torch.manual_seed` and its NumPy and Python twins, but touching no device other than `device`."""
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.init()
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def get_state(device: torch.device = CPU) -> dict[str, Any]:
+    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+    if device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def drawn_since(state: dict[str, Any], device: torch.device = CPU) -> bool:
+    now = get_state(device)
+    return (
+        now["python"] != state["python"]
+        or now["numpy"][2:] != state["numpy"][2:]
+        or not np.array_equal(now["numpy"][1], state["numpy"][1])
+        or any(not torch.equal(now[key], value) for key, value in state.items() if isinstance(value, torch.Tensor))
+    )
+
+
+@contextlib.contextmanager
+def borrowed(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
+    """Run a block with its own random state. Whatever it draws, the code around it cannot tell."""
+    before = get_state(device)
+    try:
+        if seed is not None:
+            seed_all(seed, device)
+        yield
+    finally:
+        set_state(before, device)

@@ -1,0 +1,94 @@
+"""A role's share of the machine: its device, its threads and its memory."""
+
+import contextlib
+import gc
+import resource
+import sys
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from milepost.errors import ConfigError
+from milepost.notices import size_text, warn
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
+
+
+@contextlib.contextmanager
+def allotted(device: torch.device, threads: int | None, memory: int | None, *, guest: bool = False) -> Iterator[None]:
+    """Work on `device` within these bounds, and restore the earlier ones afterwards.
+
+    `memory` bounds the whole process. For a `guest`, such as an evaluation inside the trainer, it bounds what is
+    taken on top of what the process holds already. Nothing is reserved up front.
+    """
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            # `torch.cuda.device` would return to card 0 afterwards and might open a context on it.
+            if torch.cuda.is_initialized():
+                stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+            torch.cuda.set_device(device)
+        if threads and threads != torch.get_num_threads():
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        if memory:
+            limit = _cuda_limit if device.type == "cuda" else _host_limit
+            stack.enter_context(limit(device, memory, guest))
+        yield
+
+
+def check_memory_limit(device: torch.device, memory: int | None) -> None:
+    """Refuse a limit on a whole process that it has passed before any work."""
+    if memory and _enforceable(device) and memory <= (held := psutil.Process().memory_info().data):
+        raise ConfigError(
+            f"memory_limit is {size_text(memory)}, and this process holds {size_text(held)} before any work, "
+            "mostly for torch itself. Raise the limit."
+        )
+
+
+def _enforceable(device: torch.device) -> bool:
+    return device.type == "cpu" and sys.platform == "linux"
+
+
+@contextlib.contextmanager
+def _host_limit(device: torch.device, memory: int, guest: bool) -> Iterator[None]:
+    if not _enforceable(device):
+        warn("memory_limit is enforced only on CUDA devices and on Linux CPUs, so it does not apply here")
+        yield
+        return
+    torch.ones(2**17).sum()  # OpenMP aborts if it cannot start its threads, so they are started first.
+    before, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = memory + (psutil.Process().memory_info().data if guest else 0)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if before == resource.RLIM_INFINITY else min(limit, before), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (before, hard))
+
+
+@contextlib.contextmanager
+def _cuda_limit(device: torch.device, memory: int, guest: bool) -> Iterator[None]:
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    limit = memory + (torch.cuda.memory_reserved(device) if guest else 0)
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(before, limit / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    text = str(error).lower()
+    # oneDNN reports a failed allocation only as a primitive that it could not create or run.
+    in_onednn = text in ("could not create a primitive", "could not execute a primitive")
+    return isinstance(error, RuntimeError | OSError) and (in_onednn or any(sign in text for sign in _OUT_OF_MEMORY))
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand cached device memory back, so that another process can have it."""
+    if device.type != "cpu":
+        gc.collect()
+        torch.get_device_module(device).empty_cache()
