@@ -1,0 +1,84 @@
+"""Milepost trains a PyTorch model, evaluates every checkpoint, and proves that it is the model that was trained.
+
+Names are imported when first used, so that commands which need no torch start at once.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from milepost.data.batches import Batches as Batches
+    from milepost.errors import ConfigError as ConfigError
+    from milepost.errors import DamagedError as DamagedError
+    from milepost.errors import EvaluationError as EvaluationError
+    from milepost.errors import FormatError as FormatError
+    from milepost.errors import Interrupted as Interrupted
+    from milepost.errors import MilepostError as MilepostError
+    from milepost.errors import MismatchError as MismatchError
+    from milepost.errors import NonFiniteError as NonFiniteError
+    from milepost.errors import RunBusyError as RunBusyError
+    from milepost.errors import StoreError as StoreError
+    from milepost.estimator.estimator import Estimator as Estimator
+    from milepost.estimator.estimator import evaluate_run as evaluate_run
+    from milepost.estimator.estimator import train_and_evaluate as train_and_evaluate
+    from milepost.estimator.hooks import DumpParameters as DumpParameters
+    from milepost.estimator.verify import verify as verify
+    from milepost.loading import load as load
+    from milepost.spec.exporters import BestExporter as BestExporter
+    from milepost.spec.exporters import Exporter as Exporter
+    from milepost.spec.exporters import FinalExporter as FinalExporter
+    from milepost.spec.exporters import LatestExporter as LatestExporter
+    from milepost.spec.hooks import Context as Context
+    from milepost.spec.hooks import Hook as Hook
+    from milepost.spec.optimizers import OptimizerSpec as OptimizerSpec
+    from milepost.spec.optimizers import ScheduleSpec as ScheduleSpec
+    from milepost.spec.specs import EvalSpec as EvalSpec
+    from milepost.spec.specs import RunConfig as RunConfig
+    from milepost.spec.specs import TrainSpec as TrainSpec
+    from milepost.spec.task import EvalOutput as EvalOutput
+    from milepost.spec.task import Loss as Loss
+    from milepost.spec.task import Step as Step
+    from milepost.spec.task import Task as Task
+    from milepost.state.diff import diff as diff
+    from milepost.state.weights import fingerprint as fingerprint
+    from milepost.store.checkpoints import Checkpoint as Checkpoint
+    from milepost.store.records import Result as Result
+    from milepost.store.rules import EarlyStopping as EarlyStopping
+    from milepost.store.rules import KeepBest as KeepBest
+    from milepost.store.status import status as status
+
+_NAMES = {
+    "data.batches": "Batches",
+    "errors": "ConfigError DamagedError EvaluationError FormatError Interrupted MilepostError MismatchError "
+    "NonFiniteError RunBusyError StoreError",
+    "estimator.estimator": "Estimator evaluate_run train_and_evaluate",
+    "estimator.hooks": "DumpParameters",
+    "estimator.verify": "verify",
+    "loading": "load",
+    "spec.exporters": "BestExporter Exporter FinalExporter LatestExporter",
+    "spec.hooks": "Context Hook",
+    "spec.optimizers": "OptimizerSpec ScheduleSpec",
+    "spec.specs": "EvalSpec RunConfig TrainSpec",
+    "spec.task": "EvalOutput Loss Step Task",
+    "state.diff": "diff",
+    "state.weights": "fingerprint",
+    "store.checkpoints": "Checkpoint",
+    "store.records": "Result",
+    "store.rules": "EarlyStopping KeepBest",
+    "store.status": "status",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("milepost")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'milepost' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(f"milepost.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -1,0 +1,1 @@
+"""The entry points, which wire training, evaluation and export together."""

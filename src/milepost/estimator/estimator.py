@@ -1,0 +1,244 @@
+"""`Estimator`, and the functions that take one."""
+
+import contextlib
+import dataclasses
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from milepost.data import nested
+from milepost.data.sources import open_source
+from milepost.errors import ConfigError, MismatchError, did_you_mean
+from milepost.estimator import evaluating, training
+from milepost.estimator.evaluating import Metrics
+from milepost.evaluate.scorer import EvaluationContext, Scorer
+from milepost.evaluate.station import Station
+from milepost.export.write import write_export
+from milepost.settings import Location
+from milepost.spec.hooks import Hook
+from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
+from milepost.spec.task import Task
+from milepost.state import preserve
+from milepost.state.proof import Loader, Proof
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.files import open_files
+from milepost.store.locate import Which, choose
+from milepost.store.records import Failure, Result
+from milepost.store.run import Run, claim_name
+from milepost.world import devices, randomness
+
+
+class Estimator:
+    """A task and the run directory that holds its checkpoints. It keeps no weights in memory between calls.
+
+    Wherever a `checkpoint` is taken, it is a step, `"best"`, `"latest"`, or the path of a checkpoint, export or run.
+    """
+
+    def __init__(self, task: Task, config: RunConfig | None = None, *, model_dir: Location | None = None) -> None:
+        if not isinstance(task, Task):
+            raise ConfigError(f"an Estimator takes an instance of a Task subclass, not {task!r:.80}")
+        config = RunConfig() if config is None else config
+        if not isinstance(config, RunConfig):
+            raise ConfigError(f"config must be a RunConfig, not {type(config).__name__}")
+        if model_dir and config.model_dir and str(model_dir) != str(config.model_dir):
+            raise ConfigError(f"model_dir is given twice, as {model_dir} and as {config.model_dir}")
+        if not (location := model_dir or config.model_dir):
+            location = f"{tempfile.gettempdir()}/milepost-{uuid.uuid4().hex[:12]}"
+        self.task, self.config = task, dataclasses.replace(config, model_dir=open_files(location).url())
+
+    @property
+    def model_dir(self) -> str:
+        return str(self.config.model_dir)
+
+    def latest_checkpoint(self) -> str | None:
+        found = Run(self.model_dir).checkpoints.all()
+        return found[max(found)].path if found else None
+
+    def train(
+        self,
+        input_fn: Callable[[], Any],
+        max_steps: int | None = None,
+        hooks: Sequence[Hook] | None = (),
+        **settings: Any,
+    ) -> Self:
+        """Train without evaluating. `settings` are `TrainSpec`'s."""
+        spec = TrainSpec.from_mapping({"input_fn": input_fn, "max_steps": max_steps, "hooks": hooks, **settings})
+        training.train(self.task, self.config, spec, None)
+        return self
+
+    def evaluate(
+        self,
+        input_fn: Callable[[], Any],
+        steps: int | None = None,
+        checkpoint: Which | None = None,
+        name: str | None = None,
+        *,
+        model: nn.Module | None = None,
+        **settings: Any,
+    ) -> Metrics:
+        """Prove and score one checkpoint, the latest by default, and record the result. `settings` are `EvalSpec`'s.
+
+        Given a `model`, such as a hook's `ctx.model`, it scores those live weights and records nothing.
+        """
+        spec = EvalSpec.from_mapping({"input_fn": input_fn, "steps": steps, "name": name, **settings})
+        if spec.all_exporters or spec.metrics_in_use():
+            raise ConfigError("exporters and rules act on a whole run: use train_and_evaluate or evaluate_run")
+        if model is None:
+            return Metrics.of(self._evaluate_checkpoint(spec, "latest" if checkpoint is None else checkpoint))
+        if checkpoint is not None:
+            raise ConfigError("give a model or a checkpoint, not both")
+        device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), randomness.CPU)
+        scorer = Scorer(self.task, spec, device, self.config.seed, lambda: None)
+        with contextlib.closing(scorer.source), scorer.isolated(model):
+            return Metrics(scorer.score(EvaluationContext(spec.label, 0, model, self.model_dir)).metrics)
+
+    def _evaluate_checkpoint(self, spec: EvalSpec, which: Which) -> Result:
+        run = Run(self.model_dir)
+        checkpoint = choose(run, which)
+        own = checkpoint.path == run.store.url(run.checkpoints.folder_of(checkpoint.step))
+        station, weights = Station(run, self.task, self.config, spec, guest=True), checkpoint.resolve(spec.weights)
+        with contextlib.ExitStack() as stack:
+            stack.callback(station.scorer.source.close)
+            if own and (claim := run.leases.acquire(claim_name(spec.label, checkpoint.step))):
+                stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
+            # Scoring other data under a declared name must not change what the run's rules see.
+            if own and spec.label not in run.ledger().declared:
+                run.records.make_current(spec.label, station.scorer.digest(weights))
+            try:
+                return station.evaluate(checkpoint, weights, record=own)
+            except MismatchError as error:
+                if own:
+                    key: dict[str, Any] = {
+                        "name": spec.label,
+                        "step": checkpoint.step,
+                        "checkpoint": checkpoint.fingerprint,
+                    }
+                    key["digest"] = station.scorer.digest(weights)
+                    run.records.add(Failure(**key, attempt=1, cause="mismatch", message=str(error), then="give up"))
+                raise
+
+    def _load(self, which: Which | None, weights: str) -> tuple[Checkpoint, Loader, Proof]:
+        checkpoint = choose(Run(self.model_dir), "best" if which is None else which)
+        loader = Loader(self.task, devices.choose_device(self.config.device), self.config.seed)
+        proof = loader.load(checkpoint, weights)
+        proof.judge(self.config.on_mismatch)
+        return checkpoint, loader, proof
+
+    def predict(
+        self,
+        input_fn: Callable[[], Any],
+        keys: Sequence[str] | str | None = None,
+        checkpoint: Which | None = None,
+        *,
+        weights: str = "auto",
+    ) -> Iterator[Any]:
+        """One prediction per example, on the CPU, from the best checkpoint or else the latest.
+
+        Where the task predicts a dictionary, `keys` chooses among its entries.
+        """
+        _, loader, proof = self._load(checkpoint, weights)
+        source = open_source(input_fn, seed=self.config.seed, role="the data to predict on")
+        wanted = [keys] if isinstance(keys, str) else keys
+
+        def predictions() -> Iterator[Any]:
+            with contextlib.closing(source):
+                for index, (batch, examples) in enumerate(source.once(None)):
+                    seed = randomness.derive(self.config.seed, index)
+                    # The caller's code runs between batches, so no mode may stay switched on across a yield.
+                    with (
+                        torch.no_grad(),
+                        randomness.borrowed(seed, loader.device),
+                        preserve.task_state(self.task, proof.task_state),
+                    ):
+                        output = self.task.predict(loader.model, nested.to_device(batch, loader.device))
+                    yield from nested.rows(nested.to_device(_chosen(output, wanted), randomness.CPU), examples)
+
+        return predictions()
+
+    def export(self, output: Location | None = None, checkpoint: Which | None = None, *, weights: str = "auto") -> str:
+        """Write the best checkpoint's model, or else the latest's, where `mp.load` can open it. Returns the path."""
+        source, _, proof = self._load(checkpoint, weights)
+        target = open_files(output or f"{self.model_dir}/export/manual/{source.step}")
+        if output and target.list():
+            raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
+        run = Run(self.model_dir)
+        results = [
+            item for name in run.records.names() for item in run.ledger().results(name) if item.step == source.step
+        ]
+        result = next((item for item in results if item.fingerprint == proof.fingerprint), None)
+        parent, _, folder = target.url().rpartition("/")
+        return write_export(open_files(parent or "/"), folder, source, proof.weights, result).path
+
+
+def _chosen(output: Any, keys: Sequence[str] | None) -> Any:
+    if keys is None:
+        return output
+    if not isinstance(output, Mapping):
+        raise ConfigError(f"keys needs predictions that are a dictionary, and the task gives {type(output).__name__}")
+    for key in keys:
+        if key not in output:
+            raise ConfigError(f"there is no prediction {key!r}. {did_you_mean(key, output)}")
+    return {key: output[key] for key in keys}
+
+
+def train_and_evaluate(
+    estimator: Estimator,
+    train_spec: TrainSpec,
+    eval_spec: EvalSpec | Sequence[EvalSpec] | None = None,
+    *,
+    overwrite: bool = False,
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Train, resuming if the run has begun, and evaluate every checkpoint.
+
+    Returns the last step's metrics, nested by name if `eval_spec` is a list, and each exporter's newest export.
+    `overwrite` deletes the run and starts afresh.
+    """
+    if not isinstance(estimator, Estimator):
+        raise ConfigError(f"estimator must be an Estimator, not {type(estimator).__name__}")
+    training.train(estimator.task, estimator.config, train_spec, evaluating.listed(eval_spec), overwrite=overwrite)
+    return outcome(estimator, eval_spec)
+
+
+def outcome(
+    estimator: Estimator, eval_spec: EvalSpec | Sequence[EvalSpec] | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    run = Run(estimator.model_dir)
+    ledger, metrics, exports = run.ledger(), dict[str, Any](), {}
+    for spec in evaluating.listed(eval_spec):
+        last = ledger.standings[spec.label].get(max(ledger.checkpoints, default=0))
+        metrics[spec.label] = Metrics.of(last.result if last else None)
+        digest = run.records.current(spec.label)
+        for exporter in spec.all_exporters:
+            if found := run.exports(exporter.name).all().values():
+                exports[exporter.name] = max(found, key=lambda item: (item.evaluation_digest == digest, item.step)).path
+    return metrics[eval_spec.label] if isinstance(eval_spec, EvalSpec) else metrics, exports
+
+
+def evaluate_run(
+    estimator: Estimator,
+    eval_spec: EvalSpec | Sequence[EvalSpec],
+    *,
+    follow: bool = False,
+    step: int | None = None,
+    timeout_secs: float | None = None,
+    retry: bool | None = None,
+) -> dict[str, list[Result]]:
+    """Score every checkpoint that has no result yet, as `milepost evaluate` does. Returns all results by name.
+
+    With `follow` it goes on until the run has ended. `retry` gives evaluations that failed earlier one more attempt,
+    and is on unless following.
+    """
+    return evaluating.evaluate_run(
+        Run(estimator.model_dir),
+        estimator.task,
+        estimator.config,
+        evaluating.listed(eval_spec),
+        follow_run=follow,
+        step=step,
+        timeout=timeout_secs,
+        retry=not follow if retry is None else retry,
+    )

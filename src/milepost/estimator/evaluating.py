@@ -1,0 +1,141 @@
+"""Evaluators wired to their exporters, and the verdict on a run's evaluations."""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from milepost.errors import ConfigError, EvaluationError, some
+from milepost.evaluate.evaluator import Evaluator
+from milepost.evaluate.follow import drain, follow
+from milepost.evaluate.station import Station
+from milepost.export.publish import publish
+from milepost.spec.specs import EvalSpec, RunConfig
+from milepost.spec.task import Task
+from milepost.state.proof import Loader
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.locate import choose
+from milepost.store.records import Result
+from milepost.store.run import TRAINER, Run
+from milepost.store.waiting import await_run
+from milepost.world import randomness
+from milepost.world.signals import StopSignals
+
+
+class Metrics(dict[str, Any]):
+    """Metrics by name. `result` has the rest: the step, the example count, raw or EMA, and the checks that ran."""
+
+    result: Result | None = None
+
+    @classmethod
+    def of(cls, result: Result | None) -> "Metrics":
+        metrics = cls(result.metrics if result else {})
+        metrics.result = result
+        return metrics
+
+
+def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
+    specs: list[Any] = (
+        list(eval_spec) if isinstance(eval_spec, list | tuple) else [] if eval_spec is None else [eval_spec]
+    )
+    if wrong := [type(spec).__name__ for spec in specs if not isinstance(spec, EvalSpec)]:
+        raise ConfigError(f"eval_spec must be an EvalSpec or a list of them, not {some(wrong)}")
+    exporters = [exporter.name for spec in specs for exporter in spec.all_exporters]
+    for what, names in (("evaluations", [spec.label for spec in specs]), ("exporters", exporters)):
+        # Some file systems do not tell `Val` from `val`.
+        if repeated := {name for name in names if [other.lower() for other in names].count(name.lower()) > 1}:
+            raise ConfigError(f"two {what} have the name {some(sorted(repeated))}. Give each its own.")
+    return specs
+
+
+def export_all(run: Run, spec: EvalSpec, digest: str, loader: Callable[[], Loader], *, wait: bool = False) -> list[str]:
+    def model_of(checkpoint: Checkpoint, kind: str) -> nn.Module:
+        own = copy.deepcopy(loader(), {id(loader().task): loader().task})  # An exporter may alter what it is given.
+        own.load(checkpoint, kind, with_probe=False).judge()
+        return own.model
+
+    with randomness.borrowed():
+        return publish(run, spec.label, digest, spec.all_exporters, model_of, wait=wait)
+
+
+def open_evaluator(
+    run: Run,
+    task: Task,
+    config: RunConfig,
+    specs: Sequence[EvalSpec],
+    interrupt: Callable[[], None],
+    *,
+    guest: bool,
+    live: nn.Module | None = None,
+) -> Evaluator:
+    """An evaluator whose evaluations have each passed a trial. Nothing is written yet."""
+    stations = [Station(run, task, config, spec, guest=guest, live=live, interrupt=interrupt) for spec in specs]
+    for station in stations:
+        station.trial()
+    return Evaluator(
+        run, stations, lambda station, digest: export_all(run, station.spec, digest, lambda: station.loader), interrupt
+    )
+
+
+def close(evaluator: Evaluator) -> None:
+    for station in evaluator.stations:
+        station.scorer.source.close()
+
+
+def conclude(
+    run: Run, specs: Sequence[EvalSpec], loader: Callable[[EvalSpec], Loader], only: int | None = None
+) -> None:
+    """Finish the exports and the clean-up, and then raise if any evaluation or export has failed."""
+    problems = []
+    for spec in specs:
+        if digest := run.records.current(spec.label):
+            problems += export_all(run, spec, digest, lambda spec=spec: loader(spec), wait=True)  # type: ignore[misc]
+    run.tidy()
+    ledger = run.ledger()
+    for spec in specs:
+        if failed := [step for step in ledger.steps(spec.label, "failed", "deferred") if only in (None, step)]:
+            last = ledger.standings[spec.label][failed[0]].failures[-1]
+            steps = f"step{'s' * (len(failed) > 1)} {some(failed)}"
+            problems.append(f"the evaluation `{spec.label}` has no result for {steps}: {last.message}")
+    if problems:
+        raise EvaluationError("\n".join(problems))
+
+
+def evaluate_run(
+    run: Run,
+    task: Task,
+    config: RunConfig,
+    specs: Sequence[EvalSpec],
+    *,
+    follow_run: bool,
+    step: int | None,
+    timeout: float | None,
+    retry: bool,
+) -> dict[str, list[Result]]:
+    if not specs:
+        raise ConfigError("there is no evaluation to run")
+    if follow_run and step is not None:
+        raise ConfigError("follow and step cannot be used together")
+    timeout = max(spec.timeout_secs for spec in specs) if timeout is None else timeout
+    if not follow_run:
+        run.require()
+        choose(run, "latest" if step is None else step)
+    with StopSignals() as signals:
+        evaluator = open_evaluator(run, task, config, specs, signals.check, guest=False)
+        evaluator.retry_before = time.time() if retry else 0.0
+        try:
+            if follow_run:
+                await_run(run, timeout, signals.check)
+                follow(evaluator, timeout, signals.check)
+            else:
+                drain(evaluator, signals.check, deferred=False, only=step)
+                if run.ending() or not run.leases.holder(TRAINER):
+                    drain(evaluator, signals.check, deferred=True, only=step)
+        finally:
+            close(evaluator)
+    loaders = {station.name: station.loader for station in evaluator.stations}
+    conclude(run, specs, lambda spec: loaders[spec.label], step)
+    ledger = evaluator.ledger()
+    return {spec.label: [item for item in ledger.results(spec.label) if step in (None, item.step)] for spec in specs}

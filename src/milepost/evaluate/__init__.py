@@ -1,0 +1,1 @@
+"""Evaluation: scoring one checkpoint, and working through a run's backlog."""

@@ -1,0 +1,176 @@
+"""The evaluator: it works through a run's backlog, and gives every checkpoint one result for each evaluation.
+
+Inline, in a sidecar, afterwards or on another machine, this is the one class that does it. It holds no state that
+matters, so any number of them can run, die and start again.
+"""
+
+import functools
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from milepost.errors import DamagedError, FormatError, MismatchError, explain
+from milepost.evaluate.station import Station
+from milepost.notices import alarm, say, warn
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.ledger import Ledger, Standing
+from milepost.store.records import Failure
+from milepost.store.run import Run, claim_name
+from milepost.world.resources import out_of_memory
+
+_UNREADABLE = "unreadable"
+"""The digest of an evaluation whose data cannot be read through. Its failures are recorded under that."""
+
+
+class Evaluator:
+    def __init__(
+        self,
+        run: Run,
+        stations: Sequence[Station],
+        export: Callable[[Station, str], object],
+        interrupt: Callable[[], None],
+    ) -> None:
+        """`export` is given a station and its digest whenever it may have something new for its exporters."""
+        self.run, self.stations, self._export, self._interrupt = run, stations, export, interrupt
+        self._digests: dict[str, str] = {}
+        self._not_before = {station.name: time.monotonic() + station.spec.start_delay_secs for station in stations}
+        self.retry_before = 0.0
+        """Evaluations that were given up before this time get one more attempt."""
+
+    @functools.cached_property
+    def _averaged(self) -> bool:
+        return bool(self.run.require().get("ema"))
+
+    def _weights(self, station: Station) -> str:
+        return station.spec.weights if station.spec.weights != "auto" else "ema" if self._averaged else "raw"
+
+    def digest(self, station: Station) -> str:
+        if station.name not in self._digests:
+            try:
+                self._adopt(station.name, station.scorer.digest(self._weights(station)))
+            except Exception:  # noqa: BLE001  # Each attempt will meet the error again, and record it.
+                self._adopt(station.name, _UNREADABLE)
+        return self._digests[station.name]
+
+    def _adopt(self, name: str, digest: str) -> None:
+        self._digests[name] = digest
+        if (current := self.run.records.current(name)) != digest:
+            if current and _UNREADABLE not in (current, digest):
+                say(f"the data or settings of {name} have changed, so its earlier results are kept but not used")
+            self.run.records.make_current(name, digest)
+
+    def ledger(self, stations: Sequence[Station] | None = None) -> Ledger:
+        if self.run.checkpoints.all():  # A digest may cost a pass over the data, so it waits for something to score.
+            for station in self.stations if stations is None else stations:
+                self.digest(station)
+        return self.run.ledger(self._digests)
+
+    def due(self, stations: Sequence[Station]) -> list[Station]:
+        """Those whose delay and throttle allow a round now."""
+        return [station for station in stations if time.monotonic() >= self._not_before[station.name]]
+
+    def _wanted(self, standing: Standing | None, deferred: bool) -> bool:
+        if standing and standing.state == "failed":
+            return standing.failures[-1].created < self.retry_before
+        return standing is not None and (standing.state == "waiting" or (deferred and standing.state == "deferred"))
+
+    def backlog(self, ledger: Ledger, station: Station, deferred: bool = False) -> list[int]:
+        standings = ledger.standings.get(station.name, {})
+        return [step for step in ledger.checkpoints if self._wanted(standings.get(step), deferred)]
+
+    def round(self, stations: Sequence[Station], *, deferred: bool = False, only: int | None = None) -> None:
+        """Take the whole backlog, oldest first. With `deferred`, training is over and what waited for that is due."""
+        ledger = self.ledger(stations)
+        work = []
+        for index, station in enumerate(stations):
+            steps = [step for step in self.backlog(ledger, station, deferred) if only in (None, step)]
+            if steps:
+                self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
+            work += [(step, index) for step in steps]
+            if ledger.unexported(station.name, [exporter.name for exporter in station.spec.all_exporters]):
+                self._export(station, self.digest(station))
+        for step, index in sorted(work):
+            station = stations[index]
+            self._interrupt()
+            if station.spec.latest_only and only is None and step != max(self.run.checkpoints.all(), default=step):
+                if self.run.skip(station.name, ledger.checkpoints[step], "latest_only"):
+                    say(f"{station.name} skips checkpoint {step}: there is a newer one, and latest_only is set")
+            elif not self._take(station, step, deferred):
+                continue
+            self._export(station, self.digest(station))
+            self.run.clean_up(keep=self._still_wanted)
+
+    def _still_wanted(self, step: int) -> bool:
+        """Retention knows only of the evaluations that the trainer declared, and this evaluator may have others."""
+        ledger = self.run.ledger(self._digests)
+        return any(
+            step in ledger.steps(name, "waiting", "deferred") for name in self._digests if name not in ledger.declared
+        )
+
+    def _take(self, station: Station, step: int, deferred: bool) -> bool:
+        """Evaluate one checkpoint, unless another evaluator has it or has done it."""
+        if (lease := self.run.leases.acquire(claim_name(station.name, step))) is None:
+            return False
+        with lease:
+            deaths, tried = lease.generation - 1, False
+            while checkpoint := self.run.checkpoints.get(step):
+                standing = self.run.ledger(self._digests).standings[station.name].get(step)
+                if standing is None or not self._wanted(standing, deferred and not tried):
+                    break
+                if tried:
+                    time.sleep(0.1 * len(standing.failures))
+                tried = True
+                if deaths >= station.spec.max_attempts:
+                    message = (
+                        f"{deaths} evaluators in a row died on it. Something may be killing them for their memory."
+                    )
+                    self._fail(station, checkpoint, standing, "died", message, "give up" if deferred else "defer")
+                elif self._attempt(station, checkpoint, standing, deferred):
+                    break
+        return tried
+
+    def _attempt(self, station: Station, checkpoint: Checkpoint, standing: Standing, deferred: bool) -> bool:
+        try:
+            result = station.evaluate(checkpoint, self._weights(station))
+        except FormatError:
+            raise
+        except Exception as error:  # noqa: BLE001  # One checkpoint's failure must not block the rest, or training.
+            if self.run.checkpoints.get(checkpoint.step) != checkpoint:
+                return False  # It was deleted or saved anew meanwhile, which is no fault of its own.
+            if out_of_memory(error):
+                cause, then = "memory", "give up" if deferred else "defer"
+            elif isinstance(error, DamagedError | MismatchError):
+                cause, then = "damaged" if isinstance(error, DamagedError) else "mismatch", "give up"
+            else:
+                cause, then = "error", "retry" if len(standing.failures) + 1 < station.spec.max_attempts else "give up"
+            self._fail(station, checkpoint, standing, cause, explain(error), then, traceback.format_exc())
+            return False
+        if result.digest != self._digests[station.name]:
+            self._adopt(station.name, result.digest)
+        return True
+
+    def _fail(
+        self,
+        station: Station,
+        checkpoint: Checkpoint,
+        standing: Standing,
+        cause: Any,
+        message: str,
+        then: Any,
+        trace: str = "",
+    ) -> None:
+        failure = Failure(
+            name=station.name,
+            step=checkpoint.step,
+            checkpoint=checkpoint.fingerprint,
+            digest=self._digests[station.name],
+            attempt=max((failure.attempt for failure in standing.failures), default=0) + 1,
+            cause=cause,
+            message=message,
+            then=then,
+            traceback=trace,
+        )
+        self.run.records.add(failure)
+        outlook = {"retry": " It is tried again.", "defer": " It waits until training has ended.", "give up": ""}[then]
+        (alarm if then == "give up" else warn)(f"{station.name} failed at step {checkpoint.step}: {message}{outlook}")

@@ -1,0 +1,45 @@
+"""Predictions, streamed to disk as one line of JSON per example."""
+
+import json
+import uuid
+from typing import Any
+
+from milepost.data import nested
+from milepost.store.documents import strict
+from milepost.store.files import Files
+
+_BUFFER_BYTES = 2**22
+
+
+class PredictionFile:
+    """Each attempt writes a file of its own, and the result names the one that counts."""
+
+    def __init__(self, store: Files, evaluation: str, step: int, digest: str) -> None:
+        self._store, self._folder, self._prefix = store, f"predictions/{evaluation}/{step}", f"{digest[:8]}-"
+        self.name = f"{self._folder}/{self._prefix}{uuid.uuid4().hex[:8]}.jsonl"
+        self._buffer = bytearray()
+        self._index = 0
+
+    def add(self, predictions: Any, examples: int) -> None:
+        on_host = nested.map_leaves(lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf, predictions)
+        for row in nested.rows(on_host, examples):
+            line = {"index": self._index, "prediction": strict(nested.to_plain(row))}
+            self._buffer += json.dumps(line).encode() + b"\n"
+            self._index += 1
+            if len(self._buffer) >= _BUFFER_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        self._store.append(self.name, bytes(self._buffer))
+        self._buffer.clear()
+
+    def discard(self) -> None:
+        self._store.remove(self.name)
+        self._buffer.clear()
+        self._index = 0
+
+    def discard_rivals(self) -> None:
+        """Remove what killed attempts left."""
+        for file in self._store.list(self._folder):
+            if file.startswith(self._prefix) and f"{self._folder}/{file}" != self.name:
+                self._store.remove(f"{self._folder}/{file}")

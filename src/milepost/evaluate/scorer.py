@@ -1,0 +1,201 @@
+"""One evaluation's pass over its data. The data and the metrics are built once, and serve every checkpoint."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.data import nested
+from milepost.data.sources import open_source
+from milepost.errors import ConfigError, did_you_mean
+from milepost.evaluate.metrics import Tally
+from milepost.evaluate.predictions import PredictionFile
+from milepost.notices import warn
+from milepost.spec.hooks import Context, Hook
+from milepost.spec.specs import EvalSpec
+from milepost.spec.task import EvalOutput, Task, evaluate_batch
+from milepost.state import preserve
+from milepost.state.proof import description_of
+from milepost.state.tensor_files import Tensors
+from milepost.store import documents
+from milepost.world import devices, randomness
+from milepost.world.resources import out_of_memory, release_memory
+
+_TRIAL_STEPS = 2
+
+
+class EvaluationContext(Context):
+    mode = "eval"
+
+    def __init__(self, name: str, step: int, model: nn.Module, model_dir: str) -> None:
+        self.name, self.step, self.model, self.model_dir = name, step, model, model_dir
+        self.logged: dict[str, float] = {}
+        self.stopped = False
+
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        self.logged[name] = float(value)
+
+    def request_stop(self, reason: str = "") -> None:
+        self.stopped = True
+
+
+@dataclass(frozen=True)
+class Score:
+    metrics: dict[str, Any]
+    examples: int
+    partial: bool
+
+
+class Scorer:
+    def __init__(
+        self, task: Task, spec: EvalSpec, device: torch.device, seed: int, interrupt: Callable[[], None]
+    ) -> None:
+        """`interrupt` is called between batches, and raises to abandon the pass."""
+        self._task, self.spec, self.device, self._seed, self._interrupt = task, spec, device, seed, interrupt
+        self._autocast = devices.autocast(device, spec.precision)
+        role = f"the data of the evaluation `{spec.label}`"
+        self.source = open_source(spec.input_fn, seed=seed, role=role, pin=device.type == "cuda")
+        with randomness.borrowed(seed, device):
+            self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only)
+        self._most: int | None = None
+        """The largest batch that has not run out of memory, once one has."""
+        self._compiled: dict[nn.Module, Any] = {}
+
+    @functools.cached_property
+    def _data_identity(self) -> dict[str, Any]:
+        return self.source.identity(self.spec.steps)
+
+    def settings(self, weights: str) -> dict[str, Any]:
+        """All that decides a score besides the checkpoint. A new field must be left out while at its default."""
+        spec = self.spec
+        return {
+            "data": self._data_identity,
+            "weights": weights,
+            "precision": spec.precision,
+            "metrics": self._tally.identity,
+            "preprocessing": description_of(self._task).get("preprocessing"),
+            "predictions": "only" if spec.save_prediction_only else spec.save_predictions,
+        }
+
+    def digest(self, weights: str) -> str:
+        return documents.digest(self.settings(weights))
+
+    @contextlib.contextmanager
+    def isolated(self, model: nn.Module, saved: Tensors | None = None, task_state: Any = None) -> Iterator[None]:
+        """Test mode, no gradients and its own random state. The model and the task come out as they went in."""
+        with (
+            torch.no_grad(),
+            randomness.borrowed(randomness.derive(self._seed, "evaluation"), self.device),
+            preserve.task_state(self._task, task_state),
+            preserve.preserved(model, saved),
+        ):
+            model.eval()
+            yield
+
+    def trial(self, model: nn.Module) -> None:
+        """A few batches on the untrained model, without hooks, to find a broken evaluation before training."""
+        ctx = EvaluationContext(self.spec.label, 0, model, "")
+        with self.isolated(model):
+            partial = self._pass(ctx, min(self.spec.steps or _TRIAL_STEPS, _TRIAL_STEPS), (), None)
+            try:
+                metrics = self._tally.compute()
+            except (ValueError, ZeroDivisionError, IndexError):
+                if not partial:
+                    raise
+                self._pass(ctx, self.spec.steps, (), None)  # Two batches may hold one class only, which AUC refuses.
+                metrics = self._tally.compute()
+        self._tally.reset()
+        for metric in self.spec.metrics_in_use():
+            if not isinstance(metrics.get(metric, []), int | float | None):
+                numbers = [name for name, value in metrics.items() if not isinstance(value, list | dict | str)]
+                hint = did_you_mean(metric, numbers)
+                raise ConfigError(
+                    f"the evaluation `{self.spec.label}` has no metric {metric!r}. It has: {', '.join(numbers)}. "
+                    f"{hint if hint.startswith('Did') else ''}".rstrip()
+                )
+
+    def score(self, ctx: EvaluationContext, predictions: PredictionFile | None = None) -> Score:
+        """Call it inside `isolated`."""
+        hooks = self.spec.hooks or ()
+        for hook in hooks:
+            hook.start(ctx)
+        try:
+            partial = self._pass(ctx, self.spec.steps, hooks, predictions)
+            score = Score(self._tally.compute(), self._tally.examples, partial)
+        finally:
+            self._tally.reset()  # Some metrics hold every prediction.
+            ctx.batch = None
+        ctx.outputs = score.metrics
+        for hook in hooks:
+            hook.end(ctx)
+        return score
+
+    def _pass(
+        self, ctx: EvaluationContext, steps: int | None, hooks: Sequence[Hook], file: PredictionFile | None
+    ) -> bool:
+        """Fill the tally, halving the batch whenever memory runs out. Returns whether data was left over."""
+        self._tally.reset()
+        while True:
+            self._size, self._counting = 0, False
+            try:
+                return self._batches(ctx, steps, hooks, file)
+            except Exception as error:
+                size = self._size or self._most or self.source.batch_size or 0
+                if not out_of_memory(error) or size <= 1:
+                    raise
+            # Out here, the traceback no longer holds the tensors that filled the memory.
+            ctx.batch, ctx.outputs, self._most = None, {}, -(-size // 2)
+            release_memory(self.device)
+            warn(f"{self.spec.label} ran out of memory on a batch of {size}, and goes on with {self._most}")
+            if self._counting:  # Some metrics may have taken the batch and others not, so only a new start is right.
+                self._tally.reset()
+                if file:
+                    file.discard()
+
+    def _batches(
+        self, ctx: EvaluationContext, steps: int | None, hooks: Sequence[Hook], file: PredictionFile | None
+    ) -> bool:
+        pieces = self.source.once(steps, self._tally.examples, self._most)
+        model = self._compile(ctx.model) if self.spec.compile else ctx.model
+        while not ctx.stopped:
+            self._interrupt()
+            try:
+                batch, self._size = next(pieces)
+            except StopIteration as end:
+                return bool(end.value)
+            ctx.batch = batch if self.device.type == "cpu" else nested.to_device(batch, self.device)
+            for hook in hooks:
+                hook.before_step(ctx)
+            with self._autocast():
+                output = self._forward(model, ctx.batch, bool(hooks))
+            self._counting = True
+            self._tally.add(output, self._size)
+            if file:
+                file.add(output.predictions, self._size)
+            ctx.outputs = output._asdict()
+            for hook in hooks:
+                hook.after_step(ctx)
+            self._size, self._counting = 0, False
+            batch = ctx.batch = output = None  # type: ignore[assignment]  # Or two batches would be alive at once.
+            ctx.outputs = {}
+        return True
+
+    def _forward(self, model: nn.Module, batch: Any, watched: bool) -> EvalOutput:
+        if self.spec.save_prediction_only:
+            return EvalOutput(None, self._task.predict(model, batch))
+        pair = watched and isinstance(batch, list | tuple) and len(batch) == 2
+        targets = bool(self._tally.metrics) or pair
+        return evaluate_batch(self._task, model, batch, predictions=self.spec.save_predictions, targets=targets)
+
+    def _compile(self, model: nn.Module) -> Any:
+        if model not in self._compiled:
+            self._compiled[model] = torch.compile(model)
+        return self._compiled[model]
+
+    def whole_batches(self) -> None:
+        """There is more memory now, so forget how far batches had to be split."""
+        self._most = None

@@ -1,0 +1,136 @@
+"""One evaluation, ready to run: its network, its data and its share of the machine."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from milepost.errors import ConfigError, MilepostError, explain
+from milepost.evaluate.predictions import PredictionFile
+from milepost.evaluate.scorer import EvaluationContext, Scorer
+from milepost.notices import say, warn
+from milepost.spec.specs import EvalSpec, RunConfig
+from milepost.spec.task import Task
+from milepost.state.proof import Loader
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.events import EventLog
+from milepost.store.records import Result
+from milepost.store.run import Run, events_folder
+from milepost.world import devices, randomness, resources
+
+
+class Station:
+    def __init__(
+        self,
+        run: Run,
+        task: Task,
+        config: RunConfig,
+        spec: EvalSpec,
+        *,
+        guest: bool,
+        live: nn.Module | None = None,
+        interrupt: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A `guest` shares its process with other work, such as the training of `live`."""
+        self._run, self._config, self.spec, self.name, self._guest = run, config, spec, spec.label, guest
+        self.device = devices.choose_device(spec.device or config.device)
+        self._memory = spec.memory_bytes
+        if not guest:
+            resources.check_memory_limit(self.device, self._memory)
+        self.scorer = Scorer(task, spec, self.device, config.seed, interrupt)
+        self.loader = Loader(task, self.device, config.seed, live)
+        self._events: EventLog | None = None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        threads = self.spec.threads or self._config.threads
+        try:
+            with resources.allotted(self.device, threads, self._memory, guest=self._guest):
+                yield
+        finally:
+            if self.device.type != "cpu":
+                self.loader.park()
+                resources.release_memory(self.device)
+
+    def inherit_memory(self) -> None:
+        """Training has ended, so its memory is this evaluation's too."""
+        theirs = self._config.memory_bytes
+        self._memory = self._memory + theirs if self._memory and theirs else None
+        self.scorer.whole_batches()
+
+    def trial(self) -> None:
+        self.loader.check_names()
+        try:
+            with self.working():
+                self.scorer.trial(self.loader.model.to(self.device))
+        except MilepostError:
+            raise
+        except Exception as error:
+            if not resources.out_of_memory(error):
+                raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}") from error
+            warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
+
+    def evaluate(self, checkpoint: Checkpoint, weights: str, *, record: bool = True) -> Result:
+        """Load, prove and score one checkpoint. `weights` is the set that the evaluation's digest names."""
+        spec, began = self.spec, time.monotonic()
+        settings, digest = self.scorer.settings(weights), self.scorer.digest(weights)
+        saves = record and (spec.save_predictions or spec.save_prediction_only)
+        file = PredictionFile(self._run.store, self.name, checkpoint.step, digest) if saves else None
+        with contextlib.ExitStack() as on_failure, self.working():
+            if file:
+                on_failure.callback(file.discard)
+            # A checkpoint from before averaging was switched on has only raw weights to offer.
+            proof = self.loader.load(checkpoint, "auto" if spec.weights == "auto" and weights == "ema" else weights)
+            proof.judge(self._config.on_mismatch)
+            ctx = EvaluationContext(self.name, checkpoint.step, self.loader.model, str(self._run))
+            with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state):
+                score = self.scorer.score(ctx, file)
+            if file:
+                file.flush()
+            on_failure.pop_all()
+        result = Result(
+            name=self.name,
+            step=checkpoint.step,
+            checkpoint=checkpoint.fingerprint,
+            digest=digest,
+            metrics=score.metrics,
+            examples=score.examples,
+            partial=score.partial,
+            fingerprint=proof.fingerprint,
+            weights=proof.weights,
+            checks=tuple(proof.checks),
+            mismatch=proof.mismatch,
+            notes=tuple(proof.notes),
+            settings=settings,
+            predictions=file.name if file else None,
+            scheduled=checkpoint.scheduled,
+            device=str(self.device),
+            seconds=time.monotonic() - began,
+        )
+        if record:
+            self._record(result, ctx, file)
+        return result
+
+    def _record(self, result: Result, ctx: EvaluationContext, file: PredictionFile | None) -> None:
+        if not self._run.records.add(result):
+            if file:
+                file.discard()
+            return
+        if file:
+            file.discard_rivals()
+        say(summary(result))
+        with randomness.borrowed(device=self.device):
+            for hook in self.spec.hooks or ():
+                hook.on_result(ctx, result)
+        self._events = self._events or EventLog(self._run.store, events_folder(self.name))
+        self._events.scalars(result.step, {**ctx.logged, **result.metrics})
+        self._events.flush()
+
+
+def summary(result: Result) -> str:
+    numbers = [f"{name} {value:.4g}" for name, value in result.metrics.items() if isinstance(value, int | float)]
+    facts = [f"{result.examples} examples"]
+    facts += ["partial"] * result.partial + ["EMA weights"] * (result.weights == "ema")
+    facts.append("MISMATCH" if result.mismatch else "proved" if "probe" in result.checks else "no probe")
+    return f"{result.name} at step {result.step}: {'  '.join(numbers) or 'predictions saved'}  ({', '.join(facts)})"

@@ -1,0 +1,1 @@
+"""Exporting: publishing a checkpoint's model apart from its run."""

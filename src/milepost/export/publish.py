@@ -1,0 +1,79 @@
+"""Bringing an evaluation's export folders into line with what its exporters select.
+
+Nothing here remembers anything. After a crash, or with results that came out of order, it is simply done again.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torch import nn
+
+from milepost.errors import explain
+from milepost.export.write import write_export
+from milepost.notices import alarm, say
+from milepost.spec.exporters import Exporter
+from milepost.store import checkpoints
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.ledger import Ledger
+from milepost.store.records import Exported, Result
+from milepost.store.run import Run
+
+ModelOf = Callable[[Checkpoint, str], nn.Module]
+
+
+def publish(
+    run: Run, name: str, digest: str, exporters: Sequence[Exporter], model_of: ModelOf, *, wait: bool = False
+) -> list[str]:
+    """Returns what failed. A failed export keeps its checkpoint, and is tried again the next time."""
+    if not exporters:
+        return []
+    while (lease := run.leases.acquire(f"export.{name}")) is None:
+        if not wait:
+            return []
+        time.sleep(run.poll_secs)
+    with lease:
+        ledger = run.ledger({name: digest})
+        settled, problems = ledger.settled(name), []
+        for exporter in exporters:
+            try:
+                _reconcile(run, ledger, exporter, settled, digest, model_of)
+            except Exception as error:  # noqa: BLE001  # A failed export must not stop training or evaluation.
+                problems.append(f"the exporter `{exporter.name}` failed: {explain(error)}")
+                alarm(problems[-1])
+        names = tuple(exporter.name for exporter in exporters)
+        unseen = set() if problems else set(ledger.unexported(name, names))
+        for result in settled:
+            if result.step in unseen:
+                run.records.add(
+                    Exported(name=name, step=result.step, checkpoint=result.checkpoint, digest=digest, exporters=names)
+                )
+    return problems
+
+
+def _reconcile(
+    run: Run, ledger: Ledger, exporter: Exporter, settled: Sequence[Result], digest: str, model_of: ModelOf
+) -> None:
+    proved = [result for result in settled if not result.mismatch]
+    chosen = list(exporter.select(proved, ledger.ending.step if ledger.ending else None))
+    wanted = {result.step: result for result in chosen[-(exporter.exports_to_keep or len(chosen)) :]}
+    shelf = run.exports(exporter.name)
+    present = shelf.all()
+    for step, result in wanted.items():
+        there, source = present.get(step), ledger.checkpoints.get(step)
+        if source and not (there and (there.fingerprint, there.evaluation_digest) == (result.fingerprint, digest)):
+            own = getattr(exporter.export, "__func__", None) is not Exporter.export
+            more = functools.partial(_add_own_files, exporter, model_of, source, result) if own else None
+            present[step] = write_export(run.store, shelf.folder_of(step), source, result.weights, result, more)
+            say(f"exported step {step} to {present[step].path}")
+    # Only once the newest choice is safely there. Exports chosen on other data cannot be ranked here, and stay.
+    if wanted and max(wanted) in present:
+        for step, export in present.items():
+            if step not in wanted and step <= settled[-1].step and export.evaluation_digest == digest:
+                checkpoints.delete(export)
+        shelf.sweep()
+
+
+def _add_own_files(exporter: Exporter, model_of: ModelOf, source: Checkpoint, result: Result, path: Path) -> None:
+    exporter.export(model_of(source, result.weights), path, result)

@@ -1,0 +1,74 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from milepost.state import weights
+from milepost.state.tensor_files import Tensors
+
+
+class Average:
+    """Averages the floating-point parameters and buffers. Everything else in the model is taken as it is."""
+
+    def __init__(self, model: nn.Module, decay: float, warmup: bool) -> None:
+        self._model, self._decay, self._warmup = model, decay, warmup
+        self._updates = 0
+        saved = weights.weights_of(model)
+        # A module may replace a buffer instead of writing to it, so each is looked up anew in its owner's table.
+        self._places: list[tuple[Mapping[str, torch.Tensor | None], str]] = []
+        self._averages: list[torch.Tensor] = []
+        self._index: dict[str, int] = {}
+        tied: dict[int, int] = {}
+        for prefix, module in model.named_modules(remove_duplicate=False):
+            for table in (module._parameters, module._buffers):
+                for key, tensor in table.items():
+                    name = weights.plain_name(f"{prefix}.{key}".lstrip("."))
+                    if (
+                        tensor is None
+                        or name not in saved
+                        or not tensor.is_floating_point()
+                        or not tensor.isfinite().all()
+                    ):
+                        continue
+                    if id(tensor) not in tied:
+                        tied[id(tensor)] = len(self._averages)
+                        self._places.append((table, key))
+                        # In half precision, a step of a thousandth of a difference would round to nothing.
+                        self._averages.append(
+                            tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+                        )
+                    self._index[name] = tied[id(tensor)]
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self._updates += 1
+        decay = min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
+        current = []
+        for index, (table, key) in enumerate(self._places):
+            tensor, average = table[key], self._averages[index]
+            assert tensor is not None
+            current.append(tensor if tensor.dtype == average.dtype else tensor.to(average.dtype))
+            if tensor.shape != average.shape:
+                self._averages[index] = current[-1].clone()
+        torch._foreach_lerp_(self._averages, current, 1 - decay)
+
+    def weights(self, raw: Tensors) -> dict[str, torch.Tensor]:
+        return {
+            name: self._averages[self._index[name]].to(tensor.dtype) if name in self._index else tensor
+            for name, tensor in raw.items()
+        }
+
+    def state_dict(self) -> dict[str, object]:
+        """Only what the checkpoint's averaged weights do not hold already."""
+        raw = weights.weights_of(self._model)
+        wide = {
+            name: self._averages[at] for name, at in self._index.items() if raw[name].dtype != self._averages[at].dtype
+        }
+        return {"updates": self._updates, "wide": wide}
+
+    def restore(self, updates: int, averaged: Tensors) -> None:
+        self._updates = updates
+        for name, index in self._index.items():
+            self._averages[index].copy_(averaged[name])

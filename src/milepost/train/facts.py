@@ -1,0 +1,59 @@
+"""What decides the course of training outside the optimizer, so that a resumed run can say what has changed."""
+
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.data.identity import digest_code
+from milepost.data.source import Source
+from milepost.spec.specs import RunConfig, TrainSpec
+from milepost.spec.task import Task
+from milepost.state.proof import description_of
+from milepost.world import devices
+
+Facts = Mapping[str, Mapping[str, Any]]
+
+_STEP_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "ema_warmup", "precision", "compile", "on_non_finite")
+_DATA_CONTENT = ("examples", "content", "weights")
+
+
+def gather_facts(
+    task: Task, model: nn.Module, config: RunConfig, spec: TrainSpec, source: Source, device: torch.device
+) -> Facts:
+    data = source.describe()
+    state = task.state_dict() if hasattr(task, "state_dict") else {}
+    plain = {key: value for key, value in vars(task).items() if type(value) in (bool, int, float, str)}
+    return {
+        "settings": {
+            **{("data seed" if key == "seed" else key): item for key, item in data.items() if key not in _DATA_CONTENT},
+            **{name: getattr(spec, name) for name in _STEP_SETTINGS},
+            "seed": config.seed,
+        },
+        "data": {key: item for key, item in data.items() if key in _DATA_CONTENT},
+        "task": {key: item for key, item in plain.items() if key not in state}
+        | description_of(task).get("settings", {}),
+        "code": digest_code([task, *model.modules()]),
+        "stack": devices.stack(device) | {"python": ".".join(platform.python_version_tuple()[:2])},
+    }
+
+
+def changes(then: Facts, now: Facts) -> list[str]:
+    """One sentence for each kind of change. Empty if training goes on exactly as it would have."""
+
+    def moved(group: str) -> dict[str, str]:
+        old, new = then[group], now[group]
+        return {key: f"{key} from {old[key]} to {new[key]}" for key in new if key in old and old[key] != new[key]}
+
+    found = []
+    if settings := moved("settings") | moved("task"):
+        found.append(f"settings changed, and apply from here on: {', '.join(settings.values())}")
+    if data := moved("data"):
+        found.append(f"the training data changed: {data.get('examples') or 'it has the same size, but other content'}")
+    if (code := moved("code")) and "python" not in moved("stack"):  # Bytecode differs between versions of Python.
+        found.append(f"the code of {', '.join(sorted(code))} changed")
+    if stack := moved("stack"):
+        found.append(f"results may differ in the last bits from an unbroken run's: {', '.join(stack.values())}")
+    return found

@@ -1,0 +1,243 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from milepost.errors import MilepostError, RunBusyError, explain
+from milepost.notices import say, size_text, warn
+from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
+from milepost.store.events import EventLog
+from milepost.store.leases import Lease
+from milepost.store.ledger import Ending
+from milepost.store.run import Run
+from milepost.train.learner import Learner
+from milepost.train.progress import Progress
+from milepost.train.resume import find_origin, resume
+from milepost.train.saver import Saver
+from milepost.world.signals import StopSignals
+
+
+class Evaluations(Protocol):
+    """What the loop needs of evaluation. Results reach it only through the run directory."""
+
+    specs: Sequence[EvalSpec]
+
+    def catch_up(self, written: Callable[[], None], *, urgent: bool = False) -> None:
+        """Run the inline evaluations that are due. `written` waits for the save that is under way."""
+
+    def put_off(self, spec: EvalSpec) -> bool:
+        """Whether this evaluation will get no result before training has ended."""
+
+
+class Trainer:
+    def __init__(
+        self, run: Run, learner: Learner, evaluations: Evaluations, signals: StopSignals, afresh: bool
+    ) -> None:
+        """Builds or restores all state, and writes nothing."""
+        self._run, self.learner, self._evaluations, self._signals = run, learner, evaluations, signals
+        self._seen = [] if afresh else list(run.checkpoints.all())[-1:]
+        self.origin = origin = find_origin(run, learner.spec.resume, afresh=afresh)
+        self._state: Mapping[str, Any] = {}
+        if origin.checkpoint:
+            self._state = resume(learner, origin.checkpoint)
+        else:
+            learner.begin()
+        self._saver = Saver(run, learner)
+        self._saved_step = 0 if origin.foreign else learner.step
+        self._saved_epoch = learner.source.epoch
+        self._elapsed_before = origin.checkpoint.elapsed if origin.checkpoint else 0.0
+        self._began = self._saved_at = self._next_poll = time.monotonic()
+        self._limits = {**learner.spec.limits(), "hooks": [type(hook).__name__ for hook in learner.hooks]}
+        self._stop: Ending | None = None
+        self._sized = False
+
+    def train(self, lease: Lease, opened: Callable[[], None]) -> bool:
+        """Train to the end of the run. False if it had ended before. `opened` is told once the run reads as live."""
+        run, learner, self._lease = self._run, self.learner, lease
+        if list(run.checkpoints.all())[-1:] != self._seen:
+            raise RunBusyError(f"another trainer wrote to {run} while this one was starting")
+        for checkpoint in self.origin.passed_over:
+            run.withdraw(checkpoint)
+        self._began = self._saved_at = time.monotonic()
+        self._stop = self._earlier_stop()
+        self._note_verdict(run.ledger().stop_verdict(learner.step))
+        if (ending := run.ending()) and ending.step == learner.step and self._stop_reason(self._began):
+            say(f"the run finished at step {ending.step} ({ending.detail}), so there is nothing to train")
+            opened()
+            return False
+        run.reopen()
+        opened()
+        say(f"training {type(learner.task).__name__} on {learner.device} in {run}")
+        events = EventLog(run.store, "train")
+        events.rewind({} if self.origin.foreign else self._state.get("events", {}), learner.step)
+        self._progress = Progress(learner, events)
+        try:
+            with contextlib.closing(self._progress), contextlib.closing(self._saver):
+                ending = self._loop()
+        except Exception as error:
+            with contextlib.suppress(OSError, MilepostError):  # The disk may be the very thing that failed.
+                lease.fence()
+                run.fail(learner.step, explain(error))
+                self._progress.flush()
+            raise
+        finally:
+            learner.source.close()
+        if ending is None:
+            say(f"stopped by a signal at step {learner.step}. Run the same command again to resume.")
+            self._signals.check()
+        else:
+            lease.fence()
+            run.end(ending)
+            (warn if ending.reason == "end_of_data" else say)(f"finished at step {ending.step}: {ending.detail}")
+        return True
+
+    def _loop(self) -> Ending | None:
+        learner, progress, signals = self.learner, self._progress, self._signals
+        learner.start()
+        self._listen()
+        now = time.monotonic()
+        while (ending := self._stop_reason(now)) is None and signals.received is None:
+            stepped = learner.advance()
+            now = time.monotonic()
+            if stepped:
+                progress.record(now)
+            if self._save_due(now):
+                self._save(scheduled=True)
+                self._listen()
+            elif now >= self._next_poll:
+                self._listen()
+        self._stop = ending
+        if ending:
+            progress.finish()
+        self._save(scheduled=False)
+        self._written()
+        if ending:
+            self._listen()
+        for hook in learner.hooks:
+            hook.end(learner.ctx)
+        progress.flush()
+        return ending
+
+    def _ending(self, reason: str, detail: str) -> Ending:
+        return Ending(step=self.learner.step, reason=reason, detail=detail, limits=self._limits)
+
+    def _stop_reason(self, now: float) -> Ending | None:
+        learner, spec = self.learner, self.learner.spec
+        if self._stop:
+            return self._stop
+        if (request := learner.ctx.stop_request) is not None:
+            return self._ending("hook", request or "a hook asked to stop")
+        if spec.max_steps and learner.step >= spec.max_steps:
+            return self._ending("max_steps", f"max_steps is {spec.max_steps}")
+        if spec.max_epochs and learner.source.epoch >= spec.max_epochs:
+            return self._ending("max_epochs", f"max_epochs is {spec.max_epochs}")
+        if spec.max_secs and self._elapsed_before + now - self._began >= spec.max_secs:
+            return self._ending("max_secs", f"max_secs is {spec.max_secs:g}")
+        if learner.source.exhausted:
+            return self._ending("end_of_data", "the training data ran out, and input_fn gave no more")
+        return None
+
+    def _earlier_stop(self) -> Ending | None:
+        """A stop that the state alone would not repeat. It holds until a limit is raised or the hooks change."""
+        saved = self._state.get("stop")
+        ending = None if self.origin.foreign else self._run.ending() or (Ending(**saved) if saved else None)
+        if (
+            ending is None
+            or ending.step != self.learner.step
+            or ending.reason not in ("hook", "max_secs", "end_of_data")
+        ):
+            return None
+        limits = self.learner.spec.limits()
+        given = {name: then for name in limits if (then := ending.limits.get(name))}
+        raised = (
+            any((limits[name] or float("inf")) > then for name, then in given.items())
+            if given
+            else any(limits.values())
+        )
+        return (
+            None if raised or (ending.reason == "hook" and ending.limits["hooks"] != self._limits["hooks"]) else ending
+        )
+
+    def _note_verdict(self, verdict: str | None) -> None:
+        if verdict and not self._stop:
+            self._stop = self._ending("early_stopping", verdict)
+
+    def _save_due(self, now: float) -> bool:
+        config = self.learner.config
+        if steps := config.save_checkpoints_steps:
+            return self.learner.step % steps == 0
+        if epochs := config.save_checkpoints_epochs:
+            return self.learner.source.epoch // epochs > self._saved_epoch // epochs
+        return now - self._saved_at >= (config.save_checkpoints_secs or DEFAULT_SAVE_SECS)
+
+    def _save(self, *, scheduled: bool) -> None:
+        learner = self.learner
+        self._saved_epoch = learner.source.epoch
+        if learner.step == self._saved_step:
+            return
+        self._written()
+        for spec in self._evaluations.specs:
+            self._make_room(spec)
+        now = time.monotonic()
+        stop = self._stop_reason(now)
+        extra = {"events": self._progress.flush(), "stop": dataclasses.asdict(stop) if stop else None}
+        self._saver.save(
+            self._lease.fence, extra, scheduled=scheduled, elapsed=self._elapsed_before + now - self._began
+        )
+        self._saved_step, self._saved_at = learner.step, time.monotonic()
+
+    def _written(self, wait: bool = True) -> None:
+        if checkpoint := self._saver.collect(wait=wait):
+            self._project_size(checkpoint.size)
+            for hook in self.learner.hooks:
+                hook.on_checkpoint(self.learner.ctx, checkpoint)
+
+    def _listen(self) -> None:
+        """Let inline evaluations run, and act on whatever results there now are."""
+        self._written(wait=False)
+        self._evaluations.catch_up(self._written)
+        began = time.monotonic()
+        self._lease.note["step"] = self.learner.step
+        self._progress.flush()
+        if self._evaluations.specs:
+            ledger = self._run.ledger()
+            self.learner.deliver(ledger)
+            self._note_verdict(ledger.stop_verdict(self.learner.step))
+        now = time.monotonic()
+        self._next_poll = now + max(self._run.poll_secs, 200 * (now - began))  # Looking never costs over 0.5%.
+
+    def _make_room(self, spec: EvalSpec) -> None:
+        """Hold an evaluation's backlog under its limit, by waiting for the evaluator or by skipping the oldest."""
+        run, paused = self._run, False
+        while spec.max_backlog and self._signals.received is None and not self._evaluations.put_off(spec):
+            ledger = run.ledger()
+            waiting = ledger.steps(spec.label, "waiting")
+            if (excess := len(waiting) + 1 - spec.max_backlog) <= 0:
+                return
+            if spec.on_backlog == "skip":
+                for step in waiting:
+                    if excess and run.skip(spec.label, ledger.checkpoints[step], f"max_backlog is {spec.max_backlog}"):
+                        warn(f"{spec.label} skips checkpoint {step}: its backlog is at max_backlog")
+                        excess -= 1
+                return
+            if not paused:
+                paused = True
+                say(f"training pauses at step {self.learner.step} until {spec.label} catches up (max_backlog)")
+            self._evaluations.catch_up(self._written, urgent=True)
+            if spec.when != "inline":
+                time.sleep(run.poll_secs)
+
+    def _project_size(self, size: int) -> None:
+        """Say once how much disk the checkpoints will take that must wait for the end of training."""
+        names = [spec.label for spec in self._evaluations.specs if self._evaluations.put_off(spec)]
+        if self._sized or not names:
+            return
+        self._sized = True
+        last, steps = self.learner.last_step(), list(self._run.checkpoints.all())
+        every = steps[-1] - (steps[-2] if len(steps) > 1 else 0) if steps else 0
+        count = len(steps) - (-(last - steps[-1]) // every) if last and every else None
+        total = f"about {count} of them, {size_text(count * size)}" if count else f"{size_text(size)} each"
+        say(f"checkpoints are kept until {', '.join(names)} has scored them, after training: {total}")

@@ -1,0 +1,145 @@
+"""What people watch: log lines, a bar on a terminal, and TensorBoard's curves."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from milepost.notices import duration_text, say
+from milepost.store.events import EventLog
+from milepost.train.learner import Learner
+
+_BAR_SECS = 0.2
+
+
+class _Window:
+    """The steps since the last report. Their values are kept as they are, and read only when it is made."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self.outputs: list[Mapping[str, Any]] = []
+        self._marks = (0, 0.0, 0.0)
+
+    def close(self) -> dict[str, float]:
+        learner, steps = self._learner, len(self.outputs)
+        names = dict.fromkeys(name for outputs in self.outputs for name in outputs)
+        means = {name: _mean([outputs[name] for outputs in self.outputs if name in outputs]) for name in names}
+        marks = (learner.examples, learner.step_secs, learner.data_secs)
+        examples, secs, data_secs = (now - before for now, before in zip(marks, self._marks, strict=True))
+        self.outputs, self._marks = [], marks
+        return {
+            **{name: mean for name, mean in means.items() if mean is not None},
+            "learning_rate": learner.schedule.rate,
+            "time/step_secs": secs / steps,
+            "time/data_secs": data_secs / steps,
+            "time/examples_per_sec": examples / secs,
+        }
+
+
+def _mean(values: list[Any]) -> float | None:
+    """Of the finite values, so that one skipped step does not blank out a hundred. None for what is no number."""
+    if all(isinstance(value, torch.Tensor) and value.ndim == 0 for value in values):
+        numbers = torch.stack(values).tolist()
+    elif all(isinstance(value, torch.Tensor) or hasattr(value, "__float__") for value in values):
+        numbers = [float(torch.as_tensor(value).float().mean()) for value in values]
+    else:
+        return None
+    finite = [number for number in numbers if math.isfinite(number)]
+    return sum(finite) / len(finite) if finite else math.nan
+
+
+class Progress:
+    def __init__(self, learner: Learner, events: EventLog) -> None:
+        self._learner, self._events = learner, events
+        self._line_steps = learner.config.log_step_count_steps or 0
+        self._summary_steps = learner.config.save_summary_steps or 0
+        self._lines, self._summaries = _Window(learner), _Window(learner)
+        self._first_step, self._last_step, self._began = learner.step, learner.last_step(), time.monotonic()
+        self._bar: Any = None
+        self._next_draw = math.inf
+        if sys.stderr.isatty() and self._line_steps:
+            self._open_bar()
+
+    def _open_bar(self) -> None:
+        from rich import console, progress, table
+
+        one_line = table.Column(no_wrap=True, overflow="ellipsis", ratio=1)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=12),
+            progress.TextColumn("{task.description}", markup=False, table_column=one_line),
+            console=console.Console(stderr=True, soft_wrap=True),
+            redirect_stdout=sys.stdout.isatty(),
+            expand=True,
+        )
+        self._task = self._bar.add_task("starting", total=self._last_step, completed=self._first_step)
+        self._bar.start()
+        self._next_draw, self._latest = 0.0, dict[str, float]()
+
+    def record(self, now: float) -> None:
+        ctx = self._learner.ctx
+        if self._summary_steps:
+            self._summaries.outputs.append(ctx.outputs)
+            if ctx.step % self._summary_steps == 0:
+                self._summarize()
+        if self._line_steps:
+            self._lines.outputs.append(ctx.outputs)
+            if ctx.step % self._line_steps == 0:
+                self._report()
+        if now >= self._next_draw:
+            self._next_draw = now + _BAR_SECS
+            if self._lines.outputs and self._learner.device.type == "cpu":  # Elsewhere, reading a loss is a wait.
+                self._latest = self._lines.close()
+            self._draw()
+
+    def _summarize(self) -> None:
+        self._events.scalars(self._learner.step, self._summaries.close())
+
+    def _report(self) -> None:
+        if self._bar:
+            self._latest = self._lines.close()
+        else:
+            say(self._line(self._lines.close()))
+
+    def _draw(self) -> None:
+        self._bar.update(self._task, completed=self._learner.step, description=self._line(self._latest))
+
+    def _line(self, values: Mapping[str, float]) -> str:
+        step, last = self._learner.step, self._last_step
+        parts = [f"step {step}/{last}" if last else f"step {step}"]
+        parts += [
+            f"{name} {value:.4g}" for name, value in values.items() if not name.startswith(("time/", "learning_"))
+        ]
+        if values:
+            parts += [
+                f"lr {values['learning_rate']:.3g}",
+                f"{values['time/step_secs'] * 1000:.1f} ms/step",
+                f"data {values['time/data_secs'] * 1000:.1f} ms",
+                f"{values['time/examples_per_sec']:.0f} examples/s",
+            ]
+        if last and step > self._first_step:
+            pace = (time.monotonic() - self._began) / (step - self._first_step)
+            parts.append(f"ETA {duration_text(max(last - step, 0) * pace)}")
+        return "  ".join(parts)
+
+    def flush(self) -> dict[str, int]:
+        """Write out what is pending. Returns how far the event files then reach."""
+        ctx = self._learner.ctx
+        logged, ctx.logged = ctx.logged, []
+        for step, name, value in logged:
+            self._events.scalars(step, {name: _mean([value])})
+        return self._events.position()
+
+    def finish(self) -> None:
+        """Report the steps since the last report, so that even a short run shows its loss."""
+        if self._summaries.outputs:
+            self._summarize()
+        if self._lines.outputs:
+            self._report()
+
+    def close(self) -> None:
+        if self._bar:
+            self._draw()
+            self._bar.stop()

@@ -1,0 +1,119 @@
+"""A save is a copy into reused buffers and a probe, in the loop, and then a write in the background."""
+
+import math
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from milepost.errors import MilepostError, NonFiniteError, StoreError, explain
+from milepost.notices import warn
+from milepost.state import codec, probe, proof, weights
+from milepost.state.snapshot import Snapshot, Staging
+from milepost.state.tensor_files import check_storable
+from milepost.store import checkpoints
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.run import Run
+from milepost.train.learner import TRAINING, Learner
+from milepost.world.resources import out_of_memory
+
+
+class Saver:
+    """One write is under way at most, so saving needs one copy of the state however slow the disk is."""
+
+    def __init__(self, run: Run, learner: Learner) -> None:
+        """Refuses, before any step, state that could not be saved."""
+        self._run, self._learner = run, learner
+        self._staging = Staging()
+        self._thread = ThreadPoolExecutor(1, "milepost-save")
+        self._writing: Future[Checkpoint] | None = None
+        self._about = {
+            "class": f"{type(learner.task).__module__}:{type(learner.task).__name__}",
+            "seed": learner.config.seed,
+            "description": proof.description_of(learner.task),
+        }
+        tensors = weights.weights_of(learner.model)
+        check_storable(tensors)
+        codec.Encoder({}).encode(self._task_state(), "the task's state")
+        codec.Encoder({}).encode(learner.state_dict(), TRAINING)
+        # Masks and quantisation observers hold infinities from the start.
+        buffers = {weights.plain_name(name) for name, _ in learner.model.named_buffers(remove_duplicate=False)}
+        self._may_be_infinite = {
+            name for name in buffers & tensors.keys() if not math.isfinite(weights.norm(tensors[name]))
+        }
+        self._recipe = self._choose_probe() if learner.config.probe_examples else None
+
+    def _task_state(self) -> Any:
+        task = self._learner.task
+        return task.state_dict() if hasattr(task, "state_dict") else None
+
+    def _choose_probe(self) -> dict[str, Any] | None:
+        """The fullest probe that this task can run: outputs and losses, or else losses and the modules' traces."""
+        learner, problem = self._learner, None
+        piece = learner.source.sample(learner.config.probe_examples)
+        for calls in ("outputs", "loss"):
+            try:
+                recipe = {"batch": codec.copied(piece.batch, "the batch", lenient=True), "calls": calls}
+                probe.run(learner.task, learner.model, recipe, learner.device, {})
+            except Exception as error:  # noqa: BLE001  # The user's code was not written for this batch or mode.
+                problem = explain(error)
+            else:
+                return recipe
+        warn(f"checkpoints will have no probe, and are proved by checksums and fingerprints alone: {problem}")
+        return None
+
+    def save(self, fence: Callable[[], None], extra: Mapping[str, Any], **facts: Any) -> None:
+        """The last write must be over. `extra` joins the training state, and `facts` the manifest."""
+        assert self._writing is None
+        learner, snapshot = self._learner, Snapshot(self._staging)
+        learner.updater.check()
+        live = learner.weights()
+        for kind, tensors in live.items():
+            snapshot.add_weights(kind, tensors)
+        snapshot.add_state(TRAINING, {**learner.state_dict(), **extra})
+        snapshot.add_state(proof.TASK, {**self._about, "state": self._task_state()})
+        if self._recipe and (readings := self._probe(self._recipe, snapshot, live)):
+            snapshot.add_state(probe.PART, {**self._recipe, **readings}, lenient=True)
+        self._writing = self._thread.submit(self._write, snapshot, learner.step, fence, facts)
+
+    def _probe(self, recipe: Mapping[str, Any], snapshot: Snapshot, live: Mapping[str, Any]) -> dict[str, Any] | None:
+        task, model, device = self._learner.task, self._learner.model, self._learner.device
+        try:
+            return {
+                kind: probe.run(task, model, recipe, device, saved, None if kind == "raw" else live[kind])
+                for kind, saved in snapshot.weights.items()
+            }
+        except Exception as error:  # noqa: BLE001  # The proof must never cost a checkpoint.
+            cause = "there was no memory for it" if out_of_memory(error) else explain(error)
+            warn(f"checkpoint {self._learner.step} has no probe: {cause}")
+            return None
+
+    def _write(self, snapshot: Snapshot, step: int, fence: Callable[[], None], facts: Mapping[str, Any]) -> Checkpoint:
+        run = self._run
+        try:
+            files, fingerprints = snapshot.contents(self._may_be_infinite)
+            folder = run.checkpoints.folder_of(step)
+            saved = checkpoints.commit(
+                run.store, folder, files, fence=fence, step=step, fingerprints=fingerprints, **facts
+            )
+        except NonFiniteError as error:
+            raise NonFiniteError(f"by step {step}, {error}. That step was not saved.") from None
+        except OSError as error:
+            raise StoreError(
+                f"checkpoint {step} could not be written to {run}: {error}. Older ones are untouched."
+            ) from error
+        try:
+            run.clean_up()
+        except (OSError, MilepostError) as error:
+            warn(f"old checkpoints could not be deleted: {error}")
+        return saved
+
+    def collect(self, *, wait: bool) -> Checkpoint | None:
+        """The checkpoint whose write has just ended. A failed write is raised here, in the loop."""
+        if self._writing is None or not (wait or self._writing.done()):
+            return None
+        writing, self._writing = self._writing, None
+        return writing.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._staging = Staging()

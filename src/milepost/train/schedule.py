@@ -1,0 +1,177 @@
+"""The optimizers and their schedulers: building them, stepping them, and resuming them under changed settings."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+
+from milepost.errors import ConfigError, explain
+from milepost.notices import warn
+from milepost.spec.specs import TrainSpec
+from milepost.spec.task import Task
+from milepost.state import codec
+from milepost.world import randomness
+
+
+class Schedule:
+    def __init__(self, task: Task, model: nn.Module, spec: TrainSpec, horizon: int | None) -> None:
+        self._task, self._model, self._spec, self.horizon = task, model, spec, horizon
+        self.optimizers = self._build_optimizers()
+        settings = {key: _settings(optimizer) for key, optimizer in self.optimizers.items()}
+        self._schedulers = self._build_schedulers(self.optimizers, horizon)
+        self.built = {
+            "kinds": {key: _kind(optimizer) for key, optimizer in self.optimizers.items()},
+            "settings": settings,
+            "schedulers": codec.copied(_described(self._schedulers), "the scheduler's state"),
+        }
+        """All that the settings decided, before any step. Comparing it shows a change that loading would undo."""
+        self._stepped = 0
+        self._scores: list[float] = []
+        self.plateaus = [item for item in self._schedulers.values() if isinstance(item, ReduceLROnPlateau)]
+        self._per_step = [item for item in self._schedulers.values() if not isinstance(item, ReduceLROnPlateau)]
+
+    def _build_optimizers(self) -> dict[Any, Optimizer]:
+        if not any(parameter.requires_grad for parameter in self._model.parameters()):
+            raise ConfigError("the model has no trainable parameter")
+        spec = self._spec.optimizer
+        built: Any = spec.build(self._model) if spec else self._task.build_optimizer(self._model)
+        if not isinstance(built, Mapping):
+            built = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
+        if not built or not all(isinstance(optimizer, Optimizer) for optimizer in built.values()):
+            raise ConfigError("build_optimizer must return an optimizer, or a list or dictionary of them")
+        return dict(built)
+
+    def _build_schedulers(self, optimizers: Mapping[Any, Optimizer], horizon: int | None) -> dict[Any, Any]:
+        build = self._spec.schedule.build if self._spec.schedule else self._task.build_scheduler
+        try:
+            built = {key: build(optimizer, horizon) for key, optimizer in optimizers.items()}
+        except (TypeError, ValueError) as error:
+            if horizon is not None or isinstance(error, ConfigError):
+                raise
+            raise ConfigError(
+                f"build_scheduler failed with total_steps=None ({explain(error)}). Set max_steps or schedule_steps."
+            ) from error
+        for optimizer in optimizers.values():
+            optimizer._opt_called = True  # type: ignore[attr-defined]  # A skipped first update is no mistake in order.
+        return {key: scheduler for key, scheduler in built.items() if scheduler is not None}
+
+    @property
+    def rate(self) -> float:
+        return float(next(iter(self.optimizers.values())).param_groups[0].get("lr", math.nan))
+
+    def advance(self, updates: int) -> None:
+        """Set the rates for the update that follows this many."""
+        if not self._per_step or (self.horizon is not None and updates >= self.horizon and self._has_horizon):
+            return
+        while self._stepped < updates:
+            self._stepped += 1
+            for scheduler in self._per_step:
+                if not isinstance(scheduler, OneCycleLR) or self._stepped < scheduler.total_steps:
+                    scheduler.step()
+
+    @functools.cached_property
+    def _has_horizon(self) -> bool:
+        """Whether the schedule depends on `total_steps`. A lambda can hide that, so two lengths are played through."""
+        assert self.horizon is not None
+        with randomness.borrowed():
+            optimizers = [self._build_optimizers() for _ in range(2)]
+            short = self._build_schedulers(optimizers[0], self.horizon)
+            long = self._build_schedulers(optimizers[1], self.horizon * 2 + 1)
+        depends = not codec.same(_described(short), _described(long))
+        stepped = [item for item in (*short.values(), *long.values()) if not isinstance(item, ReduceLROnPlateau)]
+        for _ in range(0 if depends else self.horizon):
+            for scheduler in stepped:
+                scheduler.step()
+            rates = [
+                [float(group["lr"]) for item in each.values() for group in item.param_groups] for each in optimizers
+            ]
+            if depends := rates[0] != rates[1]:
+                break
+        if depends:
+            warn(
+                f"the schedule ends at step {self.horizon}, so its last rate of {self.rate:.3g} holds from here on. "
+                "Set schedule_steps to stretch it."
+            )
+        return depends
+
+    def observe(self, score: float) -> None:
+        """Give the plateau schedulers an evaluation's score."""
+        self._scores.append(score)
+        for scheduler in self.plateaus:
+            scheduler.step(score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "built": self.built,
+            "horizon": self.horizon,
+            "stepped": self._stepped,
+            "scores": self._scores,
+            "optimizers": {key: optimizer.state_dict() for key, optimizer in self.optimizers.items()},
+            "schedulers": {key: scheduler.state_dict() for key, scheduler in self._schedulers.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], updates: int) -> list[str]:
+        """Returns the settings that have changed since the save. They are in force."""
+        then, now = state["built"], self.built
+        if then["kinds"] != now["kinds"]:
+            was, is_now = ("; ".join(built["kinds"].values()) for built in (then, now))
+            raise ConfigError(
+                f"the run was trained with {was}, and cannot resume with {is_now}. "
+                "Start a new model_dir, with pretrain_weights naming this one."
+            )
+        changed = {
+            (key, index, name): f"{name} from {old[name]} to {new[name]}"
+            for key in self.optimizers
+            for index, (old, new) in enumerate(zip(then["settings"][key], now["settings"][key], strict=True))
+            for name in new
+            if name in old and not codec.same(old[name], new[name])
+        }
+        rescheduled = state["horizon"] != self.horizon or not codec.same(then["schedulers"], now["schedulers"])
+        if not changed and not rescheduled:
+            self._load_optimizers(state)
+            for key, scheduler in self._schedulers.items():
+                scheduler.load_state_dict(state["schedulers"][key])
+            self._stepped, self._scores = state["stepped"], state["scores"]
+            return []
+        # Loading would bring the old settings back. So the new schedule is played up to here, and its rates are kept.
+        self.advance(max(min(updates, self.horizon or updates) - 1, 0))
+        for score in state["scores"]:
+            self.observe(score)
+        played = {key: _settings(optimizer) for key, optimizer in self.optimizers.items()}
+        self._load_optimizers(state)
+        for key, optimizer in self.optimizers.items():
+            for index, group in enumerate(optimizer.param_groups):
+                for name, value in played[key][index].items():
+                    scheduled = not codec.same(value, now["settings"][key][index].get(name))
+                    if name == "lr" or scheduled or (key, index, name) in changed:
+                        group[name] = value
+        return list(dict.fromkeys(changed.values())) or ["the schedule"]
+
+    def _load_optimizers(self, state: Mapping[str, Any]) -> None:
+        for key, optimizer in self.optimizers.items():
+            optimizer.load_state_dict(state["optimizers"][key])
+            # Files are row-major. Fused kernels walk raw memory, so state must be laid out as its parameter is.
+            for parameter, own in optimizer.state.items():
+                for name, value in own.items() if isinstance(parameter, torch.Tensor) else ():
+                    alike = isinstance(value, torch.Tensor) and not value.is_sparse and value.shape == parameter.shape
+                    if alike and value.stride() != parameter.stride():
+                        own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+    return list(codec.copied(groups, "the optimizer's settings"))
+
+
+def _kind(optimizer: Optimizer) -> str:
+    sizes = " + ".join(str(len(group["params"])) for group in optimizer.param_groups)
+    return f"{type(optimizer).__name__} over {sizes} tensors"
+
+
+def _described(schedulers: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: [type(scheduler).__name__, scheduler.state_dict()] for key, scheduler in schedulers.items()}
