@@ -1,0 +1,48 @@
+"""What the commands share: options, and output."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from milepost.store.documents import strict
+
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run directory.", show_default=False)]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", "-c", help="The run's YAML or Python config. Needed for your own code.")
+]
+OverridesOption = Annotated[
+    list[str] | None, typer.Option("--override", "-o", metavar="KEY=VALUE", help="Change one setting. May be repeated.")
+]
+PredictionOnlyOption = Annotated[
+    bool,
+    typer.Option("--save_prediction_only", "--save-prediction-only", help="Save predictions, and compute no metric."),
+]
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(strict(document), indent=1))
+
+
+@contextlib.contextmanager
+def stdout_kept_clean(as_json: bool) -> Iterator[None]:
+    """Under `--json`, whatever the user's code prints goes to standard error."""
+    with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
+        yield
+
+
+def show(view: Any) -> None:
+    from rich.console import Console
+
+    if sys.stdout.isatty():
+        Console(highlight=False).print(view)
+        return
+    console = Console(highlight=False, width=10_000)  # A file or a pipe has no width, and paths must stay whole.
+    with console.capture() as captured:
+        console.print(view)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))

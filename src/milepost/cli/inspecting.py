@@ -1,0 +1,99 @@
+"""`status`, `verify` and `diff`."""
+
+import dataclasses
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from milepost.cli.common import (
+    ConfigOption,
+    JsonOption,
+    OverridesOption,
+    RunArgument,
+    print_json,
+    show,
+    stdout_kept_clean,
+)
+from milepost.errors import ConfigError
+from milepost.report.tables import status_view, verification_view
+from milepost.store.run import Run
+from milepost.store.status import status as status_of
+
+_ROWS = 30
+_WATCH_SECS = 1.0
+
+
+def status(
+    run_dir: RunArgument,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it current until the run is finished and scored.")
+    ] = False,
+    everything: Annotated[bool, typer.Option("--all", help=f"Every step, and not just the newest {_ROWS}.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a run's checkpoints against its evaluations."""
+    run, rows = Run(run_dir), None if everything else _ROWS
+    if watch and as_json:
+        raise ConfigError("--watch and --json cannot be used together")
+    if as_json:
+        print_json(status_of(run))
+        return
+    shown = None
+    while True:
+        now = status_of(run)
+        if now != shown:
+            if watch and sys.stdout.isatty():
+                print("\x1b[H\x1b[2J", end="")
+            show(status_view(shown := now, rows))
+            sys.stdout.flush()
+        if not watch or (now["state"] == "finished" and not now["backlog"] and not now["roles"]):
+            return
+        time.sleep(_WATCH_SECS)
+
+
+def verify(
+    run_dir: RunArgument,
+    config: ConfigOption = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Also train from each checkpoint to the next, and compare.")
+    ] = False,
+    overrides: OverridesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Prove that every checkpoint and export is the model that was trained. Exits 1 if one is not."""
+    run = Run(run_dir)
+    run.require()
+
+    from milepost.config.load import experiment_of
+    from milepost.estimator.verify import verify as verify_run
+
+    with stdout_kept_clean(as_json):
+        experiment = experiment_of(run, config, overrides or (), training=replay)
+        found = verify_run(experiment.estimator, experiment.train_spec, experiment.eval_specs, replay=replay)
+    if as_json:
+        print_json({"ok": found.ok, **dataclasses.asdict(found)})
+    else:
+        show(verification_view(found))
+    raise typer.Exit(0 if found.ok else 1)
+
+
+def diff(
+    a: Annotated[
+        str, typer.Argument(help="A checkpoint, export, run, or safetensors or .pt file.", show_default=False)
+    ],
+    b: Annotated[str, typer.Argument(help="Another.", show_default=False)],
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that counts as none.")] = 0.0,
+    weights: Annotated[str, typer.Option(metavar="raw|ema", help="Which of a checkpoint's two sets.")] = "raw",
+    as_json: JsonOption = False,
+) -> None:
+    """Compare two sets of weights, worst tensor first. Exits 1 if they differ."""
+    from milepost.state.diff import diff as compare
+
+    found = compare(a, b, tolerance=tolerance, weights=weights)
+    if as_json:
+        print_json({"equal": not found, **dataclasses.asdict(found)})
+    else:
+        print(found)
+    raise typer.Exit(1 if found else 0)

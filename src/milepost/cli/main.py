@@ -1,0 +1,45 @@
+"""The entry point: the commands, and how their errors end the process."""
+
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from milepost.cli import inspecting, predicting, running
+from milepost.errors import MilepostError, explain
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    running.train,
+    running.evaluate,
+    inspecting.status,
+    predicting.predict,
+    inspecting.verify,
+    inspecting.diff,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"milepost {metadata.version('milepost')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train a PyTorch model, evaluate every checkpoint, and prove that it is the model you trained."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="milepost")
+    except (MilepostError, OSError) as error:
+        if os.environ.get("MILEPOST_TRACEBACK"):
+            raise
+        print(f"error: {explain(error)}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, MilepostError) else 1)

@@ -1,0 +1,89 @@
+"""`predict`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from milepost.cli.common import ConfigOption, JsonOption, stdout_kept_clean
+from milepost.errors import ConfigError
+from milepost.notices import say
+from milepost.report.predictions import write_csv
+from milepost.store.documents import strict
+from milepost.store.locate import choose, locate
+from milepost.store.run import Run
+
+
+def predict(
+    run_dir: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run, a checkpoint or an export.", show_default=False)
+    ],
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="What the task reads: a file or a folder.", show_default=False)
+    ],
+    config: ConfigOption = None,
+    step: Annotated[int | None, typer.Option(help="This checkpoint, and not the best or else the latest.")] = None,
+    keys: Annotated[str | None, typer.Option(help="Only these predictions, separated by commas.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="A .csv, .jsonl or .json file. By default, CSV is printed.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1)] = 256,
+    as_json: JsonOption = False,
+) -> None:
+    """Predict with a run's best model."""
+    if output and output.suffix not in (".csv", ".jsonl", ".json"):
+        raise ConfigError(f"--output must end in .csv, .jsonl or .json, and is {output}")
+    checkpoint = locate(run_dir) if step is None else choose(Run(run_dir), step)
+
+    from milepost.config.data_sets import DataSet, input_fn
+    from milepost.config.load import load_experiment
+    from milepost.data.nested import to_plain
+    from milepost.estimator.estimator import Estimator
+    from milepost.loading import task_of
+    from milepost.spec.specs import RunConfig
+    from milepost.state.proof import seed_of
+
+    stdout = sys.stdout
+    with stdout_kept_clean(True):
+        if config:
+            estimator = load_experiment(config, model_dir=run_dir, training=False).estimator
+        else:
+            task = task_of(checkpoint, "Name its config with --config.")
+            estimator = Estimator(task, RunConfig(run_dir, seed=seed_of(checkpoint)))
+        dataset = DataSet(source).reader(estimator.task, "predict")()
+        names, weights = getattr(dataset, "names", None), checkpoint.resolve()
+        data = input_fn(lambda: dataset, {"batch_size": batch_size})
+        predictions = estimator.predict(data, keys.split(",") if keys else None, checkpoint.path, weights=weights)
+        say(f"predicting with the {'averaged ' * (weights == 'ema')}weights of step {checkpoint.step}")
+        rows = (
+            {"input": names[index] if names else index, **(row if isinstance(row, dict) else {"prediction": row})}
+            for index, row in enumerate(strict(to_plain(prediction)) for prediction in predictions)
+        )
+        labels = estimator.task.describe().get("labels") or []
+        if output is None:
+            _write(rows, labels, ".json" if as_json else ".csv", stdout)
+            return
+        output.parent.mkdir(parents=True, exist_ok=True)
+        partial = output.with_name(f".{output.name}.{os.getpid()}")  # A failure must not cost the file that was there.
+        try:
+            with partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+                _write(rows, labels, output.suffix, file)
+            partial.replace(output)
+        finally:
+            partial.unlink(missing_ok=True)
+    print(json.dumps({"output": str(output)}) if as_json else f"wrote {output}")
+
+
+def _write(rows: Iterator[dict[str, Any]], labels: list[str], form: str, stream: TextIO) -> None:
+    if form == ".csv":
+        write_csv(rows, labels, stream)
+    elif form == ".jsonl":
+        stream.writelines(f"{json.dumps(row)}\n" for row in rows)
+    else:
+        stream.write('{"predictions": [')
+        stream.writelines(f"{',' * (index > 0)}\n{json.dumps(row)}" for index, row in enumerate(rows))
+        stream.write("\n]}\n")

@@ -1,0 +1,60 @@
+"""The `data` section: where each set is, and how it becomes an `input_fn`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from milepost.config import user_code
+from milepost.config.nodes import Node, typed
+from milepost.data.batches import Batches
+from milepost.datasets.arrays import read_arrays
+from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.spec.task import Task, overrides
+
+Role = Literal["train", "eval", "predict"]
+
+
+@dataclass(frozen=True)
+class DataSet:
+    path: str
+    """A file or folder for the task to read, or `file.py:function`, which returns a dataset."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def plain(self) -> Any:
+        return {"path": self.path, **self.options} if self.options else self.path
+
+    def reader(self, task: Task, role: Role) -> Callable[[], Any]:
+        if user_code.names_code(self.path):
+            function = user_code.resolve(self.path)
+            return functools.partial(user_code.call, function, self.path, **self.options)
+        if overrides(task, "read_data"):
+            return functools.partial(task.read_data, self.path, role, **self.options)
+        return functools.partial(read_arrays, self.path)
+
+
+def data_set(node: Node, key: str, task: type[Task]) -> DataSet:
+    entries = node.expanded("path").entries(key)
+    if "path" not in entries or not isinstance(path := entries.pop("path").as_path(), str) or not path:
+        raise ConfigError(f"{key} must be a path, or a mapping with a `path` ({node.place})")
+    known: Mapping[str, Any] | None = getattr(task, "data_options", None)
+    if known is None and not user_code.names_code(path) and task.read_data is Task.read_data:
+        known = {}
+    for name in entries:
+        if known is not None and name not in known:
+            raise SettingError(
+                f"{key.removeprefix('data.')}.{name}", "is not a setting", did_you_mean(name, ["path", *known])
+            )
+    return DataSet(path, {name: typed(option, (known or {}).get(name, Any)) for name, option in entries.items()})
+
+
+def input_fn(read: Callable[[], Any], batching: Mapping[str, Any]) -> Callable[[], Batches]:
+    Batches([None], **batching)  # Checks the settings now, where an error can still name their line.
+    return functools.partial(_batches, read, batching)
+
+
+def _batches(read: Callable[[], Any], batching: Mapping[str, Any]) -> Batches:
+    dataset = read()
+    streamed = not Batches(dataset).indexable
+    settings = {**batching, "shuffle": False} if streamed else batching
+    return Batches(dataset, collate_fn=getattr(dataset, "collate_fn", None), **settings)

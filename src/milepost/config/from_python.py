@@ -1,0 +1,56 @@
+"""A Python file as a config: its `experiment()` returns the estimator and the specs, which `-o` can change."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from milepost.config import user_code
+from milepost.config.experiment import Experiment
+from milepost.config.nodes import Node, placed, typed_entries
+from milepost.errors import ConfigError, SettingError
+from milepost.estimator.estimator import Estimator
+from milepost.estimator.evaluating import listed
+from milepost.settings import Settings, hints
+from milepost.spec.specs import TrainSpec
+from milepost.store.files import open_files
+
+
+def from_python(path: Path, overrides: Node) -> Experiment:
+    module = user_code.import_file(path)
+    if not callable(experiment := getattr(module, "experiment", None)):
+        raise ConfigError(f"{path.name} has no experiment(), which must return (estimator, train_spec, eval_spec)")
+    made = user_code.call(experiment, f"experiment() in {path.name}")
+    if not (
+        isinstance(made, tuple | list)
+        and len(made) in (2, 3)
+        and isinstance(made[0], Estimator)
+        and isinstance(made[1], TrainSpec)
+    ):
+        raise ConfigError(f"experiment() in {path.name} must return (estimator, train_spec, eval_spec)")
+    for key, node in overrides.value.items():
+        if key not in ("run", "train", "eval"):
+            raise ConfigError(f"only run, train and eval settings of a Python config can be overridden ({node.place})")
+    estimator = copy.copy(made[0])
+    config = _changed(estimator.config, overrides, "run")
+    estimator.config = dataclasses.replace(config, model_dir=open_files(config.model_dir).url())
+    eval_specs = [_changed(spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)]
+    return Experiment(estimator, _changed(made[1], overrides, "train"), eval_specs)
+
+
+def _changed(settings: Settings, overrides: Node, key: str) -> Any:
+    if (node := overrides.get(key)) is None:
+        return settings
+    entries = node.entries(key)
+    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    if any(name.startswith("save_checkpoints_") for name in entries):
+        values = {name: value for name, value in values.items() if not name.startswith("save_checkpoints_")}
+    for name, value in typed_entries(entries, hints(type(settings))).items():
+        nested = isinstance(value, dict) and isinstance(values.get(name), Settings)
+        if name == "optimizer" and isinstance(value, dict) and not nested and "name" not in value:
+            raise ConfigError(f"the task builds its own optimizer, so an override must name a whole one ({node.place})")
+        values[name] = values[name].plain() | value if nested else value
+    try:
+        return settings.from_mapping(values)
+    except SettingError as error:
+        raise placed(error, key, entries, node) from None

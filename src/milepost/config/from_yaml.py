@@ -1,0 +1,240 @@
+"""From a YAML config to an estimator and its specs."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from milepost.config import user_code, yaml_files
+from milepost.config.data_sets import DataSet, data_set, input_fn
+from milepost.config.experiment import Experiment
+from milepost.config.nodes import Node, placed, typed, typed_entries
+from milepost.data.batches import Batches
+from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.estimator.estimator import Estimator
+from milepost.estimator.hooks import DumpParameters
+from milepost.settings import Settings, hints
+from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
+from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
+from milepost.spec.task import Task
+from milepost.state.sources import is_hub_name
+from milepost.tasks import BUILT_IN, built_in
+
+_SECTIONS = ("base", "task", "data", "train", "eval", "run")
+_TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last")
+_EVAL_BATCHING = ("batch_size", "workers")
+_FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
+_OBJECTS: dict[str, Mapping[str, Any]] = {
+    "exporters": {"best": BestExporter, "latest": LatestExporter, "final": FinalExporter},
+    "hooks": {"dump_parameters": DumpParameters},
+}
+
+
+class Builder:
+    def __init__(self, config: Node, name: str, *, trusted: bool) -> None:
+        """A config that came out of a run directory is not `trusted`, and may name no code."""
+        self._config, self._name, self._trusted = config, name, trusted
+        self._resolved: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def _section(self, key: str, entries: dict[str, Node] | None = None) -> Iterator[dict[str, Node]]:
+        node = self._config.get(*key.split(".")) if key else self._config
+        found = entries if entries is not None else node.entries(key) if node else {}
+        try:
+            yield dict(found)
+        except SettingError as error:
+            raise placed(error, key, found, node or self._config) from None
+
+    def build(self, *, training: bool) -> Experiment:
+        with self._section("") as sections:
+            _check_keys(sections, _SECTIONS)
+        with self._section("train") as entries:  # Misspelt keys first: reading the data may take a while.
+            _check_keys(entries, [*hints(TrainSpec).keys() - {"input_fn"}, *_TRAIN_BATCHING])
+        with self._section("eval") as entries:
+            _check_keys(entries, [*hints(EvalSpec).keys() - {"input_fn"}, *_EVAL_BATCHING, "sets"])
+        with self._section("run") as entries:
+            config = RunConfig.from_mapping(typed_entries(entries, hints(RunConfig)))
+        task_class = self._task_class()
+        train_set, eval_sets = self._data(task_class)
+        task = self._task(task_class, train_set)
+        defaults = task.defaults() if hasattr(task, "defaults") else {}
+        train_spec = self._train(task, train_set, defaults) if training else None
+        eval_specs = [
+            self._eval(task, name, source, index == 0, defaults)
+            for index, (name, source) in enumerate(eval_sets.items())
+        ]
+        saves = config.save_checkpoints_steps or config.save_checkpoints_secs or config.save_checkpoints_epochs
+        if not saves and train_spec and train_spec.max_epochs:
+            config = dataclasses.replace(config, save_checkpoints_epochs=1)
+        config = dataclasses.replace(config, model_dir=config.model_dir or str(Path.cwd() / "runs" / self._name))
+        self._resolved["run"] = config.plain()
+        resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
+        return Experiment(Estimator(task, config), train_spec, eval_specs, resolved)
+
+    def _code(self, node: Node, key: str) -> Any:
+        self._allow(node.as_path(), key)
+        return user_code.resolve(node.as_path())
+
+    def _allow(self, reference: str, key: str) -> None:
+        if user_code.names_code(reference) and not self._trusted:
+            raise ConfigError(
+                f"this run's {key} is your own code ({Path(reference).name}), and reading a run never runs code that "
+                "it names. Name its config with --config."
+            )
+
+    def _task_class(self) -> type[Task]:
+        node = self._config.get("task")
+        if (kind := node.expanded("kind").get("kind") if node else None) is None:
+            where = node.place if node else self._config.place
+            raise ConfigError(f"task.kind is required ({where}). Choose from: {', '.join(BUILT_IN)}, file.py:Class.")
+        self._kind = kind.as_path() if user_code.names_code(kind.value) else kind.as_text()
+        if isinstance(self._kind, str) and self._kind in BUILT_IN:
+            return built_in(self._kind)  # type: ignore[no-any-return]
+        if not user_code.names_code(self._kind):
+            hint = did_you_mean(str(self._kind), [*BUILT_IN, "file.py:Class"])
+            raise ConfigError(f"task.kind cannot be {typed(kind)!r} ({kind.place}). {hint}")
+        found = self._code(kind, "task")
+        if not (isinstance(found, type) and issubclass(found, Task)):
+            raise ConfigError(f"task.kind must name a subclass of mp.Task, and {kind.value} is none ({kind.place})")
+        if inspect.isabstract(found):
+            raise ConfigError(f"{found.__name__} must define {' and '.join(sorted(found.__abstractmethods__))}")
+        return found
+
+    def _task(self, cls: Any, train_set: DataSet) -> Task:
+        node = self._config.get("task")
+        assert node
+        with self._section("task", node.expanded("kind").entries("task")) as entries:
+            del entries["kind"]
+            if issubclass(cls, Settings):
+                _check_keys(entries, hints(cls))
+                settings = typed_entries(entries, hints(cls))
+                if hasattr(cls, "infer") and not user_code.names_code(train_set.path):
+                    settings = cls.infer(settings, train_set.path, **train_set.options)
+                task: Any = cls.from_mapping(settings)
+                settings = task.plain()
+            else:
+                settings = user_code.arguments_for(cls, entries)
+                task = user_code.call(cls, f"building {cls.__name__}", **settings)
+        self._resolved["task"] = {"kind": self._kind, **settings}
+        return task  # type: ignore[no-any-return]
+
+    def _data(self, task: type[Task]) -> tuple[DataSet, dict[str, DataSet]]:
+        with self._section("data") as entries:
+            _check_keys(entries, ("train", "eval"))
+            if (train := self._config.get("data", "train")) is None:
+                raise SettingError("train", "is required")
+            train_set, node = data_set(train, "data.train", task), self._config.get("data", "eval")
+            name = self._config.get("eval", "name")
+            if node and isinstance(node.value, dict) and "path" not in node.value:
+                if name and len(node.value) > 1:
+                    raise ConfigError(f"eval.name cannot name several sets: data.eval's keys do ({name.place})")
+                named = {key: item for key, item in node.value.items() if item.value is not None}
+                eval_sets = {key: data_set(item, f"data.eval.{key}", task) for key, item in named.items()}
+            else:
+                eval_sets = {"eval": data_set(node, "data.eval", task)} if node else {}
+        if name and len(eval_sets) == 1:
+            eval_sets = {str(name.as_text()): next(iter(eval_sets.values()))}
+        if not eval_sets and (section := self._config.get("eval")) and section.value:
+            raise ConfigError(f"eval has settings, and data.eval names no set to evaluate on ({section.place})")
+        if self._trusted:  # A run's own config may be narrowed to other sets from the command line.
+            with self._section("eval.sets") as entries:
+                _check_keys(entries, eval_sets)
+        self._resolved["data"] = {
+            "train": train_set.plain(),
+            "eval": {key: item.plain() for key, item in eval_sets.items()},
+        }
+        return train_set, eval_sets
+
+    def _train(self, task: Task, source: DataSet, defaults: Mapping[str, Any]) -> TrainSpec:
+        self._allow(source.path, "training data")
+        with self._section("train") as entries:
+            batching = {"batch_size": defaults.get("batch_size", 32), "shuffle": True} | _take(entries, _TRAIN_BATCHING)
+            hooks, hook_settings = self._objects(entries, "hooks")
+            settings = typed_entries(entries, hints(TrainSpec))
+            weights = entries.get("pretrain_weights")
+            if weights and is_hub_name(str(weights.value)) and not Path(settings["pretrain_weights"]).parent.exists():
+                settings["pretrain_weights"] = weights.value
+            if not settings.keys() & {"max_steps", "max_epochs", "max_secs"}:
+                settings["max_epochs"] = defaults.get("max_epochs", 10)
+            if "optimizer" in defaults:
+                settings["optimizer"] = _over_default(defaults["optimizer"], settings.get("optimizer"))
+                if any(settings.get(key) for key in ("max_steps", "max_epochs", "schedule_steps")):
+                    settings.setdefault("schedule", {"name": "cosine", "warmup_fraction": 0.1})
+            spec = TrainSpec.from_mapping(
+                {"input_fn": input_fn(source.reader(task, "train"), batching), "hooks": hooks, **settings}
+            )
+        self._resolved["train"] = {**batching, **spec.plain("input_fn", "hooks"), "hooks": hook_settings}
+        return spec
+
+    def _eval(self, task: Task, name: str, source: DataSet, first: bool, defaults: Mapping[str, Any]) -> EvalSpec:
+        self._allow(source.path, "evaluation data")
+        with self._section("eval") as shared, self._section("eval.sets") as sets:
+            own = sets[name].entries(f"eval.sets.{name}") if name in sets else {}
+            shared = {
+                key: node
+                for key, node in shared.items()
+                if key not in ("sets", "name") and (first or key not in _FIRST_SET_ONLY)
+            }
+        with self._section(f"eval.sets.{name}" if own else "eval", shared | own) as entries:
+            batching = {"batch_size": 256} | _take(entries, _EVAL_BATCHING)
+            by_default = first and self._trusted and "exporters" not in entries
+            exporters, exporter_settings = self._objects(entries, "exporters")
+            hooks, hook_settings = self._objects(entries, "hooks")
+            settings = typed_entries(entries, hints(EvalSpec))
+            unlabelled = settings.get("save_prediction_only")
+            if by_default and "metric" in defaults and not unlabelled:
+                exporters, exporter_settings = (
+                    [BestExporter(metric=defaults["metric"])],
+                    [{"kind": "best", "metric": defaults["metric"]}],
+                )
+            data = input_fn(source.reader(task, "predict" if unlabelled else "eval"), batching)
+            spec = EvalSpec.from_mapping(
+                {**settings, "input_fn": data, "name": name, "hooks": hooks, "exporters": exporters}
+            )
+        plain = spec.plain("input_fn", "name", "hooks", "exporters") | {
+            "exporters": exporter_settings,
+            "hooks": hook_settings,
+        }
+        self._resolved.setdefault("eval", {"sets": {}})["sets"][name] = batching | plain
+        return spec
+
+    def _objects(self, entries: dict[str, Node], key: str) -> tuple[list[Any], list[dict[str, Any]]]:
+        """Take a list of exporters or hooks out of `entries`. Each is a kind, or a mapping with a `kind`."""
+        node, known = entries.pop(key, None), _OBJECTS[key]
+        objects, resolved = [], []
+        for item in (
+            [] if node is None or node.value is None else node.value if isinstance(node.value, list) else [node]
+        ):
+            own = item.expanded("kind").entries(key)
+            kind = own.pop("kind", None)
+            if kind is None or not (user_code.names_code(kind.value) or str(kind.value) in known):
+                hint = did_you_mean(str(kind.value) if kind else "", [*known, "file.py:Class"])
+                raise ConfigError(f"each of {key} needs a known `kind` ({item.place}). {hint}")
+            cls = known.get(kind.value) or self._code(kind, key)
+            try:
+                arguments = user_code.arguments_for(cls, own)
+                objects.append(user_code.call(cls, f"building {kind.value}", **arguments))
+            except SettingError as error:
+                raise placed(error, key, own, item) from None
+            resolved.append({"kind": kind.value if kind.value in known else kind.as_path(), **arguments})
+        return objects, resolved
+
+
+def _check_keys(entries: Iterable[str], known: Iterable[str]) -> None:
+    for key in entries:
+        if key not in known:
+            raise SettingError(key, "is not a setting", did_you_mean(key, known))
+
+
+def _take(entries: dict[str, Node], keys: Iterable[str]) -> dict[str, Any]:
+    taken = typed_entries({key: entries.pop(key) for key in keys if key in entries}, hints(Batches))
+    return {key: value for key, value in taken.items() if value is not None}
+
+
+def _over_default(default: Mapping[str, Any], given: Any) -> Any:
+    """Changing only the rate keeps the rest of the recipe. Another optimizer keeps none of it."""
+    given = {} if given is None else {"name": given} if isinstance(given, str) else given
+    same = isinstance(given, dict) and given.get("name", default["name"]) == default["name"]
+    return {**default, **given} if same else given

@@ -1,0 +1,160 @@
+"""Labelled images: class folders, IDX files, or scikit-learn's digits. All come out as bytes, channels first."""
+
+import os
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from milepost.datasets import idx
+from milepost.errors import ConfigError, require, some
+from milepost.notices import warn
+
+DIGITS = "sklearn:digits"
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+MOST_PIXELS = 89_000_000
+
+_MOST_BYTES_TO_HASH = 2**28
+_MOST_FILES_TO_CHECK = 20_000
+_CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    pixels: torch.Tensor | None
+    files: Sequence[Path]
+    labels: Sequence[Any]
+    """One per image, as the source has them: folder names or numbers. Empty if they were not asked for."""
+
+
+def open_images(path: str, *, labelled: bool, labels: str | None = None) -> ImageSet:
+    if path.startswith("sklearn:"):
+        return _digits(path)
+    place = Path(path)
+    if place.is_dir():
+        return _folder(place, labelled)
+    if not place.exists():
+        raise ConfigError(f"{place} does not exist")
+    if place.suffix.lower() in SUFFIXES and not labelled:
+        return ImageSet(None, [place], [])
+    if not idx.is_idx(place):
+        raise ConfigError(f"{place} is neither a folder of class folders nor an IDX file")
+    pixels = torch.from_numpy(idx.read_idx(place))
+    if pixels.ndim < 3 or (pixels.ndim == 4 and pixels.shape[3] not in (1, 3)) or not pixels.numel():
+        raise ConfigError(f"{place} holds no images: its array has the shape {list(pixels.shape)}")
+    pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
+    if not labelled:
+        return ImageSet(pixels, [], [])
+    numbers = idx.read_idx(source := Path(labels) if labels else idx.labels_beside(place))
+    if numbers.shape != (len(pixels),):
+        raise ConfigError(
+            f"{place} has {len(pixels)} images, and {source} has labels of the shape {list(numbers.shape)}"
+        )
+    return ImageSet(pixels, [], numbers.tolist())
+
+
+def _digits(path: str) -> ImageSet:
+    """Every fifth of the 1,797 digits is for testing."""
+    if path not in (DIGITS, f"{DIGITS}/train", f"{DIGITS}/test"):
+        raise ConfigError(f"{path} is not a dataset. There are {DIGITS}/train and {DIGITS}/test.")
+    digits = require("sklearn.datasets", "examples").load_digits()
+    held_out = np.arange(len(digits.target)) % 5 == 0
+    rows = slice(None) if path == DIGITS else held_out if path.endswith("test") else ~held_out
+    pixels = torch.from_numpy(np.rint(digits.images[rows] * 255 / 16).astype(np.uint8))
+    return ImageSet(pixels[:, None], [], digits.target[rows].tolist())
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _folder(root: Path, labelled: bool) -> ImageSet:
+    files, others = list[Path](), list[Path]()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        above = {Path(folder).resolve(), *(parent.resolve() for parent in Path(folder).parents)}
+        folders[:] = sorted(name for name in folders if _visible(name) and Path(folder, name).resolve() not in above)
+        for name in sorted(filter(_visible, names)):
+            (files if name.lower().endswith(SUFFIXES) else others).append(Path(folder, name))
+    if not files:
+        found = f", only {some((file.name for file in others), 3)}" if others else ""
+        raise ConfigError(f"{root} holds no images{found}")
+    if labelled and (loose := [file.name for file in files if file.parent == root]):
+        raise ConfigError(f"{root} must hold one folder per class, and {some(loose, 3)} lie in no class's folder")
+    if others := [file for file in others if file.parent != root]:
+        warn(f"{len(others)} files in {root} are no images and are left out: {some((file.name for file in others), 3)}")
+    # macOS stores an accented name decomposed, and others composed.
+    names = [unicodedata.normalize("NFC", file.relative_to(root).parts[0]) for file in files] if labelled else []
+    return ImageSet(None, files, names)
+
+
+def _opened(path: Path) -> Any:
+    pillow = require("PIL.Image", "vision")
+    try:
+        image = pillow.open(path)
+    except (OSError, pillow.DecompressionBombError) as error:
+        raise ConfigError(f"{path} cannot be read as an image: {error}") from error
+    if image.width * image.height > MOST_PIXELS:
+        image.close()
+        raise ConfigError(f"{path} has {image.width} x {image.height} pixels, and the limit is {MOST_PIXELS:,}")
+    return image
+
+
+def natural_shape(images: ImageSet) -> tuple[int, int]:
+    """The channels and the longest side of the images, judged from a sample."""
+    if images.pixels is not None:
+        return images.pixels.shape[1], max(images.pixels.shape[2:])
+    channels = side = 1
+    for file in images.files[:: -(-len(images.files) // 100)]:
+        with _opened(file) as image:
+            channels = max(channels, 1 if image.mode in ("1", "L", "LA", "I", "I;16") else 3)
+            side = max(side, *image.size)
+    return channels, side
+
+
+def read_image(path: Path, channels: int, size: int) -> torch.Tensor:
+    """Upright by its EXIF tag, on white where it is transparent, and stretched to a square."""
+    from PIL import Image, ImageOps
+
+    with _opened(path) as stored:
+        try:
+            stored.draft(None, (size * 2, size * 2))  # A JPEG can be decoded at a fraction of its size.
+            image = ImageOps.exif_transpose(stored)
+        except (OSError, SyntaxError) as error:
+            raise ConfigError(f"{path} is damaged: {error}") from error
+    if image.mode.startswith("I"):  # Converting would clip 16 bits to 8 instead of scaling them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(image).reshape(size, size, channels)).permute(2, 0, 1)
+
+
+class ImageFiles:
+    """A dataset of `(pixels, class index)`, or of `(pixels,)` without targets."""
+
+    def __init__(self, files: Sequence[Path], targets: torch.Tensor | None, channels: int, size: int) -> None:
+        self.names = [str(file) for file in files]
+        self._targets, self._channels, self._size = targets, channels, size
+        for file in files if len(files) <= _MOST_FILES_TO_CHECK else ():
+            _opened(file).close()
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
+        pixels = read_image(Path(self.names[index]), self._channels, self._size)
+        return (pixels,) if self._targets is None else (pixels, self._targets[index])
+
+    def fingerprint(self) -> str:
+        """Of the files' contents, so that a copy is the same data. For a large set, of their sizes and times."""
+        digest = xxhash.xxh3_128(repr(None if self._targets is None else self._targets.tolist()).encode())
+        stats = [os.stat(name) for name in self.names]
+        small = sum(stat.st_size for stat in stats) <= _MOST_BYTES_TO_HASH
+        for name, stat in zip(self.names, stats, strict=True):
+            digest.update(Path(name).read_bytes() if small else repr((stat.st_size, int(stat.st_mtime))).encode())
+        return digest.hexdigest()

@@ -1,0 +1,97 @@
+"""`status` and `verify` as tables. Names and messages come from users, so they are always plain text, never markup."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from milepost.notices import size_text
+
+if TYPE_CHECKING:
+    from milepost.estimator.verify import Verification
+
+_MOST_METRICS = 4
+_MOST_FAILURES = 5
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", str(value)), style=style)
+
+
+def _table(columns: Iterable[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        table.add_column(_text(column), justify="right" if column == "step" else "left", overflow="fold")
+    return table
+
+
+def _result_cell(result: Mapping[str, Any], best: Mapping[str, Any]) -> Text:
+    numbers = {name: value for name, value in result["metrics"].items() if isinstance(value, int | float | None)}
+    names = sorted(numbers, key=lambda name: name != best.get("metric"))[:_MOST_METRICS]
+    words = [f"{name} {'undefined' if numbers[name] is None else format(numbers[name], '.4g')}" for name in names]
+    is_best = best.get("step") == result["step"]
+    marks = {
+        "EMA": result["weights"] == "ema",
+        "partial": result["partial"],
+        "MISMATCH": result["mismatch"],
+        "* best": is_best,
+    }
+    words = (words or ["predictions"]) + [mark for mark, applies in marks.items() if applies]
+    return _text("  ".join(words), "red" if result["mismatch"] else "bold green" if is_best else "")
+
+
+def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
+    """Checkpoints against evaluations. With `rows`, only the newest steps and the best ones."""
+    cells: dict[tuple[str, int], Text] = {}
+    for entry in status["backlog"]:
+        cells[entry["name"], entry["step"]] = _text(entry["state"], "yellow")
+    for entry in status["skips"]:
+        cells[entry["name"], entry["step"]] = _text("skipped", "dim")
+    for entry in status["failures"]:
+        if entry["final"]:
+            cells[entry["name"], entry["step"]] = _text(f"FAILED ({entry['cause']})", "red")
+    for result in status["evaluations"]:
+        if result["current"]:
+            cells[result["name"], result["step"]] = _result_cell(result, status["best"].get(result["name"], {}))
+    on_disk = {entry["step"]: entry for entry in status["checkpoints"]}
+    names, steps = sorted({name for name, _ in cells}), sorted({*on_disk, *(step for _, step in cells)})
+    shown = sorted({*steps[-rows:], *(best["step"] for best in status["best"].values())}) if rows else steps
+    table = _table(["step", "on disk", *names])
+    for step in shown:
+        entry = on_disk.get(step)
+        disk = "-" if entry is None else "DAMAGED" if entry["damage"] else size_text(entry["bytes"])
+        table.add_row(str(step), disk, *(cells.get((name, step), "") for name in names))
+    notes = [f"{len(steps) - len(shown)} earlier steps are not shown: see --all"] * (len(steps) > len(shown))
+    return Group(_text(_headline(status), "bold"), table, *map(_text, notes + _footer(status)))
+
+
+def _headline(status: Mapping[str, Any]) -> str:
+    why = status["ending"]["detail"] if status["ending"] else status["error"]
+    return f"{status['path']}: {status['state']} at step {status['step']}" + (f" ({why})" if why else "")
+
+
+def _footer(status: Mapping[str, Any]) -> list[str]:
+    lines = [f"live: {role['role']}, process {role['pid']} on {role['host']}" for role in status["roles"]]
+    if backlog := status["backlog"]:
+        count = len({entry["step"] for entry in backlog})
+        lines.append(f"backlog: {count} checkpoint{'s' * (count > 1)}, {size_text(status['backlog_bytes'])} on disk")
+    newest = {export["name"]: export for export in status["exports"]}
+    lines += [f"export {name}: step {export['step']}, {export['path']}" for name, export in newest.items()]
+    return lines + [
+        f"{item['name']} at step {item['step']}: {item['message']}" for item in status["failures"][-_MOST_FAILURES:]
+    ]
+
+
+def verification_view(verification: "Verification") -> Group:
+    table = _table(["step", "what", "checks", "verdict"])
+    for verdict in verification.verdicts:
+        outcome = _text("FAILED", "red") if verdict.problem else _text("ok", "green")
+        what = f"export {verdict.export}" if verdict.export else "checkpoint"
+        table.add_row(str(verdict.step), _text(what), ", ".join(verdict.checks), outcome)
+    notes = dict.fromkeys(f"note: {note}" for verdict in verification.verdicts for note in verdict.notes)
+    problems = [f"error: {verdict.problem}" for verdict in verification.verdicts if verdict.problem]
+    return Group(table, *map(_text, [*notes, *(f"warning: {item}" for item in verification.warnings), *problems]))

@@ -1,0 +1,261 @@
+"""Image classification, with a small CNN or any timm model."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from milepost.data.identity import digest_data
+from milepost.datasets.images import ImageFiles, ImageSet, natural_shape, open_images
+from milepost.errors import ConfigError, SettingError, did_you_mean, require, some
+from milepost.notices import say
+from milepost.settings import Count, Location, Settings
+from milepost.spec.optimizers import Decay
+from milepost.spec.task import EvalOutput, Task
+
+CNN = "cnn"
+_LARGEST_FOR_CNN = 64
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ImageClassification(Settings, Task):
+    """Its model takes pixels from 0 to 255, of the shape (batch, channels, size, size), and gives logits."""
+
+    classes: Sequence[str]
+    size: Count
+    channels: Literal[1, 3] = 3
+    model: str = CNN
+    """`cnn`, or the name of a timm model."""
+    pretrained: bool = False
+    """Start a timm model from its published weights, with a new head."""
+    dropout: Decay | None = None
+    """Before the last layer. By default 0.25 for `cnn`, and none for a timm model."""
+    label_smoothing: Decay = 0.0
+    augment: Sequence[Literal["flip", "crop"]] = ()
+
+    data_options: ClassVar[Mapping[str, Any]] = {"labels": Location}
+    """What a config may say about a set beside its path."""
+
+    def check(self) -> None:
+        if len(self.classes) < 2 or len(set(self.classes)) < len(self.classes):
+            raise SettingError("classes", f"must be two or more different names, not {some(self.classes) or 'none'}")
+        if self.model != CNN:
+            _timm_facts(self.model)
+        elif self.pretrained:
+            raise SettingError("pretrained", "needs a timm model: `cnn` has no published weights")
+
+    @classmethod
+    def infer(cls, given: Mapping[str, Any], path: str, **options: Any) -> dict[str, Any]:
+        """`given`, with whatever it leaves out taken from the training data."""
+        if {"classes", "size", "channels"} <= given.keys():
+            return dict(given)
+        images = open_images(path, labelled=True, **options)
+        channels, side = natural_shape(images)
+        size = min(side, _LARGEST_FOR_CNN)
+        if (model := given.get("model", CNN)) != CNN:
+            facts = _timm_facts(model)
+            full = facts["input_size"][-1]
+            channels, size = 3, full if facts.get("fixed_input_size") else min(max(side, 32), full)
+        found = sorted(set(images.labels))
+        classes = [str(label) for label in (found if images.files else range(int(found[-1]) + 1))]
+        if len(classes) < 2:
+            raise ConfigError(f"{path} has only the class {classes[0]!r}, and a classifier needs two or more")
+        chosen = {"classes": classes, "size": size, "channels": channels, **given}
+        say(f"{len(images.labels)} training images of {len(classes)} classes, read at {chosen['size']} pixels square")
+        return chosen
+
+    def defaults(self) -> dict[str, Any]:
+        """The recipe that a config gets where it is silent."""
+        optimizer = {"name": "adamw", "lr": 1e-3 if self.pretrained else 3e-3, "weight_decay": 0.01, "fused": True}
+        return {"max_epochs": 10, "batch_size": 64, "optimizer": optimizer, "metric": "accuracy"}
+
+    def build_model(self) -> nn.Module:
+        if self.model == CNN:
+            net = _small_cnn(
+                self.channels, self.size, len(self.classes), 0.25 if self.dropout is None else self.dropout
+            )
+        else:
+            net = self._timm_model(pretrained=False)
+        layers = collections.OrderedDict(normalize=_Normalize(*self._normalization()), net=net)
+        return nn.Sequential(layers).to(memory_format=torch.channels_last)
+
+    def _timm_model(self, *, pretrained: bool) -> Any:
+        more: dict[str, Any] = {} if self.dropout is None else {"drop_rate": self.dropout}
+        if _timm_facts(self.model).get("fixed_input_size"):
+            more["img_size"] = self.size
+        timm = require("timm", "vision")
+        return timm.create_model(self.model, pretrained, num_classes=len(self.classes), in_chans=self.channels, **more)
+
+    def _normalization(self) -> tuple[list[float], list[float]]:
+        facts = {} if self.model == CNN else _timm_facts(self.model)
+        mean, std = (list(facts.get(key, [0.5] * 3)) for key in ("mean", "std"))
+        return (mean, std) if self.channels == len(mean) else ([sum(mean) / len(mean)], [sum(std) / len(std)])
+
+    def initialize(self, model: Any) -> None:
+        if self.pretrained:
+            try:
+                model.net.load_state_dict(self._timm_model(pretrained=True).state_dict())
+            except Exception as error:  # The hub's client raises many kinds.
+                reason = str(error).strip().partition("\n")[0]
+                raise ConfigError(f"the pretrained weights of {self.model} could not be fetched: {reason}") from error
+            say(f"starting from the published weights of {self.model}, with a head for {len(self.classes)} classes")
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor:
+        return F.cross_entropy(model(batch[0]), batch[1], reduction="none", label_smoothing=self.label_smoothing)
+
+    def predict(self, model: Any, batch: Any) -> dict[str, Any]:
+        logits = model(batch[0]).float()
+        ids = logits.argmax(1)
+        names = [self.classes[index] for index in ids.tolist()]
+        return {"classes": names, "class_ids": ids, "probabilities": logits.softmax(1), "logits": logits}
+
+    def eval_step(self, model: Any, batch: Any) -> EvalOutput:
+        predictions = self.predict(model, batch)
+        return EvalOutput(F.cross_entropy(predictions["logits"], batch[1], reduction="none"), predictions, batch[1])
+
+    def build_metrics(self) -> dict[str, Any]:
+        from torchmetrics import classification
+
+        accuracy = classification.MulticlassAccuracy(len(self.classes), average="micro", validate_args=False)
+        metrics = {"accuracy": _Of(accuracy, "class_ids")}
+        if len(self.classes) == 2:
+            metrics["auc"] = _Of(classification.BinaryAUROC(validate_args=False), "probabilities", 1)
+        return metrics
+
+    def read_data(self, path: str, role: Literal["train", "eval", "predict"], **options: Any) -> Any:
+        images = open_images(path, labelled=role != "predict", **options)
+        targets = None if role == "predict" else self._targets(images, path)
+        dataset: Any
+        if images.pixels is None:
+            dataset = ImageFiles(images.files, targets, self.channels, self.size)
+        else:
+            pixels = _fitted(images.pixels, self.channels, self.size)
+            dataset = TensorDataset(pixels) if targets is None else TensorDataset(pixels, targets)
+        return _Augmented(dataset, self.augment) if role == "train" and self.augment else dataset
+
+    def _targets(self, images: ImageSet, path: str) -> torch.Tensor:
+        """Folders are matched by name. A number is a position among the classes, unless it is the name of one."""
+        index = {name: at for at, name in enumerate(self.classes)}
+        found = sorted(set(images.labels))
+        if not images.files and not all(str(label) in index for label in found):
+            index = {str(at): at for at in range(len(self.classes))}
+        if unknown := [label for label in found if str(label) not in index]:
+            raise ConfigError(f"{path} has the classes {some(unknown)}, which are not among {some(self.classes, 12)}")
+        return torch.tensor([index[str(label)] for label in images.labels])
+
+    def describe(self) -> dict[str, Any]:
+        mean, std = self._normalization()
+        return {
+            "kind": "images",
+            "settings": self.plain(),
+            "labels": list(self.classes),
+            "preprocessing": {
+                "size": self.size,
+                "channels": self.channels,
+                "resize": "bilinear, to a square",
+                "range": [0, 255],
+                "inside_the_model": {"divide_by": 255, "mean": mean, "std": std},
+            },
+        }
+
+
+def _timm_facts(name: str) -> dict[str, Any]:
+    timm = require("timm", "vision")
+    # timm would also take a hub or folder name here, and a run directory must not make its reader fetch anything.
+    if not isinstance(name, str) or not timm.is_model(name):
+        hint = did_you_mean(str(name), timm.list_models())
+        raise SettingError(
+            "model", f"must be cnn or a timm model, not {name!r}", hint if hint.startswith("Did") else ""
+        )
+    try:
+        facts = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise SettingError("model", f"cannot be {name!r}: {error}") from None
+    return dict(facts.to_dict()) if facts else {"input_size": (3, 224, 224)}
+
+
+class _Normalize(nn.Module):
+    scale: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        centre, spread = (torch.tensor(values).view(1, -1, 1, 1) for values in (mean, std))
+        self.register_buffer("scale", 1 / (255 * spread), persistent=False)
+        self.register_buffer("shift", -centre / spread, persistent=False)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(self.shift, pixels.to(self.scale.dtype, memory_format=torch.channels_last), self.scale)
+
+
+def _small_cnn(channels: int, size: int, classes: int, dropout: float) -> nn.Module:
+    """Two convolutions, and another for each doubling of the image beyond 32 pixels."""
+    layers: list[nn.Module] = []
+    width, stages = 32, 0
+    while stages < 2 or size > 8:
+        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
+        # Pooling first leaves the normalisation and the activation a quarter of the work.
+        layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+        channels, width, size, stages = width, min(width * 2, 256), -(-size // 2), stages + 1
+    head = [
+        nn.Flatten(),
+        nn.Linear(channels * size * size, 128),
+        nn.ReLU(),
+        nn.Dropout(dropout),
+        nn.Linear(128, classes),
+    ]
+    return nn.Sequential(*layers, *head)
+
+
+def _fitted(pixels: torch.Tensor, channels: int, size: int) -> torch.Tensor:
+    if pixels.shape[1] > channels:
+        pixels = pixels.float().mean(1, keepdim=True).round().byte()
+    if pixels.shape[2:] != (size, size):
+        pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+    return pixels.expand(-1, channels, -1, -1)
+
+
+class _Augmented:
+    def __init__(self, dataset: Any, steps: Sequence[str]) -> None:
+        self._dataset, self._steps = dataset, steps
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels, target = self._dataset[index]
+        if "flip" in self._steps and torch.rand(()) < 0.5:
+            pixels = pixels.flip(-1)
+        if "crop" in self._steps:
+            size = pixels.shape[-1]
+            margin = max(size // 8, 1)
+            top, left = torch.randint(2 * margin + 1, (2,)).tolist()
+            pixels = F.pad(pixels, [margin] * 4)[:, top : top + size, left : left + size]
+        return pixels, target
+
+    def fingerprint(self) -> str:
+        own = getattr(self._dataset, "fingerprint", None)
+        return str(own()) if own else digest_data([self._dataset.tensors])
+
+
+class _Of(nn.Module):
+    """A metric of one entry of the predictions."""
+
+    def __init__(self, metric: Any, key: str, column: int | None = None) -> None:
+        super().__init__()
+        self.metric, self.key, self.column = metric, key, column
+
+    def update(self, predictions: Mapping[str, torch.Tensor], targets: torch.Tensor) -> None:
+        values = predictions[self.key]
+        self.metric.update(values if self.column is None else values[:, self.column], targets)
+
+    def compute(self) -> Any:
+        return self.metric.compute()
+
+    def reset(self) -> None:
+        self.metric.reset()
