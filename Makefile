@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-gpu test-install
+.PHONY: demo test test-slow lint bench test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -14,7 +14,10 @@ demo: .venv/.examples
 	$(BIN)/milepost status runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

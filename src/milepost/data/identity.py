@@ -61,7 +61,7 @@ def digest_data(batches: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
-_LIBRARIES = ("builtins", "abc", "typing", "torch", "torchmetrics", "torchvision", "timm", "transformers", "milepost")
+_LIBRARIES = ("typing", "dataclasses", "torch", "torchmetrics", "torchvision", "timm", "transformers", "milepost")
 
 
 def digest_code(objects: Iterable[object]) -> dict[str, str]:
@@ -70,17 +70,15 @@ def digest_code(objects: Iterable[object]) -> dict[str, str]:
     It is taken from bytecode, which ignores comments and layout, and exists in notebooks, where source may not.
     """
     classes = {cls for found in {type(item) for item in objects} for cls in found.__mro__}
-    return {
-        cls.__name__: xxhash.xxh3_64_hexdigest(repr(sorted(_methods(cls))).encode())
-        for cls in classes
-        if cls.__module__.partition(".")[0] not in _LIBRARIES
-    }
+    methods = sorted((cls.__name__, sorted(_own_methods(cls))) for cls in classes)
+    return {name: xxhash.xxh3_64_hexdigest(repr(found).encode()) for name, found in methods if found}
 
 
-def _methods(cls: type) -> Iterable[tuple[str, str]]:
+def _own_methods(cls: type) -> Iterable[tuple[str, str]]:
     for name, member in vars(cls).items():
-        if isinstance(code := getattr(getattr(member, "__func__", member), "__code__", None), types.CodeType):
-            yield name, _constant(code)
+        function = getattr(member, "__func__", member)
+        if isinstance(function, types.FunctionType) and str(function.__module__).partition(".")[0] not in _LIBRARIES:
+            yield name, _constant(function.__code__)
 
 
 def _constant(value: Any) -> str:

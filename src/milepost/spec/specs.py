@@ -125,8 +125,8 @@ class EvalSpec(_Resources):
     name: str | None = None
     hooks: Sequence[Hook] | None = ()
     exporters: Sequence[Exporter] | Exporter | None = ()
-    start_delay_secs: NonNegative = 0
-    throttle_secs: NonNegative = 0
+    start_delay_secs: NonNegative = 0.0
+    throttle_secs: NonNegative = 0.0
     """The least time between rounds. A round takes the whole backlog."""
     when: Literal["inline", "sidecar", "after", "external"] = "inline"
     _: KW_ONLY
@@ -141,7 +141,7 @@ class EvalSpec(_Resources):
     max_backlog: Count | None = None
     on_backlog: Literal["pause", "skip"] = "pause"
     max_attempts: Count = 3
-    timeout_secs: NonNegative = 3600
+    timeout_secs: NonNegative = 3600.0
     """How long a following evaluator waits while there is no live trainer."""
     keep_best: KeepBest | None = None
     early_stopping: EarlyStopping | None = None

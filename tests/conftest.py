@@ -1,0 +1,54 @@
+import sys
+
+import pytest
+import torch
+
+from milepost.cli.main import main
+
+from support import Process
+
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def other(tmp_path):
+    return tmp_path / "other"
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    started = []
+
+    def start(function):
+        started.append(Process(function, tmp_path / f"process-{len(started)}.log"))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.alive:
+            process.kill()
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command line in this process, in `tmp_path`. Returns the exit code, standard output and error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return (ended.value.code, *capsys.readouterr())
+
+    return call
