@@ -91,7 +91,7 @@ class Scorer:
             torch.no_grad(),
             randomness.borrowed(randomness.derive(self._seed, "evaluation"), self.device),
             preserve.task_state(self._task, task_state),
-            preserve.preserved(model, saved),
+            preserve.preserved(model, saved, watch=False),
         ):
             model.eval()
             yield

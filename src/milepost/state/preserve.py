@@ -53,11 +53,12 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def preserved(model: nn.Module, saved: Tensors | None = None) -> Iterator[None]:
+def preserved(model: nn.Module, saved: Tensors | None = None, *, watch: bool = True) -> Iterator[None]:
     """Put back every module's mode, attributes, buffers, parameters and generators after the block.
 
     Tensors that `saved` holds by name are restored from it, and only if they were written to. The others are copied
-    first. With `saved`, which callers have at hand anyway, a large model costs no copy.
+    first. With `saved`, which callers have at hand anyway, a large model costs no copy. Watching for writes
+    through `.data` slows every operation a little, and a caller that loads new weights next can do without it.
     """
     named = {**dict(model.named_parameters()), **dict(model.named_buffers())} if saved else {}
     backups = {
@@ -71,7 +72,7 @@ def preserved(model: nn.Module, saved: Tensors | None = None) -> Iterator[None]:
             if key not in _BOOKKEEPING:
                 _remember(value, undo, seen, backups, access)
     try:
-        with access if backups else contextlib.nullcontext():
+        with access if backups and watch else contextlib.nullcontext():
             yield
     finally:
         with torch.no_grad():

@@ -31,7 +31,7 @@ LOW_PRECISION = 2e-2
 """For a model whose own weights are in half precision."""
 
 _MOST_VALUES = 2**16
-_TRACE_VALUES = 64
+_TRACE_VALUES = 512
 _SEED = 0
 
 
@@ -66,7 +66,7 @@ def run(
         else:
             loss, predictions, _ = evaluate_batch(task, model, batch, predictions=True, targets=False)
         drew = randomness.drawn_since(start, device)
-        drew = drew or not codec.same(own_start, [preserve.generator_state(generator) for generator in own])
+        drew = drew or not all(map(codec.same, own_start, map(preserve.generator_state, own)))
         values = _values({"output": predictions, "loss": loss.total if isinstance(loss, Loss) else loss})
     samples = torch.cat([sample.to(device) for _, sample in trace]).cpu() if trace else torch.zeros(0)
     modules = [[name, len(sample)] for name, sample in trace]
@@ -119,15 +119,14 @@ def _exact_arithmetic(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _traced(model: nn.Module) -> Iterator[list[tuple[str, torch.Tensor]]]:
-    """A few values and the mean of each module's output, in the order in which the modules finish."""
+    """An even sample of each module's output, in the order in which the modules finish."""
     trace: list[tuple[str, torch.Tensor]] = []
 
     def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
         with torch._C.DisableTorchFunction():
             for _, leaf in nested.leaves(output):
                 if _is_dense(leaf) and leaf.is_floating_point() and leaf.numel():
-                    flat = _in_memory_order(leaf)
-                    trace.append((name, torch.cat([_thinned(flat, _TRACE_VALUES), flat.mean(0, keepdim=True)]).float()))
+                    trace.append((name, _thinned(_in_memory_order(leaf), _TRACE_VALUES).to(torch.float32, copy=True)))
                     return
 
     with contextlib.ExitStack() as stack:
@@ -149,7 +148,8 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _thinned(flat: torch.Tensor, most: int) -> torch.Tensor:
-    return flat[:: -(-len(flat) // most) | 1]  # An odd stride does not land on one channel every time.
+    """An odd stride does not land on one channel every time."""
+    return flat if len(flat) <= most else flat[:: -(-len(flat) // most) | 1]
 
 
 def _values(outputs: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A checkpoint's contents, copied out of the live model so that training can go on while they are written."""
 
+import contextlib
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,10 +53,22 @@ class Snapshot:
         self.weights[kind] = self.staging.copy(kind, tensors)
 
     def add_state(self, part: str, value: Any, *, lenient: bool = False) -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        tree = codec.Encoder(tensors, lenient=lenient).encode(value, part)
-        check_storable(tensors)
+        tree, tensors = _encoded(part, value, lenient)
         self._parts[part] = tree, self.staging.copy(part, tensors)
+
+    @contextlib.contextmanager
+    def adding_state(self, part: str, value: Any, helper: Executor) -> Iterator[None]:
+        """`add_state`, with `helper` making the copy while the block runs. The block must leave `value` alone."""
+        tree, tensors = _encoded(part, value, lenient=False)
+        if not all(tensor.is_cpu for tensor in tensors.values()):  # Streams belong to the thread that trains.
+            self._parts[part] = tree, self.staging.copy(part, tensors)
+            yield
+            return
+        copying = helper.submit(self.staging.copy, part, tensors)
+        try:
+            yield
+        finally:
+            self._parts[part] = tree, copying.result()
 
     def contents(self, may_be_infinite: Collection[str]) -> tuple[dict[str, Iterable[Chunk]], dict[str, str]]:
         """The files, and the fingerprint of each set of weights."""
@@ -72,6 +86,13 @@ class Snapshot:
             if tensors:
                 files[f"{part}.safetensors"] = serialize(tensors)
         return files, {kind: weights.fingerprint_of(described) for kind, described in index.items()}
+
+
+def _encoded(part: str, value: Any, lenient: bool) -> tuple[Any, Tensors]:
+    tensors: dict[str, torch.Tensor] = {}
+    tree = codec.Encoder(tensors, lenient=lenient).encode(value, part)
+    check_storable(tensors)
+    return tree, tensors
 
 
 def _index(tensors: Tensors) -> Mapping[str, Mapping[str, Any]]:

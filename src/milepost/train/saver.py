@@ -67,12 +67,13 @@ class Saver:
         learner, snapshot = self._learner, Snapshot(self._staging)
         learner.updater.check()
         live = learner.weights()
-        for kind, tensors in live.items():
-            snapshot.add_weights(kind, tensors)
-        snapshot.add_state(TRAINING, {**learner.state_dict(), **extra})
-        snapshot.add_state(proof.TASK, {**self._about, "state": self._task_state()})
-        if self._recipe and (readings := self._probe(self._recipe, snapshot, live)):
-            snapshot.add_state(probe.PART, {**self._recipe, **readings}, lenient=True)
+        # The optimizer's state is most of the bytes, and the probe does not touch it, so the two overlap.
+        with snapshot.adding_state(TRAINING, {**learner.state_dict(), **extra}, self._thread):
+            for kind, tensors in live.items():
+                snapshot.add_weights(kind, tensors)
+            snapshot.add_state(proof.TASK, {**self._about, "state": self._task_state()})
+            if self._recipe and (readings := self._probe(self._recipe, snapshot, live)):
+                snapshot.add_state(probe.PART, {**self._recipe, **readings}, lenient=True)
         self._writing = self._thread.submit(self._write, snapshot, learner.step, fence, facts)
 
     def _probe(self, recipe: Mapping[str, Any], snapshot: Snapshot, live: Mapping[str, Any]) -> dict[str, Any] | None:
