@@ -8,7 +8,7 @@ import milepost as mp
 
 from timing import report, scratch, timed
 
-SAVES = 12
+SAVES = 16
 
 
 class Wide(mp.Task):
@@ -27,7 +27,13 @@ class Clock(mp.Hook):
 
     def __init__(self, folder):
         self.folder, self.buffers, self.ended = folder, None, None
-        self.times = {"copy into reused buffers": [], "copy into new memory": [], "torch.save": [], "Milepost": []}
+        self.times = {
+            "copy into reused buffers": [],
+            "copy into new memory": [],
+            "torch.save": [],
+            "one forward pass of the probe": [],
+            "Milepost": [],
+        }
 
     def before_step(self, ctx):
         if self.ended:
@@ -42,6 +48,8 @@ class Clock(mp.Hook):
         tensors = [*ctx.model.state_dict().values(), *moments]
         self.size = sum(tensor.nbytes for tensor in tensors)
         self.buffers = self.buffers or [tensor.clone() for tensor in tensors]
+        with torch.no_grad():
+            self.times["one forward pass of the probe"].append(timed(lambda: ctx.model(ctx.batch[:4])))
         self.times["torch.save"].append(timed(lambda: torch.save(tensors, f"{self.folder}/state.pt")))
         self.times["copy into new memory"].append(timed(lambda: [tensor.clone() for tensor in tensors]))
         self.times["copy into reused buffers"].append(
@@ -58,6 +66,5 @@ if __name__ == "__main__":
             config = mp.RunConfig(f"{folder}/run-{examples}", device="cpu", **settings)
             mp.Estimator(Wide(), config).train(lambda: mp.Batches(torch.randn(64, 2048), 8), SAVES + 1, [clock])
             report(title, {name: found[1:SAVES] for name, found in clock.times.items()})
-            print(
-                f"  {clock.size / 1e6:.0f} MB. The first save also allocates: {clock.times['Milepost'][0] * 1000:.0f} ms."
-            )
+            first = clock.times["Milepost"][0]
+            print(f"  {clock.size / 1e6:.0f} MB. The first save, which also allocates: {first * 1000:.0f} ms.")

@@ -11,7 +11,7 @@ import milepost as mp
 
 from timing import interleaved, report, scratch
 
-STEPS = 1500
+STEPS = 600
 DATA = torch.utils.data.TensorDataset(torch.randn(1600, 64), torch.randint(10, (1600,)))
 
 
@@ -66,4 +66,4 @@ if __name__ == "__main__":
             "bare loop that slices tensors": lambda: bare(sliced),
             "Milepost": lambda: milepost(folder),
         }
-        report(__doc__, interleaved(contenders, rounds=11))
+        report(__doc__, interleaved(contenders, rounds=31))

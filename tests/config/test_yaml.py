@@ -61,7 +61,8 @@ def test_a_mistake_is_named_with_its_place(load, text, message):
 
 def test_values_follow_the_settings_types(load):
     experiment = load(
-        "task: {kind: images, classes: [no, 010, 1e3, true, 1.10]}\ndata: {train: sklearn:digits, eval: sklearn:digits}\n"
+        "task: {kind: images, classes: [no, 010, 1e3, true, 1.10]}\n"
+        "data: {train: sklearn:digits, eval: sklearn:digits}\n"
         "train: {optimizer: {lr: 1e-3}, max_steps: 1e3, compile: False, ema_warmup: no}\neval: {name: 007}",
         head="",
     )
@@ -109,8 +110,10 @@ def test_several_sets_share_settings_and_the_first_gets_the_exporter(load):
 
 
 def test_the_resolved_config_gives_itself_again(load):
-    head = "task: {kind: images, classes: [a, '010', '$${X}', 'None', é]}\ndata: {train: sklearn:digits, eval: sklearn:digits}\n"
-    text = "train: {hooks: dump_parameters}\neval: {keep_best: accuracy, exporters: [final, {kind: latest, exports_to_keep: 2}]}"
+    head = "task: {kind: images, classes: [a, '010', '$${X}', 'None', é]}\n"
+    head += "data: {train: sklearn:digits, eval: sklearn:digits}\n"
+    text = "train: {hooks: dump_parameters}\n"
+    text += "eval: {keep_best: accuracy, exporters: [final, {kind: latest, exports_to_keep: 2}]}"
     first = load(text, head=head)
     again = load(first.resolved, head="")
     assert again.resolved == first.resolved and again.estimator.task.classes == ["a", "010", "${X}", "None", "é"]
