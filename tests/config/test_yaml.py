@@ -100,6 +100,10 @@ def test_a_file_as_windows_saves_it_works(load, encoding):
     assert load("# Café\r\nrun:\r\n  seed: 3\r\n", encoding=encoding).estimator.config.seed == 3
 
 
+def test_text_pasted_from_a_web_page_works(load):
+    assert load("run:\n\xa0\xa0seed:\xa03\n").estimator.config.seed == 3
+
+
 def test_several_sets_share_settings_and_the_first_gets_the_exporter(load):
     head = "task: images\ndata: {train: sklearn:digits, eval: {val: sklearn:digits/test, seen: sklearn:digits/train}}\n"
     val, seen = load("eval: {when: after, sets: {seen: {steps: 2}}}", head=head).eval_specs

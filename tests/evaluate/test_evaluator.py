@@ -173,6 +173,18 @@ def test_latest_only_records_what_it_skipped(run):
     ]
 
 
+def test_a_skipped_checkpoint_that_is_still_there_can_be_scored_later(run):
+    latest = mp.EvalSpec(eval_data(), when="after", latest_only=True)
+    train(run, steps=20, evals=latest)
+    mp.evaluate_run(estimator(run), latest, step=10)
+    mp.evaluate_run(estimator(run), latest)
+    assert scored(run) == [10, 20]
+    with pytest.raises(mp.EvaluationError, match="step 5"):
+        mp.evaluate_run(estimator(run), watched(lambda ctx: crash() if ctx.step == 5 else None, max_attempts=1))
+    mp.evaluate_run(estimator(run), latest)
+    assert scored(run) == [5, 10, 15, 20] and not mp.status(run)["skips"]
+
+
 def test_a_checkpoint_that_keeps_failing_blocks_nothing_and_can_be_retried(run):
     attempts = []
     failing = watched(lambda ctx: (attempts.append(ctx.step), crash() if ctx.step == 10 else None))

@@ -79,6 +79,8 @@ def overridden(config: Node, overrides: Iterable[str]) -> Node:
 
 
 def parse(text: str, name: str, folder: Path, *, lines: bool = True) -> Node:
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text)
     hidden = re.sub(r"(\$?)\$\{(\w+)\}", rf"\1{_OPEN}\2{_CLOSE}", text)
     if re.search(rf"(?:[\[{{]\s*){{{MOST_DEPTH}}}", hidden):  # The scanner is quadratic in the depth.
         raise ConfigError(f"{name} is nested more than {MOST_DEPTH} deep")

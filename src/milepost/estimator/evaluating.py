@@ -124,15 +124,15 @@ def evaluate_run(
         choose(run, "latest" if step is None else step)
     with StopSignals() as signals:
         evaluator = open_evaluator(run, task, config, specs, signals.check, guest=False)
-        evaluator.retry_before = time.time() if retry else 0.0
+        evaluator.retry_before, evaluator.only = time.time() if retry else 0.0, step
         try:
             if follow_run:
                 await_run(run, timeout, signals.check)
                 follow(evaluator, timeout, signals.check)
             else:
-                drain(evaluator, signals.check, deferred=False, only=step)
+                drain(evaluator, signals.check, deferred=False)
                 if run.ending() or not run.leases.holder(TRAINER):
-                    drain(evaluator, signals.check, deferred=True, only=step)
+                    drain(evaluator, signals.check, deferred=True)
         finally:
             close(evaluator)
     loaders = {station.name: station.loader for station in evaluator.stations}

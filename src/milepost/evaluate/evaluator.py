@@ -36,7 +36,9 @@ class Evaluator:
         self._digests: dict[str, str] = {}
         self._not_before = {station.name: time.monotonic() + station.spec.start_delay_secs for station in stations}
         self.retry_before = 0.0
-        """Evaluations that were given up before this time get one more attempt."""
+        """Evaluations given up before this time get one more attempt, and those skipped before it their first."""
+        self.only: int | None = None
+        """The one step that was asked for."""
 
     @functools.cached_property
     def _averaged(self) -> bool:
@@ -70,22 +72,27 @@ class Evaluator:
         """Those whose delay and throttle allow a round now."""
         return [station for station in stations if time.monotonic() >= self._not_before[station.name]]
 
-    def _wanted(self, standing: Standing | None, deferred: bool) -> bool:
-        if standing and standing.state == "failed":
+    def _wanted(self, station: Station, standing: Standing | None, deferred: bool) -> bool:
+        if standing is None:
+            return False
+        if standing.state == "failed":
             return standing.failures[-1].created < self.retry_before
-        return standing is not None and (standing.state == "waiting" or (deferred and standing.state == "deferred"))
+        if standing.state == "skipped" and standing.skip:
+            skips = station.spec.latest_only or station.spec.on_backlog == "skip"
+            return self.only is not None or (not skips and standing.skip.created < self.retry_before)
+        return standing.state == "waiting" or (deferred and standing.state == "deferred")
 
     def backlog(self, ledger: Ledger, station: Station, deferred: bool = False) -> list[int]:
         standings = ledger.standings.get(station.name, {})
-        return [step for step in ledger.checkpoints if self._wanted(standings.get(step), deferred)]
+        steps = (step for step in ledger.checkpoints if self.only in (None, step))
+        return [step for step in steps if self._wanted(station, standings.get(step), deferred)]
 
-    def round(self, stations: Sequence[Station], *, deferred: bool = False, only: int | None = None) -> None:
+    def round(self, stations: Sequence[Station], *, deferred: bool = False) -> None:
         """Take the whole backlog, oldest first. With `deferred`, training is over and what waited for that is due."""
         ledger = self.ledger(stations)
         work = []
         for index, station in enumerate(stations):
-            steps = [step for step in self.backlog(ledger, station, deferred) if only in (None, step)]
-            if steps:
+            if steps := self.backlog(ledger, station, deferred):
                 self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
             work += [(step, index) for step in steps]
             if ledger.unexported(station.name, [exporter.name for exporter in station.spec.all_exporters]):
@@ -93,13 +100,19 @@ class Evaluator:
         for step, index in sorted(work):
             station = stations[index]
             self._interrupt()
-            if station.spec.latest_only and only is None and step != max(self.run.checkpoints.all(), default=step):
-                if self.run.skip(station.name, ledger.checkpoints[step], "latest_only"):
-                    say(f"{station.name} skips checkpoint {step}: there is a newer one, and latest_only is set")
-            elif not self._take(station, step, deferred):
-                continue
-            self._export(station, self.digest(station))
-            self.run.clean_up(keep=self._still_wanted)
+            if self._skip_if_stale(station, ledger.checkpoints[step]) or self._take(station, step, deferred):
+                self._export(station, self.digest(station))
+                self.run.clean_up(keep=self._still_wanted)
+
+    def _skip_if_stale(self, station: Station, checkpoint: Checkpoint) -> bool:
+        stale = (
+            station.spec.latest_only
+            and self.only is None
+            and checkpoint.step < max(self.run.checkpoints.all(), default=0)
+        )
+        if skipped := stale and self.run.skip(station.name, checkpoint, "latest_only", self._digests):
+            say(f"{station.name} skips checkpoint {checkpoint.step}: there is a newer one, and latest_only is set")
+        return skipped
 
     def _still_wanted(self, step: int) -> bool:
         """Retention knows only of the evaluations that the trainer declared, and this evaluator may have others."""
@@ -116,7 +129,7 @@ class Evaluator:
             deaths, tried = lease.generation - 1, False
             while checkpoint := self.run.checkpoints.get(step):
                 standing = self.run.ledger(self._digests).standings[station.name].get(step)
-                if standing is None or not self._wanted(standing, deferred and not tried):
+                if standing is None or not self._wanted(station, standing, deferred and not tried):
                     break
                 if tried:
                     time.sleep(0.1 * len(standing.failures))

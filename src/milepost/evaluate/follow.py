@@ -9,15 +9,15 @@ from milepost.store.run import TRAINER
 from milepost.store.waiting import Patience
 
 
-def drain(evaluator: Evaluator, interrupt: Callable[[], None], *, deferred: bool, only: int | None = None) -> None:
+def drain(evaluator: Evaluator, interrupt: Callable[[], None], *, deferred: bool) -> None:
     """Work until what is now on disk is done, waiting for the part that other evaluators have claimed."""
     run, stations = evaluator.run, evaluator.stations
     last = max(run.checkpoints.all(), default=0)
     while True:
-        evaluator.round(stations, deferred=deferred, only=only)
+        evaluator.round(stations, deferred=deferred)
         ledger = evaluator.ledger()
         left = [step for station in stations for step in evaluator.backlog(ledger, station, deferred)]
-        if not any(step <= last and only in (None, step) for step in left):
+        if not any(step <= last for step in left):
             return
         interrupt()
         time.sleep(run.poll_secs)

@@ -37,7 +37,7 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
         "unused": [name for name in offered if not name.startswith(strip) or add + name.removeprefix(strip) not in own],
     }
     report = f"loaded {len(loaded)} of {len(own)} tensors"
-    report += f", reading the prefix `{strip}` as `{add}`" if strip or add else ""
+    report += f", without their prefix `{strip}`" if strip else f", into `{add}*`" if add else ""
     report += "".join(f"; {len(names)} {what} ({some(names, 3)})" for what, names in groups.items() if names)
     label = source if not isinstance(source, nn.Module | dict) else "memory"
     if not loaded:

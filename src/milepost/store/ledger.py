@@ -34,7 +34,7 @@ class Standing:
     def state(self) -> State:
         if self.result:
             return "scored"
-        if self.skip:
+        if self.skip and not (self.failures and self.failures[-1].created > self.skip.created):
             return "skipped"
         if not self.failures or self.failures[-1].then == "retry":
             return "waiting"

@@ -142,12 +142,12 @@ class Run:
         checkpoints.withdraw(checkpoint)
         self.checkpoints.get(checkpoint.step)
 
-    def skip(self, name: str, checkpoint: Checkpoint, reason: str) -> bool:
+    def skip(self, name: str, checkpoint: Checkpoint, reason: str, digests: Mapping[str, str] | None = None) -> bool:
         """Record that a checkpoint will not be evaluated, unless an evaluator is at it already."""
         if (lease := self.leases.acquire(claim_name(name, checkpoint.step))) is None:
             return False
         try:
-            if checkpoint.step not in self.ledger().steps(name, "waiting"):
+            if checkpoint.step not in self.ledger(digests).steps(name, "waiting"):
                 return False
             return self.records.add(
                 Skip(name=name, step=checkpoint.step, checkpoint=checkpoint.fingerprint, reason=reason)

@@ -84,7 +84,7 @@ def _unscored(ledger: Ledger, live: dict[str, Holder]) -> dict[str, Any]:
             owed = step in ledger.checkpoints and (name in ledger.declared or under_way)
             if standing.state in ("waiting", "deferred") and owed:
                 backlog.append({**where, "state": "running" if under_way else standing.state})
-            if standing.skip and not standing.result:
+            if standing.skip and standing.state == "skipped":
                 skips.append({**where, "reason": standing.skip.reason})
             elif standing.failures and not standing.result:
                 last = standing.failures[-1]
