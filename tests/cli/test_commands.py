@@ -72,7 +72,8 @@ def test_a_python_config_trains_and_takes_overrides(cli, run):
 
 def test_evaluate_works_off_the_backlog_from_the_saved_config_wherever_the_run_has_moved(cli, digits, other):
     shutil.move(digits, other)
-    assert "backlog: 2 checkpoints, 1.3 MB" in cli("status", other)[1]
+    size = sum(file.stat().st_size for file in other.glob("checkpoints/*/*"))
+    assert f"backlog: 2 checkpoints, {size / 1e6:.1f} MB" in cli("status", other)[1]
     assert cli("evaluate", other, "--step", 6)[0] == 0 and scored(other) == [6]
     code, out, _ = cli("evaluate", other, "--follow", "--json")
     assert code == 0 and [item["step"] for item in json.loads(out)["evaluations"]] == scored(other) == [3, 6]
@@ -173,3 +174,19 @@ def test_status_watch_keeps_up_and_ends_with_the_work(cli, digits, tmp_path):
         assert watcher.wait(60) == 0 and "* best" in (tmp_path / "seen").read_text()
     finally:
         watcher.kill()
+
+
+def test_a_finished_run_keeps_its_config_and_that_config_takes_overrides(cli, digits, other):
+    before = (digits / "resolved.yaml").read_text()
+    assert cli("train", digits / "resolved.yaml", "-o", "train.optimizer.lr=0.5")[0] == 0
+    assert (digits / "resolved.yaml").read_text() == before
+    assert (
+        cli("train", digits / "resolved.yaml", "--model-dir", other, "-o", "eval.when=after", "-o", "eval.steps=1")[0]
+        == 0
+    )
+    assert [result["examples"] for result in results(other)] == [256, 256] and cli("diff", digits, other)[0] == 0
+
+
+def test_a_rate_alone_cannot_replace_a_tasks_own_optimizer(cli, run):
+    code, _, error = cli("train", EXAMPLES / "digits.py", "--model-dir", run, "-o", "train.optimizer.lr=0.1")
+    assert code == 2 and "needs a name" in error

@@ -147,6 +147,7 @@ def test_a_streams_epochs_are_counted_and_its_end_is_reported(run, other, caplog
         (lambda: mp.Batches(points(0), 4), "is empty"),
         (lambda: iter(()), "is empty"),
         (points, "returned TensorDataset"),
+        (lambda: points().tensors, "returned tuple"),
         (lambda: None, "returned NoneType"),
         (lambda: mp.Batches((torch.ones(3), torch.ones(4))), "unequal lengths"),
     ],

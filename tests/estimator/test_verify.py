@@ -101,3 +101,16 @@ def test_frozen_steps_print_per_example_losses_side_by_side(run, capsys, faulty,
     rows = [line.split() for line in out.splitlines() if re.match(r"\s+1[12] ", line)]
     assert len(rows) == 16 and all((row[3] != row[4]) == faulty for row in rows)
     assert out.rstrip().endswith(": 0") != faulty
+
+
+def test_a_checkpoint_equals_its_own_export_of_averaged_weights(run):
+    _, exports = train(run, evals=mp.EvalSpec(eval_data(), exporters=mp.FinalExporter()), ema_decay=0.9)
+    assert not mp.diff(run / "checkpoints/10", exports["final"])
+    with pytest.raises(mp.ConfigError, match="holds no raw weights"):
+        mp.diff(run, exports["final"], weights="raw")
+
+
+def test_verify_misses_no_missing_last_checkpoint(run):
+    train(run)
+    (run / "checkpoints/10/manifest.json").unlink()
+    assert not mp.verify(estimator(run)).ok

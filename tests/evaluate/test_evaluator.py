@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+import torchmetrics
 
 import milepost as mp
 
@@ -309,3 +310,27 @@ def test_a_whole_run_works_on_a_store_that_is_no_disk(tmp_path):
     assert scores(url) == scores(tmp_path / "run") and on_disk(url) == [15, 20]
     x = points().tensors[0]
     assert torch.equal(mp.load(url, Noisy())(x), mp.load(tmp_path / "run", Noisy())(x))
+
+
+def test_neither_other_data_nor_a_new_name_costs_the_best_checkpoint(run):
+    rule, config = mp.KeepBest("score", "max"), {"keep_checkpoint_max": 1}
+    train(run, Scripted(lambda step: -step), 15, mp.EvalSpec(eval_data(), keep_best=rule), config=config)
+    task = Scripted(lambda step: step)
+    mp.evaluate_run(estimator(run, task, on_mismatch="warn"), mp.EvalSpec(eval_data(seed=3)))
+    assert on_disk(run) == [5, 15]
+    train(run, task, 30, mp.EvalSpec(eval_data(), name="renamed"), config=config)
+    assert on_disk(run) == [5, 15, 30]
+
+
+def test_a_change_inside_a_collection_of_metrics_is_a_change(run):
+    def task(top_k):
+        accuracy = torchmetrics.Accuracy("multiclass", num_classes=3, top_k=top_k)
+        return task_with(build_metrics=lambda self: {"all": torchmetrics.MetricCollection({"a": accuracy.clone()})})
+
+    found = [train(run, task(top_k), 5, mp.EvalSpec(eval_data()))[0]["a"] for top_k in (1, 1, 2)]
+    assert found[0] == found[1] < found[2] and scored(run) == [5, 5]
+
+
+def test_a_tracker_that_is_down_is_reported_and_fails_no_evaluation(run, caplog):
+    train(run, evals=mp.EvalSpec(eval_data(), hooks=[Call(on_result=lambda ctx, result: crash())]))
+    assert scored(run) == [5, 10] and "on_result failed at step 5" in caplog.text and not list(run.rglob("*failure*"))

@@ -131,3 +131,9 @@ def test_an_evaluation_has_its_own_threads_and_gives_them_back(run):
     )
     train(run, Plain(), 5, mp.EvalSpec(eval_data(), threads=2, hooks=[note]), hooks=[note])
     assert seen == [1, 2, 2, 1]
+
+
+def test_a_probe_that_does_not_fit_costs_the_probe_and_not_the_result(run, spawn):
+    train(run, HUNGRY)
+    assert spawn(lambda: estimator(run, HUNGRY).evaluate(eval_data(), memory_limit="56MB")).wait() == 0
+    assert results(run)[0]["checks"] == ["checksums", "fingerprint"] and "no memory" in results(run)[0]["notes"][0]

@@ -234,3 +234,10 @@ def test_predict_chooses_keys_and_leaves_no_mode_on_between_examples(run):
         assert row == {"name": "x"} and torch.is_grad_enabled()
     with pytest.raises(mp.ConfigError, match="Did you mean ids"):
         next(estimator(run, task).predict(eval_data(3), keys="idz"))
+
+
+def test_a_list_of_heads_is_not_taken_for_a_list_of_examples(run):
+    task = task_with(predict=lambda self, model, batch: [batch[1], batch[1] + 10], build_metrics=lambda self: {})
+    train(run, task)
+    rows = [[int(head) for head in row] for row in estimator(run, task).predict(eval_data(5, 3))]
+    assert rows == [[label, label + 10] for label in points(5, 1).tensors[1].tolist()]

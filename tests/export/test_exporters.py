@@ -37,7 +37,10 @@ def test_the_best_survives_a_restart_and_the_earlier_wins_a_tie(run, exporter, s
 
 @pytest.mark.parametrize(
     "exporter",
-    [mp.BestExporter(metric="score", mode="max"), mp.BestExporter(compare_fn=lambda a, b: b["score"] > a["score"])],
+    [
+        mp.BestExporter(metric="score", mode="max"),
+        mp.BestExporter(compare_fn=lambda a, b: b.get("score") > a.get("score")),
+    ],
 )
 def test_nan_neither_wins_nor_blocks(run, exporter):
     train(run, Scripted({5: math.nan, 10: 0.2, 15: math.nan, 20: 0.1}.get), 20, spec(exporter))
@@ -120,11 +123,28 @@ def test_a_failing_exporter_stops_nothing_and_its_checkpoints_wait(run):
     assert exported(run, "latest") == [5, 10, 15] and on_disk(run) == [15]
 
 
-def test_changed_data_does_not_delete_the_export_that_was_best_on_the_old(run):
+def test_changed_data_lets_the_old_best_export_compete_again_and_never_deletes_it(run):
     task, best = Scripted(SCORES.get), mp.BestExporter("best", "score", "max", exports_to_keep=1)
     train(run, task, 15, spec(best), config={"keep_checkpoint_max": 1})
     mp.evaluate_run(estimator(run, task), mp.EvalSpec(eval_data(seed=7), exporters=best))
-    assert exported(run, "best") == [5, 15]
+    assert exported(run, "best") == [5] and [item["step"] for item in results(run) if item["current"]] == [5, 15]
+    worse_early = Scripted(lambda step: step)
+    _, exports = train(run, worse_early, 20, mp.EvalSpec(eval_data(seed=8), exporters=best))
+    assert exported(run, "best") == [5, 20] and exports["best"].endswith("/20")
+
+
+def test_an_exporter_that_comes_late_takes_the_best_that_is_left_and_repairs_damage(run):
+    task, best = Scripted(SCORES.get), mp.BestExporter("best", "score", "max")
+    train(run, task, 15, spec(), config={"keep_checkpoint_max": 2})
+    path = train(run, task, 15, spec(best), config={"keep_checkpoint_max": 2})[1]["best"]
+    os.truncate(f"{path}/model.safetensors", 20)
+    assert mp.load(train(run, task, 15, spec(best))[1]["best"], task).steps == 15
+
+
+def test_a_comparison_function_that_reads_an_unknown_metric_is_refused_before_training(run):
+    with pytest.raises(mp.ConfigError, match="There are: loss, accuracy"):
+        train(run, evals=spec(mp.BestExporter(compare_fn=lambda a, b: a["acc"] < b["acc"])))
+    assert not run.exists()
 
 
 def test_exporting_by_hand_never_overwrites_a_folder(run, other):

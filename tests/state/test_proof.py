@@ -17,6 +17,7 @@ from milepost.store.run import Run
 
 from support import (
     Call,
+    Noisy,
     Plain,
     estimator,
     eval_data,
@@ -346,3 +347,63 @@ def test_every_file_of_a_run_is_safetensors_json_or_events_and_a_copy_of_it_work
         )
     shutil.move(run, other)
     assert mp.verify(estimator(other)).ok and train(other, steps=11, evals=mp.EvalSpec(eval_data()))[0]
+
+
+class Centred(Plain):
+    """Keeps state on the task, with no state_dict."""
+
+    def __init__(self):
+        self.calls, self.centre, self.norm = 0, torch.zeros(8), nn.BatchNorm1d(8, affine=False)
+        self.noise = torch.Generator().manual_seed(0)
+
+    def loss(self, model, batch):
+        self.calls += 1
+        self.centre.lerp_(batch[0].mean(0), 1 / self.calls)
+        x = self.norm.train()(batch[0]) - self.centre + torch.rand(8, generator=self.noise)
+        return super().loss(model, [x, batch[1]])
+
+
+class ReadOnly(collections.OrderedDict):
+    def update(self, *arguments):
+        raise TypeError
+
+
+class Helper:
+    calls = 0
+
+
+class Helped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self.helper = ReadOnly(scale=0.01), Helper()
+        with torch.inference_mode():
+            self.table = torch.ones(2)
+
+    def forward(self, x):
+        self.helper.calls += 1
+        return x + self.helper.calls * self.config["scale"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "task",
+    [
+        Centred,
+        lambda: building(lambda: network(gain=Helped())),
+        lambda: building(lambda: torch.jit.script(Noisy().build_model())),
+        lambda: task_with(Noisy, loss=lambda self, model, batch: Plain().loss(model.train(), batch)),
+    ],
+    ids=["state on the task", "helper objects", "TorchScript", "a loss in train mode"],
+)
+def test_neither_the_probe_nor_evaluation_reaches_training_by_a_side_door(run, other, task):
+    train(run, task(), 12, mp.EvalSpec(eval_data()), config={"on_mismatch": "warn"})
+    train(other, task(), 12, config={"probe_examples": 0})
+    assert final(run) == final(other) and all("probe" in result["checks"] for result in results(run))
+
+
+def test_a_random_loss_does_not_excuse_wrong_outputs(run):
+    loss = lambda self, model, batch: Plain().loss(model, batch) + np.random.default_rng().random()  # noqa: E731
+    task = task_with(build_model=lambda self: network(), loss=loss)
+    train(run, task, hooks=[Call(after_step=lambda ctx: ctx.model.gain.offset.add_(1))])
+    with pytest.raises(mp.MismatchError, match="`gain`"):
+        estimator(run, task).evaluate(eval_data())

@@ -66,7 +66,9 @@ def test_a_changed_image_is_changed_data(cli, job, run, tmp_path):
 
 
 def test_a_timm_model_trains_and_loads_without_its_config(cli, job, run):
-    assert cli("train", job, "-o", "task.model=resnet10t", "-o", "train.max_steps=2")[0] == 0
+    assert (
+        cli("train", job, "-o", "task.model=resnet10t", "-o", "train.max_steps=2", "-o", "train.batch_size=23")[0] == 0
+    )
     assert "probe" in results(run)[0]["checks"] and mp.load(run)(torch.zeros(1, 3, 32, 32)).shape == (1, 2)
 
 

@@ -318,3 +318,44 @@ def test_edited_code_is_reported(run, caplog):
     train(run, task_with(loss=lambda self, model, batch: Plain().loss(model, batch)))
     train(run, task_with(loss=lambda self, model, batch: 1 * Plain().loss(model, batch)), 11)
     assert "the code of Custom changed" in caplog.text
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_that_kills_a_streams_own_workers_still_saves(run, spawn, number, code):
+    def data():
+        yield from torch.utils.data.DataLoader(points(), 4, num_workers=2)
+
+    stop = at_step(7, lambda ctx: (os.killpg(0, number), time.sleep(0.3)))
+    assert spawn(lambda: train(run, steps=20, data=data, hooks=[stop])).wait() == code and on_disk(run) == [5, 7]
+
+
+def test_gradual_unfreezing_resumes(run, other):
+    task = task_with(build_optimizer=lambda self, model: torch.optim.Adam(model[2].parameters()))
+    thaw = at_step(3, lambda ctx: ctx.optimizer.add_param_group({"params": ctx.model[0].parameters(), "lr": 0.1}))
+    train(other, task, 15, hooks=[thaw])
+    broken_at(run, [7, 12], task, 15, hooks=[thaw])
+    assert final(run) == final(other)
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        (task_with(loss=lambda self, model, batch: 1.0), "must return a tensor"),
+        (task_with(loss=lambda self, model, batch: model(batch[0].double())), "failed on a training batch"),
+        (task_with(state_dict=lambda self: {}), "both state_dict and load_state_dict"),
+        (
+            task_with(build_optimizer=lambda self, model: torch.optim.SGD([nn.Parameter(torch.ones(1))])),
+            "no checkpoint would",
+        ),
+        (task_with(build_scheduler=lambda self, optimizer, total: []), "one scheduler"),
+    ],
+)
+def test_a_task_that_cannot_train_neither_writes_nor_overwrites_a_run(run, other, task, message):
+    train(other)
+    before = tree(other)
+    for path, examples in ((run, 4), (other, 0)):
+        with pytest.raises(mp.ConfigError, match=message):
+            mp.train_and_evaluate(
+                estimator(path, task, probe_examples=examples), mp.TrainSpec(train_data(), 5), overwrite=True
+            )
+    assert tree(other) == before and not run.exists()

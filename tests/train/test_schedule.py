@@ -92,3 +92,16 @@ def test_an_average_of_half_precision_weights_still_moves(run):
     train(run, task, 200, hooks=[fill], ema_decay=0.999, ema_warmup=False, config={"save_checkpoints_steps": 200})
     gap = mp.load(run, task, weights="raw").weight.float() - mp.load(run, task, weights="ema").weight.float()
     assert gap.mean().item() == pytest.approx(0.25 * 0.999**200, abs=0.003)
+
+
+def test_a_new_length_under_an_old_schedule_gets_a_warning(run, caplog):
+    with pytest.raises(Crash):
+        train(run, steps=100, schedule="cosine", hooks=[at_step(7, crash)])
+    train(run, steps=10, schedule="cosine")
+    train(run, steps=101, schedule="cosine")
+    assert "is cut short" in caplog.text and "holds its last rate" in caplog.text
+
+
+def test_a_rate_that_a_hook_set_survives_a_change_of_another_setting(run):
+    train(run, optimizer="adamw", hooks=[at_step(2, lambda ctx: ctx.optimizer.param_groups[0].update(lr=0.5))])
+    assert rates(run, steps=11, optimizer={"weight_decay": 0.2}) == [0.5]

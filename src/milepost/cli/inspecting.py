@@ -85,7 +85,7 @@ def diff(
     ],
     b: Annotated[str, typer.Argument(help="Another.", show_default=False)],
     tolerance: Annotated[float, typer.Option(min=0, help="The largest difference that counts as none.")] = 0.0,
-    weights: Annotated[str, typer.Option(metavar="raw|ema", help="Which of a checkpoint's two sets.")] = "raw",
+    weights: Annotated[str, typer.Option(metavar="raw|ema", help="Which of a checkpoint's two sets.")] = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Compare two sets of weights, worst tensor first. Exits 1 if they differ."""

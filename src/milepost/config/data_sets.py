@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from torch.utils.data import DataLoader
+
 from milepost.config import user_code
 from milepost.config.nodes import Node, typed
 from milepost.data.batches import Batches
@@ -29,7 +31,8 @@ class DataSet:
             function = user_code.resolve(self.path)
             return functools.partial(user_code.call, function, self.path, **self.options)
         if overrides(task, "read_data"):
-            return functools.partial(task.read_data, self.path, role, **self.options)
+            read = functools.partial(task.read_data, self.path, role, **self.options)
+            return functools.partial(user_code.call, read, f"reading {self.path}")
         return functools.partial(read_arrays, self.path)
 
 
@@ -48,13 +51,20 @@ def data_set(node: Node, key: str, task: type[Task]) -> DataSet:
     return DataSet(path, {name: typed(option, (known or {}).get(name, Any)) for name, option in entries.items()})
 
 
-def input_fn(read: Callable[[], Any], batching: Mapping[str, Any]) -> Callable[[], Batches]:
+def input_fn(
+    read: Callable[[], Any], batching: Mapping[str, Any], *, training: bool = False, in_pairs: bool = False
+) -> Callable[[], Batches]:
+    """`in_pairs` is for models with BatchNorm, which cannot train on a last batch of one example."""
     Batches([None], **batching)  # Checks the settings now, where an error can still name their line.
-    return functools.partial(_batches, read, batching)
+    return functools.partial(_batches, read, batching, training, in_pairs)
 
 
-def _batches(read: Callable[[], Any], batching: Mapping[str, Any]) -> Batches:
+def _batches(read: Callable[[], Any], batching: Mapping[str, Any], training: bool, in_pairs: bool) -> Batches:
     dataset = read()
-    streamed = not Batches(dataset).indexable
-    settings = {**batching, "shuffle": False} if streamed else batching
-    return Batches(dataset, collate_fn=getattr(dataset, "collate_fn", None), **settings)
+    if isinstance(dataset, Batches | DataLoader):
+        raise ConfigError(f"a config's data must be a dataset, not a {type(dataset).__name__}: the config batches it")
+    whole, size = Batches(dataset), batching["batch_size"]
+    defaults = {}
+    if training and whole.indexable:
+        defaults = {"shuffle": True, "drop_last": in_pairs and whole.examples > size and whole.examples % size == 1}
+    return Batches(dataset, collate_fn=getattr(dataset, "collate_fn", None), **{**defaults, **batching})

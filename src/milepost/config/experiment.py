@@ -1,10 +1,14 @@
 """What a config comes to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from milepost.config.nodes import Node
+from milepost.errors import ConfigError
 from milepost.estimator.estimator import Estimator
 from milepost.spec.specs import EvalSpec, TrainSpec
+from milepost.spec.task import Task, overrides
 
 
 @dataclass(frozen=True)
@@ -14,3 +18,12 @@ class Experiment:
     eval_specs: Sequence[EvalSpec]
     resolved: str | None = None
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
+
+
+def check_replacements(task: Task, entries: Mapping[str, Node], settings: Mapping[str, Any]) -> None:
+    """`optimizer: {lr: 0.1}` reads like a change of rate, but would swap a task's own optimizer for the default kind."""
+    for key, method in (("optimizer", "build_optimizer"), ("schedule", "build_scheduler")):
+        if isinstance(settings.get(key), dict) and "name" not in settings[key] and overrides(task, method):
+            raise ConfigError(
+                f"train.{key} replaces the task's {method} as a whole, so it needs a name ({entries[key].place})"
+            )

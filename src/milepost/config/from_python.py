@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from milepost.config import user_code
-from milepost.config.experiment import Experiment
+from milepost.config.experiment import Experiment, check_replacements
 from milepost.config.nodes import Node, placed, typed_entries
 from milepost.errors import ConfigError, SettingError
 from milepost.estimator.estimator import Estimator
 from milepost.estimator.evaluating import listed
 from milepost.settings import Settings, hints
 from milepost.spec.specs import TrainSpec
+from milepost.spec.task import Task
 from milepost.store.files import open_files
 
 
@@ -32,13 +33,15 @@ def from_python(path: Path, overrides: Node) -> Experiment:
         if key not in ("run", "train", "eval"):
             raise ConfigError(f"only run, train and eval settings of a Python config can be overridden ({node.place})")
     estimator = copy.copy(made[0])
-    config = _changed(estimator.config, overrides, "run")
+    config = _changed(estimator.task, estimator.config, overrides, "run")
     estimator.config = dataclasses.replace(config, model_dir=open_files(config.model_dir).url())
-    eval_specs = [_changed(spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)]
-    return Experiment(estimator, _changed(made[1], overrides, "train"), eval_specs)
+    eval_specs = [
+        _changed(estimator.task, spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)
+    ]
+    return Experiment(estimator, _changed(estimator.task, made[1], overrides, "train"), eval_specs)
 
 
-def _changed(settings: Settings, overrides: Node, key: str) -> Any:
+def _changed(task: Task, settings: Settings, overrides: Node, key: str) -> Any:
     if (node := overrides.get(key)) is None:
         return settings
     entries = node.entries(key)
@@ -47,9 +50,8 @@ def _changed(settings: Settings, overrides: Node, key: str) -> Any:
         values = {name: value for name, value in values.items() if not name.startswith("save_checkpoints_")}
     for name, value in typed_entries(entries, hints(type(settings))).items():
         nested = isinstance(value, dict) and isinstance(values.get(name), Settings)
-        if name == "optimizer" and isinstance(value, dict) and not nested and "name" not in value:
-            raise ConfigError(f"the task builds its own optimizer, so an override must name a whole one ({node.place})")
         values[name] = values[name].plain() | value if nested else value
+    check_replacements(task, entries, values)
     try:
         return settings.from_mapping(values)
     except SettingError as error:

@@ -9,7 +9,7 @@ from typing import Any
 
 from milepost.config import user_code, yaml_files
 from milepost.config.data_sets import DataSet, data_set, input_fn
-from milepost.config.experiment import Experiment
+from milepost.config.experiment import Experiment, check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
 from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
@@ -128,29 +128,28 @@ class Builder:
             train_set, node = data_set(train, "data.train", task), self._config.get("data", "eval")
             name = self._config.get("eval", "name")
             if node and isinstance(node.value, dict) and "path" not in node.value:
-                if name and len(node.value) > 1:
-                    raise ConfigError(f"eval.name cannot name several sets: data.eval's keys do ({name.place})")
+                if name:
+                    raise ConfigError(f"eval.name cannot be set where data.eval's keys name the sets ({name.place})")
                 named = {key: item for key, item in node.value.items() if item.value is not None}
                 eval_sets = {key: data_set(item, f"data.eval.{key}", task) for key, item in named.items()}
             else:
-                eval_sets = {"eval": data_set(node, "data.eval", task)} if node else {}
-        if name and len(eval_sets) == 1:
-            eval_sets = {str(name.as_text()): next(iter(eval_sets.values()))}
+                eval_sets = {str(name.as_text()) if name else "eval": data_set(node, "data.eval", task)} if node else {}
         if not eval_sets and (section := self._config.get("eval")) and section.value:
             raise ConfigError(f"eval has settings, and data.eval names no set to evaluate on ({section.place})")
-        if self._trusted:  # A run's own config may be narrowed to other sets from the command line.
-            with self._section("eval.sets") as entries:
-                _check_keys(entries, eval_sets)
+        with self._section("eval.sets") as entries:
+            _check_keys(entries, eval_sets)
+        sets = {key: item.plain() for key, item in eval_sets.items()}
         self._resolved["data"] = {
             "train": train_set.plain(),
-            "eval": {key: item.plain() for key, item in eval_sets.items()},
+            "eval": next(iter(sets.values())) if len(sets) == 1 else sets,
         }
+        self._resolved["eval"] = {"name": next(iter(sets))} if len(sets) == 1 else {}
         return train_set, eval_sets
 
     def _train(self, task: Task, source: DataSet, defaults: Mapping[str, Any]) -> TrainSpec:
         self._allow(source.path, "training data")
         with self._section("train") as entries:
-            batching = {"batch_size": defaults.get("batch_size", 32), "shuffle": True} | _take(entries, _TRAIN_BATCHING)
+            batching = {"batch_size": defaults.get("batch_size", 32)} | _take(entries, _TRAIN_BATCHING)
             hooks, hook_settings = self._objects(entries, "hooks")
             settings = typed_entries(entries, hints(TrainSpec))
             weights = entries.get("pretrain_weights")
@@ -158,13 +157,18 @@ class Builder:
                 settings["pretrain_weights"] = weights.value
             if not settings.keys() & {"max_steps", "max_epochs", "max_secs"}:
                 settings["max_epochs"] = defaults.get("max_epochs", 10)
+            check_replacements(task, entries, settings)
             if "optimizer" in defaults:
                 settings["optimizer"] = _over_default(defaults["optimizer"], settings.get("optimizer"))
-                if any(settings.get(key) for key in ("max_steps", "max_epochs", "schedule_steps")):
-                    settings.setdefault("schedule", {"name": "cosine", "warmup_fraction": 0.1})
-            spec = TrainSpec.from_mapping(
-                {"input_fn": input_fn(source.reader(task, "train"), batching), "hooks": hooks, **settings}
+            if "schedule" in defaults and any(
+                settings.get(key) for key in ("max_steps", "max_epochs", "schedule_steps")
+            ):
+                given = settings.get("schedule", {})
+                settings["schedule"] = None if given is None else _over_default(defaults["schedule"], given)
+            data = input_fn(
+                source.reader(task, "train"), batching, training=True, in_pairs=defaults.get("in_pairs", False)
             )
+            spec = TrainSpec.from_mapping({"input_fn": data, "hooks": hooks, **settings})
         self._resolved["train"] = {**batching, **spec.plain("input_fn", "hooks"), "hooks": hook_settings}
         return spec
 
@@ -179,7 +183,7 @@ class Builder:
             }
         with self._section(f"eval.sets.{name}" if own else "eval", shared | own) as entries:
             batching = {"batch_size": 256} | _take(entries, _EVAL_BATCHING)
-            by_default = first and self._trusted and "exporters" not in entries
+            by_default = first and "exporters" not in entries
             exporters, exporter_settings = self._objects(entries, "exporters")
             hooks, hook_settings = self._objects(entries, "hooks")
             settings = typed_entries(entries, hints(EvalSpec))
@@ -197,8 +201,18 @@ class Builder:
             "exporters": exporter_settings,
             "hooks": hook_settings,
         }
-        self._resolved.setdefault("eval", {"sets": {}})["sets"][name] = batching | plain
+        self._note_eval(name, batching | plain, first)
         return spec
+
+    def _note_eval(self, name: str, settings: Mapping[str, Any], first: bool) -> None:
+        """The first set's settings are the shared ones, so that an override of those still reaches every set."""
+        shared = self._resolved["eval"]
+        if first:
+            shared.update(settings)
+        elif own := {
+            key: item for key, item in settings.items() if (item if key in _FIRST_SET_ONLY else item != shared[key])
+        }:
+            shared.setdefault("sets", {})[name] = own
 
     def _objects(self, entries: dict[str, Node], key: str) -> tuple[list[Any], list[dict[str, Any]]]:
         """Take a list of exporters or hooks out of `entries`. Each is a kind, or a mapping with a `kind`."""
@@ -234,7 +248,7 @@ def _take(entries: dict[str, Node], keys: Iterable[str]) -> dict[str, Any]:
 
 
 def _over_default(default: Mapping[str, Any], given: Any) -> Any:
-    """Changing only the rate keeps the rest of the recipe. Another optimizer keeps none of it."""
+    """Changing one value keeps the rest of the recipe. Another optimizer or schedule keeps none of it."""
     given = {} if given is None else {"name": given} if isinstance(given, str) else given
-    same = isinstance(given, dict) and given.get("name", default["name"]) == default["name"]
+    same = isinstance(given, dict) and str(given.get("name", default["name"])).lower() == default["name"]
     return {**default, **given} if same else given

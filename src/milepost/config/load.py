@@ -52,24 +52,5 @@ def experiment_of(
         raise ConfigError(
             f"{run} was trained from Python. Name the file that has its experiment() with --config."
         ) from None
-    saved = yaml_files.parse(text, CONFIG, Path.cwd())
-    if len(sets := _sets(saved)) == 1:  # So that `-o data.eval=PATH` changes that set, and does not name another.
-        saved = _overridden(saved, [], eval__name=None if _names_sets(overrides) else next(iter(sets)))
-    # The saved settings are per set, and would hide an override that is meant for all of them.
-    spread = [
-        f"eval.sets.{name}.{override.removeprefix('eval.')}"
-        for override in overrides
-        for name in sets
-        if override.startswith("eval.") and not override.startswith(("eval.sets", "eval.name"))
-    ]
-    changed = _overridden(saved, [*overrides, *spread], run__model_dir=str(run))
+    changed = _overridden(yaml_files.parse(text, CONFIG, Path.cwd()), overrides, run__model_dir=str(run))
     return Builder(changed, "run", trusted=False).build(training=training)
-
-
-def _sets(config: Node) -> list[str]:
-    node = config.get("eval", "sets")
-    return list(node.entries("eval.sets")) if node else []
-
-
-def _names_sets(overrides: Sequence[str]) -> bool:
-    return any(override.startswith(("data.eval.", "data.eval={")) for override in overrides)

@@ -109,6 +109,9 @@ def adopt(loader: Any) -> Batches | None:
     weights = None
     if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
         return None
+    if hasattr(dataset, "__getitems__") and len(dataset) and not isinstance(dataset.__getitems__([0]), list):
+        return None  # It makes whole batches by itself.
+    dataset = list(dataset) if isinstance(dataset, tuple) else dataset  # Here a tuple holds examples, not columns.
     whole = hasattr(sampler, "__len__") and len(sampler) == len(dataset)
     if type(sampler) is torch_data.SequentialSampler and whole:
         shuffle = False

@@ -75,10 +75,15 @@ def digest_code(objects: Iterable[object]) -> dict[str, str]:
 
 
 def _own_methods(cls: type) -> Iterable[tuple[str, str]]:
-    for name, member in vars(cls).items():
-        function = getattr(member, "__func__", member)
-        if isinstance(function, types.FunctionType) and str(function.__module__).partition(".")[0] not in _LIBRARIES:
-            yield name, _constant(function.__code__)
+    return ((name, found) for name, member in vars(cls).items() if (found := digest_function(member)))
+
+
+def digest_function(member: object) -> str | None:
+    """None for anything but a function or method of the user's own."""
+    function = getattr(member, "__func__", member)
+    if isinstance(function, types.FunctionType) and str(function.__module__).partition(".")[0] not in _LIBRARIES:
+        return xxhash.xxh3_64_hexdigest(_constant(function.__code__).encode())
+    return None
 
 
 def _constant(value: Any) -> str:

@@ -101,19 +101,27 @@ def _take_field(field: Any, start: int, stop: int, size: int) -> Any:
     return field[start:stop] if per_example else take(field, start, stop, size)
 
 
-def rows(value: Any, size: int) -> Iterator[Any]:
-    """A model's outputs for a batch of `size`, one example at a time."""
-    if _is_array(value) and len(value) == size:
-        return iter(list(value))
-    inside = children(value)
-    columns = isinstance(value, tuple) and all(_is_array(item) and len(item) == size for item in value)
-    if isinstance(value, list | tuple) and len(value) == size and not columns:
-        return iter(value)
-    if not inside:
-        return (value for _ in range(size))
-    fields = {key: rows(field, size) for key, field in inside.items()}
-    made = ({key: next(field) for key, field in fields.items()} for _ in range(size))
-    return made if not isinstance(value, list | tuple) else (_remade(value, row) for row in made)
+class Rows:
+    """Takes a model's outputs apart by example, batch after batch."""
+
+    def __init__(self) -> None:
+        self._holds_fields: dict[str, bool] = {}
+
+    def of(self, value: Any, size: int, path: str = "") -> Iterator[Any]:
+        if _is_array(value) and len(value) == size:
+            return iter(list(value))
+        if not (inside := children(value)):
+            return (value for _ in range(size))
+        if isinstance(value, list | tuple):
+            # Two heads for two examples look like one item for each. What an earlier batch showed then decides.
+            like_fields = all(_is_array(item) and len(item) == size for item in value)
+            if len(value) != size or not like_fields:
+                self._holds_fields[path] = len(value) != size
+            if not self._holds_fields.get(path, True):
+                return iter(value)
+        fields = {key: self.of(field, size, f"{path}/{key}") for key, field in inside.items()}
+        made = ({key: next(field) for key, field in fields.items()} for _ in range(size))
+        return (_remade(value, row) for row in made) if isinstance(value, list | tuple) else made
 
 
 def to_plain(value: Any) -> Any:

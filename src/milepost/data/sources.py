@@ -32,6 +32,7 @@ def _as_batches(data: Any, role: str) -> Batches:
     if (adopted := adopt(data)) is not None:
         return adopted
     examples = isinstance(data, torch_data.Dataset) and not isinstance(data, torch_data.IterableDataset)
+    examples = examples or (isinstance(data, tuple) and Batches(data).columns() is not None)
     if examples or not isinstance(data, Iterable) or isinstance(data, str | dict | torch.Tensor):
         raise ConfigError(
             f"the input_fn of {role} returned {type(data).__name__}. It must return mp.Batches(dataset, batch_size), "

@@ -99,6 +99,11 @@ class Stream(Source):
             return
         self._reading = (self.epoch, 0)
         if not self._done:
+            if not isinstance(self._batches.dataset, list | tuple):
+                warn(
+                    f"{self._role} has no state_dict. This resume is exact only if it carries nothing from one epoch "
+                    "to the next, such as a generator of its own or persistent workers."
+                )
             return
         say(f"{self._role} has no state_dict, so {self._done} batches are read again to find the place")
         for _ in range(self._done):
@@ -125,7 +130,7 @@ class Stream(Source):
             self._ahead.append(self._read())
         if (piece := next(filter(None, self._ahead), self._last)) is None:
             raise ConfigError(f"{self._role} is empty")
-        return _slice(piece, 0, min(examples, piece.examples))
+        return _slice(piece, 0, min(examples, -(-piece.examples // self._batches.micro_batches)))
 
     def describe(self) -> dict[str, Any]:
         return {"batch_size": self._batches.batch_size, "micro_batches": self._batches.micro_batches}

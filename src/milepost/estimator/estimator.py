@@ -17,6 +17,7 @@ from milepost.estimator import evaluating, training
 from milepost.estimator.evaluating import Metrics
 from milepost.evaluate.scorer import EvaluationContext, Scorer
 from milepost.evaluate.station import Station
+from milepost.export.publish import newest_export
 from milepost.export.write import write_export
 from milepost.settings import Location
 from milepost.spec.hooks import Hook
@@ -67,7 +68,7 @@ class Estimator:
     ) -> Self:
         """Train without evaluating. `settings` are `TrainSpec`'s."""
         spec = TrainSpec.from_mapping({"input_fn": input_fn, "max_steps": max_steps, "hooks": hooks, **settings})
-        training.train(self.task, self.config, spec, None)
+        training.train(self.task, self.config, spec, ())
         return self
 
     def evaluate(
@@ -145,6 +146,7 @@ class Estimator:
         wanted = [keys] if isinstance(keys, str) else keys
 
         def predictions() -> Iterator[Any]:
+            rows = nested.Rows()
             with contextlib.closing(source):
                 for index, (batch, examples) in enumerate(source.once(None)):
                     seed = randomness.derive(self.config.seed, index)
@@ -155,7 +157,7 @@ class Estimator:
                         preserve.task_state(self.task, proof.task_state),
                     ):
                         output = self.task.predict(loader.model, nested.to_device(batch, loader.device))
-                    yield from nested.rows(nested.to_device(_chosen(output, wanted), randomness.CPU), examples)
+                    yield from rows.of(nested.to_device(_chosen(output, wanted), randomness.CPU), examples)
 
         return predictions()
 
@@ -211,10 +213,9 @@ def outcome(
     for spec in evaluating.listed(eval_spec):
         last = ledger.standings[spec.label].get(max(ledger.checkpoints, default=0))
         metrics[spec.label] = Metrics.of(last.result if last else None)
-        digest = run.records.current(spec.label)
         for exporter in spec.all_exporters:
-            if found := run.exports(exporter.name).all().values():
-                exports[exporter.name] = max(found, key=lambda item: (item.evaluation_digest == digest, item.step)).path
+            if found := newest_export(run, spec.label, exporter):
+                exports[exporter.name] = found.path
     return metrics[eval_spec.label] if isinstance(eval_spec, EvalSpec) else metrics, exports
 
 

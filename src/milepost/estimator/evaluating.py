@@ -1,6 +1,5 @@
 """Evaluators wired to their exporters, and the verdict on a run's evaluations."""
 
-import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,14 +49,16 @@ def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
     return specs
 
 
-def export_all(run: Run, spec: EvalSpec, digest: str, loader: Callable[[], Loader], *, wait: bool = False) -> list[str]:
+def export_all(
+    run: Run, spec: EvalSpec, digest: str, loader: Callable[[], Loader], *, final: bool = False
+) -> list[str]:
     def model_of(checkpoint: Checkpoint, kind: str) -> nn.Module:
-        own = copy.deepcopy(loader(), {id(loader().task): loader().task})  # An exporter may alter what it is given.
+        own = loader()  # A new one each time, since an exporter may alter what it is given.
         own.load(checkpoint, kind, with_probe=False).judge()
         return own.model
 
     with randomness.borrowed():
-        return publish(run, spec.label, digest, spec.all_exporters, model_of, wait=wait)
+        return publish(run, spec.label, digest, spec.all_exporters, model_of, final=final)
 
 
 def open_evaluator(
@@ -75,7 +76,7 @@ def open_evaluator(
     for station in stations:
         station.trial()
     return Evaluator(
-        run, stations, lambda station, digest: export_all(run, station.spec, digest, lambda: station.loader), interrupt
+        run, stations, lambda station, digest: export_all(run, station.spec, digest, station.loader.fresh), interrupt
     )
 
 
@@ -91,7 +92,7 @@ def conclude(
     problems = []
     for spec in specs:
         if digest := run.records.current(spec.label):
-            problems += export_all(run, spec, digest, lambda spec=spec: loader(spec), wait=True)  # type: ignore[misc]
+            problems += export_all(run, spec, digest, lambda spec=spec: loader(spec), final=True)  # type: ignore[misc]
     run.tidy()
     ledger = run.ledger()
     for spec in specs:
@@ -136,6 +137,6 @@ def evaluate_run(
         finally:
             close(evaluator)
     loaders = {station.name: station.loader for station in evaluator.stations}
-    conclude(run, specs, lambda spec: loaders[spec.label], step)
+    conclude(run, specs, lambda spec: loaders[spec.label].fresh(), step)
     ledger = evaluator.ledger()
     return {spec.label: [item for item in ledger.results(spec.label) if step in (None, item.step)] for spec in specs}

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
+from typing import Any
 
 from milepost.errors import ConfigError, Interrupted
 from milepost.estimator import evaluating
@@ -109,21 +110,21 @@ def train(
     task: Task,
     config: RunConfig,
     spec: TrainSpec,
-    eval_specs: Sequence[EvalSpec] | None,
+    eval_specs: Sequence[EvalSpec],
     *,
     overwrite: bool = False,
     resolved: str | None = None,
 ) -> None:
-    """With `eval_specs` of None, what earlier calls declared stays owed. `resolved` is the YAML to keep in the run."""
+    """`resolved` is the YAML to keep in the run."""
     devices.check_versions()
-    _check_together(spec, eval_specs or ())
+    _check_together(spec, eval_specs)
     run, device = Run(str(config.model_dir)), devices.choose_device(config.device)
     run.check_usable()
     resources.check_memory_limit(device, config.memory_bytes)
     signals = StopSignals()
     with contextlib.ExitStack() as stack, contextlib.ExitStack() as training:
         stack.enter_context(resources.allotted(device, config.threads, None))
-        evaluations = _Evaluations(run, task, config, eval_specs or (), signals)
+        evaluations = _Evaluations(run, task, config, eval_specs, signals)
         stack.callback(evaluations.close)
         training.enter_context(resources.allotted(device, None, config.memory_bytes))
         learner = Learner(task, config, spec, evaluations.specs)
@@ -135,16 +136,25 @@ def train(
         lease = stack.enter_context(run.claim_training())
         if overwrite:
             run.wipe()
-        _declare(run, trainer, eval_specs, resolved)
-        trained = trainer.train(lease, evaluations.opened)
+        declared = _declarations(run, eval_specs, learner.step)
+        trains = trainer.take_over(lease, declared)
+        # A finished run keeps the record of how it was trained.
+        run.write_header(
+            declared=declared,
+            retention=config.retention(),
+            **(_record(run, trainer, eval_specs, resolved) if trains else {}),
+        )
+        evaluations.opened()
+        if trains:
+            trainer.train()
         if learner.frozen:
             print_side_by_side(run, learner)
         learner.release()
         training.close()
         resources.release_memory(device)
         evaluations.finish(learner)
-        if trained:
-            learner.deliver(run.ledger())
+        if trains:
+            trainer.deliver_late_results()
         evaluations.conclude(learner)
 
 
@@ -162,36 +172,36 @@ def _check_together(spec: TrainSpec, eval_specs: Sequence[EvalSpec]) -> None:
         say("no limit is set, so training goes on until it is interrupted")
 
 
-def _declare(run: Run, trainer: Trainer, eval_specs: Sequence[EvalSpec] | None, resolved: str | None) -> None:
-    learner, origin = trainer.learner, trainer.origin
-    declared: Mapping[str, Declaration] = {spec.label: spec.declaration() for spec in eval_specs or ()}
-    if eval_specs is None:
-        declared = {
-            name: dataclasses.replace(old, early_stopping=None, until=learner.step if old.until is None else old.until)
-            for name, old in run.ledger().declared.items()
-        }
-    facts = {}
-    if origin.foreign and origin.checkpoint:
-        start = origin.checkpoint
+def _declarations(run: Run, eval_specs: Sequence[EvalSpec], step: int) -> dict[str, Declaration]:
+    """An evaluation that is no longer given keeps what it is owed so far, and its best, but gets no new checkpoint."""
+    declared = {spec.label: spec.declaration() for spec in eval_specs}
+    for name, old in run.ledger().declared.items():
+        until = step if old.until is None else old.until
+        declared.setdefault(name, dataclasses.replace(old, early_stopping=None, until=until))
+    return declared
+
+
+def _record(run: Run, trainer: Trainer, eval_specs: Sequence[EvalSpec], resolved: str | None) -> dict[str, Any]:
+    """Keep the config, before the header that a waiting evaluator looks for. Returns the header's facts."""
+    learner, start = trainer.learner, trainer.origin.checkpoint
+    if resolved:
+        run.store.replace(CONFIG, resolved.encode())
+    else:
+        run.store.remove(CONFIG)  # It would describe another program than the one that now trains.
+    facts: dict[str, Any] = {
+        "ema": learner.spec.ema_decay is not None,
+        "task": type(learner.task).__name__,
+        "versions": {"milepost": metadata.version("milepost"), **learner.facts["stack"]},
+        "settings": {
+            "run": learner.config.plain(),
+            "train": learner.spec.plain("input_fn", "hooks"),
+            "eval": {spec.label: spec.plain("input_fn", "hooks", "exporters") for spec in eval_specs},
+        },
+    }
+    if trainer.origin.foreign and start:
         facts["resumed_from"] = {
             "named": str(learner.spec.resume),
             "step": start.step,
             "fingerprint": start.fingerprint,
         }
-    if resolved:  # Before the header, which is what a waiting evaluator looks for.
-        run.store.replace(CONFIG, resolved.encode())
-    else:
-        run.store.remove(CONFIG)  # It would describe another program than the one that now trains.
-    run.write_header(
-        declared=declared,
-        retention=learner.config.retention(),
-        ema=learner.spec.ema_decay is not None,
-        settings={
-            "run": learner.config.plain(),
-            "train": learner.spec.plain("input_fn", "hooks"),
-            "eval": {spec.label: spec.plain("input_fn", "hooks", "exporters") for spec in eval_specs or ()},
-        },
-        task=type(learner.task).__name__,
-        versions={"milepost": metadata.version("milepost"), **learner.facts["stack"]},
-        **facts,
-    )
+    return facts

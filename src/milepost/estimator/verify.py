@@ -77,6 +77,9 @@ def verify(
                 if start in sound and not verdict.problem:
                     _replay(estimator, train_spec, listed(eval_spec), start, end, verdict)
         verdicts = [verdict for _, verdict in found]
+        if (ending := run.ending()) and ending.step and not run.checkpoints.get(ending.step):
+            path = run.store.url(run.checkpoints.folder_of(ending.step))
+            verdicts.append(Verdict(step=ending.step, path=path, problem=f"the last checkpoint, {path}, is missing"))
         for name in sorted(run.store.list("export")):
             verdicts += [_prove(loader, export, name) for export in run.exports(name).all().values()]
         return Verification(verdicts, _classic_faults(loader.trained, initial, sound) if sound else [])
@@ -147,7 +150,8 @@ def _classic_faults(model: nn.Module, initial: dict[str, dict[str, object]], sou
     ]
     if still:
         warnings.append(f"the BatchNorm statistics of {some(still)} never moved. Was the model trained in test mode?")
-    earlier = [initial, first] if len(sound) > 1 else [initial]
+    # Where nothing at all differs, the two are one model (frozen steps, or a shared object), and show nothing.
+    earlier = [then for then in (initial, first) if weights.fingerprint_of(then) != weights.fingerprint_of(last)]
     stuck = [
         name
         for name in (weights.plain_name(name) for name, item in model.named_parameters() if item.requires_grad)

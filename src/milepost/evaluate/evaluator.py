@@ -53,7 +53,23 @@ class Evaluator:
                 self._adopt(station.name, station.scorer.digest(self._weights(station)))
             except Exception:  # noqa: BLE001  # Each attempt will meet the error again, and record it.
                 self._adopt(station.name, _UNREADABLE)
+            else:
+                self._score_exports(station)
         return self._digests[station.name]
+
+    def _score_exports(self, station: Station) -> None:
+        """After a change of data or settings, an export whose checkpoint is gone competes again on its own files."""
+        digest = self._digests[station.name]
+        for exporter in station.spec.all_exporters:
+            for step, export in self.run.exports(exporter.name).all().items():
+                if (
+                    export.evaluation_digest != digest
+                    and step not in self.run.ledger(self._digests).standings[station.name]
+                ):
+                    try:
+                        station.evaluate(export, self._weights(station))
+                    except Exception as error:  # noqa: BLE001  # It then stays as it is, unranked.
+                        warn(f"{station.name} cannot score the earlier export {export.path}: {explain(error)}")
 
     def _adopt(self, name: str, digest: str) -> None:
         self._digests[name] = digest

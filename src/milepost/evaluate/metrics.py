@@ -1,18 +1,22 @@
 """The running totals of one evaluation: the loss, and the task's metrics."""
 
+import functools
 import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from milepost.data import nested
-from milepost.data.identity import digest_code, digest_data
+from milepost.data.identity import digest_code, digest_data, digest_function
 from milepost.errors import ConfigError
 from milepost.spec.task import EvalOutput, Task, as_sum
+from milepost.store.documents import digest
 
-_EXECUTION_ONLY = ("validate_args", "compute_on_cpu", "sync_on_compute", "dist_sync_on_step", "compute_with_cache")
+_EXECUTION_ONLY = {"self", "validate_args", "compute_on_cpu", "sync_on_compute", "compute_with_cache", "compute_groups"}
+_MOST_DEPTH = 6
 
 
 class Tally:
@@ -28,8 +32,8 @@ class Tally:
                 raise ConfigError(f"the metric {name} has no {' or '.join(missing)}")
         self._device = device
         self._wide = torch.float32 if device.type == "mps" else torch.float64
-        self.identity = {name: _identity(metric) for name, metric in self.metrics.items()}
         self.reset()
+        self.identity = {name: _identity(metric) for name, metric in self.metrics.items()}
 
     def reset(self) -> None:
         self.examples = 0
@@ -78,17 +82,21 @@ def _at_least_single(leaf: Any) -> Any:
     return leaf.float() if half else leaf
 
 
-def _identity(metric: Any) -> dict[str, Any]:
-    """A metric's class, the arguments that it kept from its constructor, and its code if that is the user's."""
-    classes: Any = type(metric).__mro__[:-1]
-    names = {name for cls in classes for name in inspect.signature(cls.__init__).parameters}
-    arguments: dict[str, Any] = {}
-    for name in sorted(names - {"self", *_EXECUTION_ONLY}):
-        value = getattr(metric, name, None)
-        if isinstance(value, bool | int | float | str | tuple):
-            arguments[name] = str(value) if not isinstance(value, tuple) else digest_data([value])
-        elif isinstance(value, torch.Tensor):
-            arguments[name] = digest_data([value])
-        elif hasattr(value, "compute"):
-            arguments[name] = _identity(value)
-    return {"class": type(metric).__name__, "arguments": arguments, "code": digest_code([metric])}
+def _identity(value: Any, depth: int = 0) -> Any:
+    """A metric's class, the arguments that it kept from its constructor, its parts, and the user's code in it."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return str(value)
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return digest_data([value])
+    if depth < _MOST_DEPTH and hasattr(value, "compute"):
+        classes: Any = type(value).__mro__[:-1]
+        names = {name for cls in classes for name in inspect.signature(cls.__init__).parameters} - _EXECUTION_ONLY
+        kept = {name: getattr(value, name, getattr(value, f"_{name}", None)) for name in names}
+        kept |= dict(value.named_children()) if isinstance(value, torch.nn.Module) else {}
+        arguments = {name: _identity(item, depth + 1) for name, item in sorted(kept.items()) if item is not None}
+        return {"class": type(value).__name__, "arguments": arguments, "code": digest_code([value])}
+    if depth < _MOST_DEPTH and (inside := nested.children(value)) is not None:
+        return digest([[str(key), _identity(item, depth + 1)] for key, item in inside.items()])
+    if isinstance(value, functools.partial):
+        return _identity([value.func, value.args, value.keywords], depth + 1)
+    return digest_function(value) or getattr(value, "__name__", type(value).__name__)

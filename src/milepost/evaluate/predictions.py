@@ -17,12 +17,12 @@ class PredictionFile:
     def __init__(self, store: Files, evaluation: str, step: int, digest: str) -> None:
         self._store, self._folder, self._prefix = store, f"predictions/{evaluation}/{step}", f"{digest[:8]}-"
         self.name = f"{self._folder}/{self._prefix}{uuid.uuid4().hex[:8]}.jsonl"
-        self._buffer = bytearray()
+        self._buffer, self._rows = bytearray(), nested.Rows()
         self._index = 0
 
     def add(self, predictions: Any, examples: int) -> None:
         on_host = nested.map_leaves(lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf, predictions)
-        for row in nested.rows(on_host, examples):
+        for row in self._rows.of(on_host, examples):
             line = {"index": self._index, "prediction": strict(nested.to_plain(row))}
             self._buffer += json.dumps(line).encode() + b"\n"
             self._index += 1

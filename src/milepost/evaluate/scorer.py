@@ -15,6 +15,7 @@ from milepost.errors import ConfigError, did_you_mean
 from milepost.evaluate.metrics import Tally
 from milepost.evaluate.predictions import PredictionFile
 from milepost.notices import warn
+from milepost.spec.exporters import BestExporter
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec
 from milepost.spec.task import EvalOutput, Task, evaluate_batch
@@ -22,6 +23,7 @@ from milepost.state import preserve
 from milepost.state.proof import description_of
 from milepost.state.tensor_files import Tensors
 from milepost.store import documents
+from milepost.store.records import Result
 from milepost.world import devices, randomness
 from milepost.world.resources import out_of_memory, release_memory
 
@@ -109,6 +111,10 @@ class Scorer:
                 self._pass(ctx, self.spec.steps, (), None)  # Two batches may hold one class only, which AUC refuses.
                 metrics = self._tally.compute()
         self._tally.reset()
+        untrained = Result(name="", step=0, checkpoint="", digest="", metrics=metrics, examples=0, fingerprint="")
+        for exporter in self.spec.all_exporters:
+            if isinstance(exporter, BestExporter):
+                exporter.select([untrained], None)
         for metric in self.spec.metrics_in_use():
             if not isinstance(metrics.get(metric, []), int | float | None):
                 numbers = [name for name, value in metrics.items() if not isinstance(value, list | dict | str)]

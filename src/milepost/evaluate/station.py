@@ -9,7 +9,7 @@ from torch import nn
 from milepost.errors import ConfigError, MilepostError, explain
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Scorer
-from milepost.notices import say, warn
+from milepost.notices import alarm, say, warn
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
 from milepost.state.proof import Loader
@@ -120,9 +120,12 @@ class Station:
         if file:
             file.discard_rivals()
         say(summary(result))
-        with randomness.borrowed(device=self.device):
-            for hook in self.spec.hooks or ():
-                hook.on_result(ctx, result)
+        for hook in self.spec.hooks or ():
+            try:
+                with randomness.borrowed(device=self.device):
+                    hook.on_result(ctx, result)
+            except Exception as error:  # noqa: BLE001  # The result stands, and a tracker that is down stops nothing.
+                alarm(f"{type(hook).__name__}.on_result failed at step {result.step}: {explain(error)}")
         self._events = self._events or EventLog(self._run.store, events_folder(self.name))
         self._events.scalars(result.step, {**ctx.logged, **result.metrics})
         self._events.flush()

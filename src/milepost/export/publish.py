@@ -5,14 +5,14 @@ Nothing here remembers anything. After a crash, or with results that came out of
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from torch import nn
 
-from milepost.errors import explain
+from milepost.errors import DamagedError, explain
 from milepost.export.write import write_export
-from milepost.notices import alarm, say
+from milepost.notices import alarm, say, warn
 from milepost.spec.exporters import Exporter
 from milepost.store import checkpoints
 from milepost.store.checkpoints import Checkpoint
@@ -24,13 +24,16 @@ ModelOf = Callable[[Checkpoint, str], nn.Module]
 
 
 def publish(
-    run: Run, name: str, digest: str, exporters: Sequence[Exporter], model_of: ModelOf, *, wait: bool = False
+    run: Run, name: str, digest: str, exporters: Sequence[Exporter], model_of: ModelOf, *, final: bool = False
 ) -> list[str]:
-    """Returns what failed. A failed export keeps its checkpoint, and is tried again the next time."""
+    """Returns what failed. A failed export keeps its checkpoint, and is tried again the next time.
+
+    The `final` time waits for its turn, and also checks the files of the exports that are there.
+    """
     if not exporters:
         return []
     while (lease := run.leases.acquire(f"export.{name}")) is None:
-        if not wait:
+        if not final:
             return []
         time.sleep(run.poll_secs)
     with lease:
@@ -38,7 +41,7 @@ def publish(
         settled, problems = ledger.settled(name), []
         for exporter in exporters:
             try:
-                _reconcile(run, ledger, exporter, settled, digest, model_of)
+                _reconcile(run, ledger, exporter, settled, model_of, final)
             except Exception as error:  # noqa: BLE001  # A failed export must not stop training or evaluation.
                 problems.append(f"the exporter `{exporter.name}` failed: {explain(error)}")
                 alarm(problems[-1])
@@ -52,25 +55,49 @@ def publish(
     return problems
 
 
-def _reconcile(
-    run: Run, ledger: Ledger, exporter: Exporter, settled: Sequence[Result], digest: str, model_of: ModelOf
-) -> None:
+def _selected(ledger: Ledger, exporter: Exporter, settled: Sequence[Result], present: Collection[int]) -> list[Result]:
     proved = [result for result in settled if not result.mismatch]
-    chosen = list(exporter.select(proved, ledger.ending.step if ledger.ending else None))
-    wanted = {result.step: result for result in chosen[-(exporter.exports_to_keep or len(chosen)) :]}
+    last_step = ledger.ending.step if ledger.ending else None
+    chosen = list(exporter.select(proved, last_step))
+    at_hand = {*ledger.checkpoints, *present}
+    if chosen and chosen[-1].step not in at_hand:  # The exporter came after that checkpoint was deleted.
+        chosen = list(exporter.select([result for result in proved if result.step in at_hand], last_step))
+    return chosen[-(exporter.exports_to_keep or len(chosen)) :]
+
+
+def newest_export(run: Run, name: str, exporter: Exporter) -> Checkpoint | None:
+    ledger, present = run.ledger(), run.exports(exporter.name).all()
+    chosen = [result.step for result in _selected(ledger, exporter, ledger.settled(name), present)]
+    return present.get(max((step for step in chosen if step in present), default=max(present, default=0)))
+
+
+def _sound(export: Checkpoint) -> bool:
+    try:
+        export.verify()
+    except DamagedError as error:
+        warn(f"{error}. It is exported again.")
+        return False
+    return True
+
+
+def _reconcile(
+    run: Run, ledger: Ledger, exporter: Exporter, settled: Sequence[Result], model_of: ModelOf, thorough: bool
+) -> None:
     shelf = run.exports(exporter.name)
     present = shelf.all()
+    wanted = {result.step: result for result in _selected(ledger, exporter, settled, present)}
     for step, result in wanted.items():
         there, source = present.get(step), ledger.checkpoints.get(step)
-        if source and not (there and (there.fingerprint, there.evaluation_digest) == (result.fingerprint, digest)):
+        done = there and (there.fingerprint, there.evaluation_digest) == (result.fingerprint, result.digest)
+        if source and not (there and done and (not thorough or _sound(there))):
             own = getattr(exporter.export, "__func__", None) is not Exporter.export
             more = functools.partial(_add_own_files, exporter, model_of, source, result) if own else None
             present[step] = write_export(run.store, shelf.folder_of(step), source, result.weights, result, more)
             say(f"exported step {step} to {present[step].path}")
-    # Only once the newest choice is safely there. Exports chosen on other data cannot be ranked here, and stay.
+    # Only once the newest choice is safely there. An export chosen on other data is that data's best, and stays.
     if wanted and max(wanted) in present:
         for step, export in present.items():
-            if step not in wanted and step <= settled[-1].step and export.evaluation_digest == digest:
+            if step not in wanted and step <= settled[-1].step and export.evaluation_digest == settled[-1].digest:
                 checkpoints.delete(export)
         shelf.sweep()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from milepost.errors import SettingError
+from milepost.errors import ConfigError, SettingError
 from milepost.settings import Count, check_name, validate
 from milepost.store.records import Result
 from milepost.store.rules import Goal, Mode
@@ -99,4 +99,9 @@ class _Watched(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         self.read.add(key)
+        if key not in self:
+            raise ConfigError(f"compare_fn reads {key!r}, which is no metric. There are: {', '.join(self)}.")
         return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401

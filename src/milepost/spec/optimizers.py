@@ -58,8 +58,10 @@ class OptimizerSpec(Settings):
         return {key: tuple(map(float, value)) if key == "betas" else value for key, value in given.items()}
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        return _optimizer_classes()[self.name.lower()](trainable, **self._arguments())
+        try:  # Frozen parameters too: they cost nothing, and a hook may thaw them.
+            return _optimizer_classes()[self.name.lower()](model.parameters(), **self._arguments())
+        except (ValueError, RuntimeError) as error:
+            raise SettingError("optimizer", f"{self.name} does not suit this model or device: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class ScheduleSpec(Settings):
             raise SettingError("milestones", "are needed by the `step` schedule, and by no other")
         if self.name == "plateau" and (self.warmup_steps or self.warmup_fraction):
             raise SettingError("name", "cannot be plateau together with a warm-up")
+        users = {"final_factor": ("cosine", "linear"), "factor": ("step", "plateau"), "patience": ("plateau",)}
+        for key, names in users.items():
+            if self.name not in names and getattr(self, key) != getattr(ScheduleSpec, key):
+                raise SettingError(key, f"is not a setting of the `{self.name}` schedule")
 
     def build(self, optimizer: torch.optim.Optimizer, total_steps: int | None) -> Any:
         if self.name == "plateau":

@@ -63,7 +63,7 @@ class Task(abc.ABC):
         """A mean over the batch, one value per example, or a `Loss`."""
 
     def build_optimizer(self, model: Any) -> Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]:
-        return torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], lr=1e-3)
+        return torch.optim.AdamW(model.parameters(), lr=1e-3)
 
     def build_scheduler(self, optimizer: Optimizer, total_steps: Any) -> Any:
         """For each optimizer, a scheduler or None. `total_steps` is None where the run's length is not known."""

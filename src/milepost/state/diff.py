@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from milepost.errors import ConfigError
-from milepost.state.sources import WeightsLike, read_weights
+from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
 from milepost.state.weights import describe
+from milepost.store.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,15 +51,24 @@ class Diff:
         return "\n".join([*lines, f"{len(lines)} of {total} tensors differ" if self else f"all {total} tensors agree"])
 
 
-def diff(a: WeightsLike, b: WeightsLike, *, tolerance: float = 0.0, weights: str = "raw") -> Diff:
+def diff(a: WeightsLike, b: WeightsLike, *, tolerance: float = 0.0, weights: str = "auto") -> Diff:
     """Compare models, state dictionaries, checkpoints, exports, or safetensors or `.pt` files.
 
     A difference of at most `tolerance` counts as none, and then neither does a different dtype. `weights` chooses
-    between the raw and the averaged weights of a checkpoint that has both.
+    between the raw and the averaged weights of a checkpoint that has both: by default the raw ones, unless
+    the other side is an export of averaged ones.
     """
-    if not tolerance >= 0 or weights not in ("raw", "ema"):
-        raise ConfigError(f"the tolerance must be 0 or more and weights raw or ema, not {tolerance} and {weights!r}")
-    left, right = (read_weights(side, weights) for side in (a, b))
+    if not tolerance >= 0 or weights not in ("auto", "raw", "ema"):
+        raise ConfigError(
+            f"the tolerance must be 0 or more and weights auto, raw or ema, not {tolerance} and {weights!r}"
+        )
+    sides = [as_checkpoint(side) or side for side in (a, b)]
+    sets = [set(side.fingerprints) for side in sides if isinstance(side, Checkpoint) and not side.damage]
+    if weights == "auto":
+        weights = "ema" if {"ema"} in sets and all("ema" in held for held in sets) else "raw"
+    elif not all(weights in held for held in sets):
+        raise ConfigError(f"one side holds no {weights} weights")
+    left, right = (read_weights(side, weights) for side in sides)
     compared = [_compare(name, left[name], right[name], tolerance) for name in left if name in right]
     different = sorted(filter(None, compared), key=lambda item: (-item.largest, item.name))
     return Diff(

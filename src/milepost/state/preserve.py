@@ -1,10 +1,14 @@
-"""Running a model without leaving a trace in it, even where its forward pass updates state in test mode."""
+"""Running a model without leaving a trace in it or its task, even where they update state in test mode."""
 
 import collections
 import contextlib
 import copy
+import functools
+import operator
 import random
-from collections.abc import Callable, Iterator, Mapping
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +21,30 @@ from milepost.state.weights import plain_name
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_CONTAINERS = (list, dict, set, collections.deque)
+_CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_MOST_BYTES = 2**24
+"""A plain array that is larger than this is taken for data, and is not copied."""
+
+
+def generators_in(model: nn.Module, task: Any) -> list[Any]:
+    return [
+        item for owner in (*model.modules(), task) for item in vars(owner).values() if isinstance(item, _GENERATORS)
+    ]
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif state is not None:
+        generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
 
 
 class _RawAccess(TorchFunctionMode):
@@ -33,110 +60,136 @@ class _RawAccess(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def generators_in(model: nn.Module) -> list[Any]:
-    return [value for module in model.modules() for value in vars(module).values() if isinstance(value, _GENERATORS)]
+class _Memory:
+    """Remembers objects as they are, and puts them back."""
+
+    def __init__(self, backups: Mapping[int, torch.Tensor]) -> None:
+        """A tensor with a backup, by id, is not copied, and is restored only if it was written to."""
+        self.backups, self.access = backups, _RawAccess()
+        self._undo: list[Callable[[], object]] = []
+        self._seen: set[int] = set()
+
+    def module(self, root: nn.Module) -> None:
+        for module in root.modules():
+            self._undo.append(functools.partial(setattr, module, "training", module.training))
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if id(tensor) not in self._seen:
+                    self._seen.add(id(tensor))
+                    self._tensor(tensor)
+            if not isinstance(module, torch.jit.ScriptModule):  # Whose state lives in C++, and not in `vars`.
+                self.container(vars(module))
+                self._each(value for key, value in vars(module).items() if key not in _BOOKKEEPING)
+
+    def _each(self, values: Iterable[Any]) -> None:
+        for value in values:
+            self.value(value)
+
+    def value(self, value: Any) -> None:
+        if value is None or isinstance(value, (int, float, str, nn.Module)) or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            if value.numel() * value.element_size() <= _MOST_BYTES:
+                self._tensor(value)
+        elif isinstance(value, (tuple, *_CONTAINERS)):
+            if not isinstance(value, tuple):
+                self.container(value)
+            self._each(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, _GENERATORS):
+            self._undo.append(functools.partial(set_generator_state, value, generator_state(value)))
+        elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_BYTES:
+            self._undo.append(functools.partial(np.copyto, value, value.copy()))
+        elif _is_users_own(type(value).__module__) or type(value) is types.SimpleNamespace:
+            self.value(getattr(value, "__dict__", None))
+
+    def container(self, container: Any) -> None:
+        base: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))  # A subclass may be read-only.
+        mapping = isinstance(container, dict)
+        before = [*container, *container.values()] if mapping else list(container)
+
+        def undo() -> None:
+            now = [*container, *container.values()] if mapping else list(container)
+            if len(now) == len(before) and all(map(operator.is_, now, before)):
+                return
+            base.clear(container)
+            if mapping:
+                for key, item in zip(before, before[len(before) // 2 :], strict=False):
+                    base.__setitem__(container, key, item)
+            else:
+                (base.update if base is set else base.extend)(container, before)
+
+        self._undo.append(undo)
+
+    def _tensor(self, tensor: torch.Tensor) -> None:
+        if nn.parameter.is_lazy(tensor) or tensor.is_inference() or tensor.layout != torch.strided:
+            return
+        data, version, backup = tensor.data, tensor._version, self.backups.get(id(tensor))
+        values = data.clone() if backup is None else backup
+
+        def undo() -> None:
+            tensor.data = data
+            # BatchNorm writes its statistics without touching the version, so copies are compared.
+            marked = tensor._version != version or id(tensor) in self.access.touched
+            if not torch.equal(data, values) if backup is None else marked:
+                data.copy_(values)
+
+        self._undo.append(undo)
+
+    def restore(self) -> None:
+        with torch.no_grad():
+            for step in self._undo:
+                step()
 
 
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
+@functools.cache
+def _is_users_own(module: str) -> bool:
+    """A library's objects, such as loggers and tokenizers, are not looked into."""
+    if module.partition(".")[0] in (*sys.stdlib_module_names, "milepost", "torch") and module != "__main__":
+        return False
+    return "-packages" not in (getattr(sys.modules.get(module), "__file__", None) or "") or module == "__main__"
 
 
 @contextlib.contextmanager
 def preserved(model: nn.Module, saved: Tensors | None = None, *, watch: bool = True) -> Iterator[None]:
     """Put back every module's mode, attributes, buffers, parameters and generators after the block.
 
-    Tensors that `saved` holds by name are restored from it, and only if they were written to. The others are copied
-    first. With `saved`, which callers have at hand anyway, a large model costs no copy. Watching for writes
-    through `.data` slows every operation a little, and a caller that loads new weights next can do without it.
+    Parameters that `saved` holds by name are restored from it, so that a large model costs no copy. Watching for
+    writes through `.data` slows every operation a little. A caller that loads new weights next can do without it.
     """
-    named = {**dict(model.named_parameters()), **dict(model.named_buffers())} if saved else {}
-    backups = {
-        id(tensor): saved[plain_name(name)] for name, tensor in named.items() if saved and plain_name(name) in saved
-    }
-    access, undo = _RawAccess(), list[Callable[[], None]]()
-    seen: set[int] = set()
-    for module in model.modules():
-        undo.append(_container_undo(vars(module)))
-        for key, value in vars(module).items():
-            if key not in _BOOKKEEPING:
-                _remember(value, undo, seen, backups, access)
+    named = ((plain_name(name), parameter) for name, parameter in model.named_parameters())
+    memory = _Memory({id(parameter): saved[name] for name, parameter in named if name in saved} if saved else {})
+    memory.module(model)
     try:
-        with access if backups and watch else contextlib.nullcontext():
+        with memory.access if memory.backups and watch else contextlib.nullcontext():
             yield
     finally:
-        with torch.no_grad():
-            for step in undo:
-                step()
-
-
-def _remember(
-    value: Any, undo: list[Callable[[], None]], seen: set[int], backups: Mapping[int, torch.Tensor], access: _RawAccess
-) -> None:
-    if value is None or isinstance(value, int | float | str | nn.Module) or id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        if not nn.parameter.is_lazy(value):
-            undo.append(_tensor_undo(value, backups.get(id(value)), access))
-    elif isinstance(value, _GENERATORS):
-        if not isinstance(value, random.SystemRandom):
-            state = generator_state(value)
-            undo.append(lambda: set_generator_state(value, state))
-    elif isinstance(value, np.ndarray) and value.flags.writeable:
-        before = value.copy()
-        undo.append(lambda: np.copyto(value, before))
-    elif isinstance(value, (*_CONTAINERS, tuple)):
-        if not isinstance(value, tuple):
-            undo.append(_container_undo(value))
-        for item in value.values() if isinstance(value, dict) else value:
-            _remember(item, undo, seen, backups, access)
-
-
-def _container_undo(container: Any) -> Callable[[], None]:
-    before = dict(container) if isinstance(container, dict) else list(container)
-
-    def undo() -> None:
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(before)
-
-    return undo
-
-
-def _tensor_undo(tensor: torch.Tensor, backup: torch.Tensor | None, access: _RawAccess) -> Callable[[], None]:
-    data, version = tensor.data, tensor._version
-    values = data.clone() if backup is None else backup
-
-    def undo() -> None:
-        tensor.data = data
-        if backup is None and (data.layout != torch.strided or torch.equal(data, values)):
-            return  # An expanded tensor cannot be written to, and so is never changed.
-        if backup is None or tensor._version != version or id(tensor) in access.touched:
-            data.copy_(values)
-
-    return undo
+        memory.restore()
 
 
 @contextlib.contextmanager
 def task_state(task: Any, state: Any = None) -> Iterator[None]:
-    """Give a stateful task `state` for the block, if there is one, and its own state back afterwards."""
-    if not hasattr(task, "state_dict"):
-        yield
-        return
-    before = copy.deepcopy(task.state_dict())
+    """For the block, give a task `state`, if there is any, and put the modules that it holds in test mode.
+
+    Afterwards its state, attributes, arrays, modules and generators are put back. What it has added to a list or a
+    dictionary of its own stays, since that is how people keep logs and caches.
+    """
+    held = [value for value in vars(task).values() if isinstance(value, nn.Module)]
+    weights = [item for module in held for item in module.parameters() if not nn.parameter.is_lazy(item)]
+    memory = _Memory({id(item): item.data for item in weights})  # A teacher's weights are large, and stay as they are.
+    memory.container(vars(task))
+    for value in vars(task).values():
+        if isinstance(value, (torch.Tensor, np.ndarray, *_GENERATORS)):
+            memory.value(value)
+    for module in held:
+        memory.module(module)
+    before = copy.deepcopy(task.state_dict()) if hasattr(task, "state_dict") else None
     try:
-        if state is not None:
+        if state is not None and before is not None:
             task.load_state_dict(copy.deepcopy(state))
+        for module in held:
+            module.eval()
         yield
     finally:
-        task.load_state_dict(before)
+        if before is not None:
+            task.load_state_dict(before)
+        memory.restore()

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.spec.task import Loss, Task, evaluate_batch
+from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
 from milepost.state import codec, preserve
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
@@ -58,7 +58,7 @@ def run(
         _traced(model) as trace,
     ):
         model.eval()
-        own = [generator for generator in preserve.generators_in(model) if _reseed(generator)]
+        own = [generator for generator in preserve.generators_in(model, task) if _reseed(generator)]
         start, own_start = randomness.get_state(device), [preserve.generator_state(generator) for generator in own]
         loss: torch.Tensor | Loss | None
         if recipe["calls"] == "loss":
@@ -67,6 +67,8 @@ def run(
             loss, predictions, _ = evaluate_batch(task, model, batch, predictions=True, targets=False)
         drew = randomness.drawn_since(start, device)
         drew = drew or not all(map(codec.same, own_start, map(preserve.generator_state, own)))
+        if loss is not None:
+            check_loss(loss)
         values = _values({"output": predictions, "loss": loss.total if isinstance(loss, Loss) else loss})
     samples = torch.cat([sample.to(device) for _, sample in trace]).cpu() if trace else torch.zeros(0)
     modules = [[name, len(sample)] for name, sample in trace]
@@ -186,11 +188,19 @@ def tolerance(recorded: Mapping[str, Any], replayed: Mapping[str, Any], model: n
     return OTHER_THREADS if differing == {"threads"} else OTHER_STACK
 
 
-def compare(recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed: float) -> Difference | None:
-    """The outputs and losses give the verdict. The modules' traces only explain it."""
+def differing(recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed: float) -> dict[str, float]:
+    """The outputs and losses that differ, each with its largest difference."""
     expected, found = recorded["values"], replayed["values"]
     gaps = {name: _gap(expected.get(name), found.get(name), allowed) for name in {**expected, **found}}
-    if not any(gaps.values()):
+    return {name: gap for name, gap in gaps.items() if gap}
+
+
+def compare(
+    recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed: float, exempt: Collection[str] = ()
+) -> Difference | None:
+    """The outputs and losses give the verdict. The modules' traces only explain it."""
+    gaps = {name: gap for name, gap in differing(recorded, replayed, allowed).items() if name not in exempt}
+    if not gaps:
         return None
     where = max(gaps, key=lambda name: gaps[name])
     return Difference(gaps[where], where, _first_module(recorded, replayed, allowed))

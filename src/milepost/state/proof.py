@@ -1,5 +1,6 @@
 """Loading a checkpoint into a model, with the proof that the model is then the one that was trained."""
 
+import contextlib
 import copy
 import json
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from milepost.state.tensor_files import Tensors, read_state, read_tensors
 from milepost.store import documents
 from milepost.store.checkpoints import Checkpoint
 from milepost.world import randomness
+from milepost.world.resources import out_of_memory
 
 TASK = "task"
 
@@ -30,6 +32,10 @@ class Proof:
     checks: list[str]
     notes: list[str] = field(default_factory=list)
     mismatch: str | None = None
+
+    def skip(self, reason: str) -> None:
+        self.notes.append(reason)
+        warn(reason)
 
     def judge(self, on_mismatch: str = "fail") -> None:
         if self.mismatch and on_mismatch == "fail":
@@ -50,9 +56,10 @@ class Loader:
 
     def __init__(self, task: Task, device: torch.device, seed: int, live: nn.Module | None = None) -> None:
         """`live` is the model in training, with which these must share nothing."""
-        self.task, self.device = task, device
+        self.task, self.device, self._seed, self._live = task, device, seed, live
         # The run's seed, as in training, so that constants drawn in a constructor come out the same.
-        with randomness.borrowed(seed, device), preserve.task_state(task):
+        # Attributes that `build_model` sets on the task stay, unless they would replace training's.
+        with randomness.borrowed(seed, device), contextlib.nullcontext() if live is None else preserve.task_state(task):
             self.trained = _apart(build_model(task), live).eval()
             other = task.build_eval_model()
         self.model = self.trained if other is None else _apart(other, live).eval()
@@ -96,8 +103,18 @@ class Loader:
         return proof
 
     def _replay(self, saved: Mapping[str, Any], proof: Proof) -> str | None:
-        with preserve.task_state(self.task, proof.task_state):
-            return replay(self.task, self.trained, self.device, saved, proof)
+        try:
+            with preserve.task_state(self.task, proof.task_state):
+                return replay(self.task, self.trained, self.device, saved, proof)
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
+        # Its batch cannot be split without changing the last bits, and the evaluation's can.
+        proof.skip("there was no memory for the probe. Raise memory_limit, or lower probe_examples")
+        return None
+
+    def fresh(self) -> "Loader":
+        return Loader(self.task, self.device, self._seed, self._live)
 
     def park(self) -> None:
         """Leave the device to training until the next checkpoint."""
@@ -112,13 +129,19 @@ def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[st
     if recorded["random"]:
         other_generator = any(recorded["stack"][key] != replayed["stack"][key] for key in ("device", "torch"))
         if other_generator:
-            proof.notes.append("the model is random in test mode, and this stack draws other numbers: no probe")
+            proof.skip("the model is random in test mode, and this stack draws other numbers: no probe")
             return None
         proof.notes.append("the model is random in test mode: the probe ran under a fixed seed")
-    difference = probe.compare(recorded, replayed, allowed)
-    if difference and probe.compare(replayed, probe.run(task, model, saved, device, proof.tensors), allowed):
-        proof.notes.append("the model is random in test mode, beyond the reach of a seed: no probe")
-        return None
+    if difference := probe.compare(recorded, replayed, allowed):
+        # What differs even between two runs here cannot accuse the checkpoint. The rest still can.
+        unsteady = probe.differing(replayed, probe.run(task, model, saved, device, proof.tensors), allowed)
+        if unsteady:
+            proof.skip(
+                f"the model is random in test mode, beyond the reach of a seed, so {some(unsteady)} is not proved"
+            )
+            if unsteady.keys() >= replayed["values"].keys():
+                return None
+            difference = probe.compare(recorded, replayed, allowed, unsteady)
     proof.checks.append("probe")
     if allowed:
         proof.notes.append(f"the probe had a tolerance of {allowed:g}, since this is not the stack that trained")

@@ -37,18 +37,25 @@ def read_weights(source: WeightsLike, kind: str = "auto", *, hub: bool = False) 
         return weights.weights_of(source)
     if isinstance(source, Mapping):
         return weights.flatten(source)
-    if not isinstance(source, Checkpoint):
-        text = os.fspath(source)
-        path = Path(text).expanduser()
-        if hub and not path.exists() and is_hub_name(text) and not path.parent.is_dir():
-            return _from_hub(text.removeprefix("hf:"))
-        if path.is_file():
-            return _from_file(path)
-        if not (path / MANIFEST).exists() and (found := [name for name in _HUB_FILES if (path / name).is_file()]):
-            return _from_file(path / found[0])
-        source = locate(text)
-    held = source.resolve(kind if len(source.fingerprints) > 1 else "auto")
-    return read_tensors(source, source.weights_file(held))
+    if hub and isinstance(source, str) and is_hub_name(source) and not Path(source).parent.is_dir():
+        return _from_hub(source.removeprefix("hf:"))
+    if (checkpoint := as_checkpoint(source)) is None:
+        return _from_file(_file_at(str(source)) or Path())
+    held = checkpoint.resolve(kind if len(checkpoint.fingerprints) > 1 else "auto")
+    return read_tensors(checkpoint, checkpoint.weights_file(held))
+
+
+def as_checkpoint(source: WeightsLike) -> Checkpoint | None:
+    """None for weights in memory, and for another tool's files."""
+    if isinstance(source, str | os.PathLike):
+        return None if _file_at(os.fspath(source)) else locate(source)
+    return source if isinstance(source, Checkpoint) else None
+
+
+def _file_at(location: str) -> Path | None:
+    path = Path(location).expanduser()
+    candidates = [] if (path / MANIFEST).exists() else [path, *(path / name for name in _HUB_FILES)]
+    return next((file for file in candidates if file.is_file()), None)
 
 
 def _from_file(path: Path) -> dict[str, torch.Tensor]:

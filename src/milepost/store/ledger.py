@@ -1,6 +1,6 @@
 """A run at one moment, as a value. The backlog, the best model and what may be deleted are pure functions of it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -74,6 +74,8 @@ class Ledger:
     declared: Mapping[str, Declaration] = field(default_factory=dict)
     retention: Retention = field(default_factory=Retention)
     ending: Ending | None = None
+    superseded: Mapping[str, Sequence[Result]] = field(default_factory=dict)
+    """By evaluation, the results from before its data or settings changed."""
 
     def steps(self, name: str, *states: State) -> list[int]:
         """The checkpoints on disk that are in one of these states with an evaluation, oldest first."""
@@ -135,12 +137,16 @@ def _periodic(ledger: Ledger) -> set[int]:
 
 
 def _best(ledger: Ledger) -> set[int]:
-    return {
-        result.step
-        for name, declaration in ledger.declared.items()
-        if (rule := declaration.keep_best)
-        for result in rule.ranked(ledger.results(name))[: rule.count]
-    }
+    """Scores on other data cannot be ranked together, so each digest keeps its own best."""
+    kept: set[int] = set()
+    for name, declaration in ledger.declared.items():
+        if rule := declaration.keep_best:
+            results = [*ledger.results(name), *ledger.superseded.get(name, ())]
+            for digest in {result.digest for result in results}:
+                kept.update(
+                    best.step for best in rule.ranked(item for item in results if item.digest == digest)[: rule.count]
+                )
+    return kept
 
 
 def _owed(ledger: Ledger) -> set[int]:

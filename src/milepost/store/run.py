@@ -13,7 +13,7 @@ from milepost.store.checkpoints import Checkpoint, Shelf
 from milepost.store.files import Files, open_files
 from milepost.store.leases import LIFETIME_SECS, Lease, Leases
 from milepost.store.ledger import Ending, Ledger, standings_of
-from milepost.store.records import Failure, Records, Skip
+from milepost.store.records import Failure, Records, Result, Skip
 from milepost.store.rules import Declaration, Retention
 
 TRAINER = "trainer"
@@ -88,16 +88,20 @@ class Run:
         except (SettingError, AttributeError, TypeError) as error:
             raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
         on_disk, digests = self.checkpoints.all(), digests or {}
-        standings = {
-            name: standings_of(
-                self.records.of(name),
-                digests.get(name) or self.records.current(name),
-                on_disk,
-                declared[name].until if name in declared and name not in digests else None,
-            )
-            for name in dict.fromkeys([*declared, *digests, *self.records.names()])
-        }
-        return Ledger(checkpoints=on_disk, standings=standings, declared=declared, retention=retention, ending=ending)
+        standings, superseded = {}, {}
+        for name in dict.fromkeys([*declared, *digests, *self.records.names()]):
+            records, digest = self.records.of(name), digests.get(name) or self.records.current(name)
+            until = declared[name].until if name in declared and name not in digests else None
+            standings[name] = standings_of(records, digest, on_disk, until)
+            superseded[name] = [item for item in records if isinstance(item, Result) and item.digest != digest]
+        return Ledger(
+            checkpoints=on_disk,
+            standings=standings,
+            declared=declared,
+            retention=retention,
+            ending=ending,
+            superseded=superseded,
+        )
 
     def check_usable(self) -> None:
         """Refuse a place where training would collide with something else. Writes nothing."""

@@ -72,7 +72,15 @@ class ImageClassification(Settings, Task):
     def defaults(self) -> dict[str, Any]:
         """The recipe that a config gets where it is silent."""
         optimizer = {"name": "adamw", "lr": 1e-3 if self.pretrained else 3e-3, "weight_decay": 0.01, "fused": True}
-        return {"max_epochs": 10, "batch_size": 64, "optimizer": optimizer, "metric": "accuracy"}
+        schedule = {"name": "cosine", "warmup_fraction": 0.1}
+        return {
+            "max_epochs": 10,
+            "batch_size": 64,
+            "in_pairs": True,
+            "optimizer": optimizer,
+            "schedule": schedule,
+            "metric": "accuracy",
+        }
 
     def build_model(self) -> nn.Module:
         if self.model == CNN:

@@ -1,6 +1,7 @@
 """Everything that a step changes, as one object that can take a step, be saved and be restored."""
 
 import collections
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,11 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.source import Piece
 from milepost.data.sources import open_source
-from milepost.errors import ConfigError, MismatchError, did_you_mean
+from milepost.errors import ConfigError, MilepostError, MismatchError, did_you_mean, explain
 from milepost.notices import warn
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
-from milepost.spec.task import Task
+from milepost.spec.task import Task, check_loss, overrides
 from milepost.state import preserve, proof, weights
 from milepost.state.losses import per_example_losses
 from milepost.state.tensor_files import read_state, read_tensors
@@ -53,6 +54,9 @@ class Learner:
         self.task, self.config, self.spec, self._evaluations = task, config, spec, evaluations
         self.device = devices.choose_device(config.device)
         self.hooks: Sequence[Hook] = spec.hooks or ()
+        for owner in (task, *self.hooks):
+            if hasattr(owner, "state_dict") != hasattr(owner, "load_state_dict"):
+                raise ConfigError(f"{type(owner).__name__} must define both state_dict and load_state_dict, or neither")
         self.source = open_source(
             spec.input_fn, seed=config.seed, role="the training data", pin=self.device.type == "cuda"
         )
@@ -115,6 +119,7 @@ class Learner:
         self.ctx.step, self.ctx.epoch = checkpoint.step, self.source.epoch
         self._assemble(state["schedule"]["horizon"] or self.last_step())
         changed = self.schedule.load_state_dict(state["schedule"], self.step)
+        self.schedule.check_length(self.last_step())
         if self.average and state["ema"]:
             averaged = read_tensors(checkpoint, checkpoint.weights_file("ema")) | state["ema"]["wide"]
             self.average.restore(state["ema"]["updates"], averaged)
@@ -129,7 +134,7 @@ class Learner:
             else:
                 warn(f"the hook {name} has no state in {source}, and starts afresh")
         self._restored_modes, self._random = state["modes"], state["random"]
-        for generator, saved in zip(preserve.generators_in(self.model), state["generators"], strict=False):
+        for generator, saved in zip(preserve.generators_in(self.model, self.task), state["generators"], strict=False):
             preserve.set_generator_state(generator, saved)
         return state, changed
 
@@ -169,11 +174,35 @@ class Learner:
         if self._random:  # Last, since the unbroken run did not start a second time.
             randomness.set_state(self._random, self.device)
 
-    def advance(self) -> bool:
+    def try_loss(self) -> None:
+        """Raise if the loss cannot be computed on a training batch. It leaves no trace."""
+        if overrides(self.task, "train_step"):
+            return
+        batch = nested.to_device(self.source.sample(sys.maxsize).batch, self.device)
+        try:
+            with (
+                randomness.borrowed(device=self.device),
+                preserve.task_state(self.task),
+                preserve.preserved(self.model),
+                devices.autocast(self.device, self.spec.precision)(),
+            ):
+                check_loss(self.task.loss(self.model, batch))
+        except MilepostError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"the loss failed on a training batch: {explain(error)}") from error
+
+    def advance(self, stopping: Callable[[], bool] = lambda: False) -> bool:
         """Take one step. False if the data gave the end of an epoch instead."""
         ctx, began = self.ctx, time.perf_counter()
         ctx.epoch = self.source.epoch
-        if (pieces := self.source.next()) is None:
+        try:
+            pieces = self.source.next()
+        except Exception:
+            if not stopping():
+                raise
+            return False  # The signal has killed the stream's workers too. What has been trained is still saved.
+        if pieces is None:
             return False
         if self.device.type != "cpu":
             pieces = [Piece(nested.to_device(batch, self.device), examples) for batch, examples in pieces]
@@ -182,6 +211,8 @@ class Learner:
         ctx.batch = pieces[-1].batch
         for call in self._before:
             call(ctx)
+        if ctx.batch is not pieces[-1].batch:
+            pieces[-1] = Piece(ctx.batch, pieces[-1].examples)
         if ctx.step >= self._frozen_from:
             ctx.outputs = self._frozen_step(pieces)
         else:
@@ -237,7 +268,9 @@ class Learner:
             "facts": self.facts,
             "data": self.source.state_dict(),
             "random": randomness.get_state(self.device),
-            "generators": [preserve.generator_state(generator) for generator in preserve.generators_in(self.model)],
+            "generators": [
+                preserve.generator_state(generator) for generator in preserve.generators_in(self.model, self.task)
+            ],
             "modes": {name: mode for name, mode in modes.items() if self._as_built.get(name) != mode},
             "schedule": self.schedule.state_dict(),
             "ema": self.average.state_dict() if self.average else None,

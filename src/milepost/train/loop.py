@@ -12,6 +12,7 @@ from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
 from milepost.store.events import EventLog
 from milepost.store.leases import Lease
 from milepost.store.ledger import Ending
+from milepost.store.rules import Declaration
 from milepost.store.run import Run
 from milepost.train.learner import Learner
 from milepost.train.progress import Progress
@@ -46,6 +47,8 @@ class Trainer:
         else:
             learner.begin()
         self._saver = Saver(run, learner)
+        if afresh and run.header():  # A run is not deleted for a program that cannot take a step.
+            learner.try_loss()
         self._saved_step = 0 if origin.foreign else learner.step
         self._saved_epoch = learner.source.epoch
         self._elapsed_before = origin.checkpoint.elapsed if origin.checkpoint else 0.0
@@ -54,8 +57,8 @@ class Trainer:
         self._stop: Ending | None = None
         self._sized = False
 
-    def train(self, lease: Lease, opened: Callable[[], None]) -> bool:
-        """Train to the end of the run. False if it had ended before. `opened` is told once the run reads as live."""
+    def take_over(self, lease: Lease, declared: Mapping[str, Declaration]) -> bool:
+        """Make the run this trainer's. False if it has finished, and these settings do not extend it."""
         run, learner, self._lease = self._run, self.learner, lease
         if list(run.checkpoints.all())[-1:] != self._seen:
             raise RunBusyError(f"another trainer wrote to {run} while this one was starting")
@@ -63,13 +66,15 @@ class Trainer:
             run.withdraw(checkpoint)
         self._began = self._saved_at = time.monotonic()
         self._stop = self._earlier_stop()
-        self._note_verdict(run.ledger().stop_verdict(learner.step))
+        self._note_verdict(dataclasses.replace(run.ledger(), declared=declared).stop_verdict(learner.step))
         if (ending := run.ending()) and ending.step == learner.step and self._stop_reason(self._began):
             say(f"the run finished at step {ending.step} ({ending.detail}), so there is nothing to train")
-            opened()
             return False
         run.reopen()
-        opened()
+        return True
+
+    def train(self) -> None:
+        run, learner, lease = self._run, self.learner, self._lease
         say(f"training {type(learner.task).__name__} on {learner.device} in {run}")
         events = EventLog(run.store, "train")
         events.rewind({} if self.origin.foreign else self._state.get("events", {}), learner.step)
@@ -92,7 +97,10 @@ class Trainer:
             lease.fence()
             run.end(ending)
             (warn if ending.reason == "end_of_data" else say)(f"finished at step {ending.step}: {ending.detail}")
-        return True
+
+    def deliver_late_results(self) -> None:
+        self.learner.deliver(self._run.ledger())
+        self._progress.flush()
 
     def _loop(self) -> Ending | None:
         learner, progress, signals = self.learner, self._progress, self._signals
@@ -100,7 +108,7 @@ class Trainer:
         self._listen()
         now = time.monotonic()
         while (ending := self._stop_reason(now)) is None and signals.received is None:
-            stepped = learner.advance()
+            stepped = learner.advance(stopping=lambda: signals.received is not None)
             now = time.monotonic()
             if stepped:
                 progress.record(now)
@@ -147,7 +155,7 @@ class Trainer:
         if (
             ending is None
             or ending.step != self.learner.step
-            or ending.reason not in ("hook", "max_secs", "end_of_data")
+            or ending.reason not in ("hook", "max_secs", "max_epochs", "end_of_data")
         ):
             return None
         limits = self.learner.spec.limits()

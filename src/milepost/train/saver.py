@@ -58,6 +58,8 @@ class Saver:
                 problem = explain(error)
             else:
                 return recipe
+        if not learner.step:
+            learner.try_loss()  # It may be the loss that is broken, and not the probe.
         warn(f"checkpoints will have no probe, and are proved by checksums and fingerprints alone: {problem}")
         return None
 

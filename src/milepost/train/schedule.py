@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
+from milepost.data import nested
 from milepost.errors import ConfigError, explain
 from milepost.notices import warn
 from milepost.spec.specs import TrainSpec
@@ -44,6 +45,13 @@ class Schedule:
             built = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
         if not built or not all(isinstance(optimizer, Optimizer) for optimizer in built.values()):
             raise ConfigError("build_optimizer must return an optimizer, or a list or dictionary of them")
+        own = self._task.state_dict() if hasattr(self._task, "state_dict") else None
+        saved = {
+            item.data_ptr() for _, item in nested.leaves([own, *self._model.parameters()]) if torch.is_tensor(item)
+        }
+        groups = [group for optimizer in built.values() for group in optimizer.param_groups]
+        if any(parameter.data_ptr() not in saved for group in groups for parameter in group["params"]):
+            raise ConfigError("the optimizer has a parameter that no checkpoint would hold. Make it part of the model.")
         return dict(built)
 
     def _build_schedulers(self, optimizers: Mapping[Any, Optimizer], horizon: int | None) -> dict[Any, Any]:
@@ -56,6 +64,8 @@ class Schedule:
             raise ConfigError(
                 f"build_scheduler failed with total_steps=None ({explain(error)}). Set max_steps or schedule_steps."
             ) from error
+        if not all(item is None or hasattr(item, "load_state_dict") for item in built.values()):
+            raise ConfigError("build_scheduler must return one scheduler, or None. ChainedScheduler joins several.")
         for optimizer in optimizers.values():
             optimizer._opt_called = True  # type: ignore[attr-defined]  # A skipped first update is no mistake in order.
         return {key: scheduler for key, scheduler in built.items() if scheduler is not None}
@@ -92,12 +102,20 @@ class Schedule:
             ]
             if depends := rates[0] != rates[1]:
                 break
-        if depends:
-            warn(
-                f"the schedule ends at step {self.horizon}, so its last rate of {self.rate:.3g} holds from here on. "
-                "Set schedule_steps to stretch it."
-            )
         return depends
+
+    def check_length(self, last_step: int | None) -> None:
+        """Warn if the run's length has changed under a schedule that was laid out for the old one."""
+        if (
+            self._spec.schedule_steps
+            or self.horizon in (None, last_step)
+            or not self._per_step
+            or not self._has_horizon
+        ):
+            return
+        assert self.horizon is not None
+        effect = "is cut short" if last_step and last_step < self.horizon else "holds its last rate from there on"
+        warn(f"the schedule ends at step {self.horizon}, and {effect}. Set schedule_steps to fit it to the new length.")
 
     def observe(self, score: float) -> None:
         """Give the plateau schedulers an evaluation's score."""
@@ -105,8 +123,17 @@ class Schedule:
         for scheduler in self.plateaus:
             scheduler.step(score)
 
+    def _added_groups(self, key: Any) -> list[list[str]]:
+        """By name, the parameter groups that a hook has added since the optimizer was built."""
+        groups = self.optimizers[key].param_groups[len(self.built["settings"][key]) :]
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()} if groups else {}
+        if any(id(parameter) not in names for group in groups for parameter in group["params"]):
+            raise ConfigError("a parameter group was added whose tensors are not the model's, so it cannot be saved")
+        return [[names[id(parameter)] for parameter in group["params"]] for group in groups]
+
     def state_dict(self) -> dict[str, Any]:
         return {
+            "added": {key: self._added_groups(key) for key in self.optimizers},
             "built": self.built,
             "horizon": self.horizon,
             "stepped": self._stepped,
@@ -145,15 +172,18 @@ class Schedule:
         played = {key: _settings(optimizer) for key, optimizer in self.optimizers.items()}
         self._load_optimizers(state)
         for key, optimizer in self.optimizers.items():
-            for index, group in enumerate(optimizer.param_groups):
+            for index, group in enumerate(optimizer.param_groups[: len(played[key])]):
                 for name, value in played[key][index].items():
                     scheduled = not codec.same(value, now["settings"][key][index].get(name))
-                    if name == "lr" or scheduled or (key, index, name) in changed:
+                    if (name == "lr" and rescheduled) or scheduled or (key, index, name) in changed:
                         group[name] = value
         return list(dict.fromkeys(changed.values())) or ["the schedule"]
 
     def _load_optimizers(self, state: Mapping[str, Any]) -> None:
         for key, optimizer in self.optimizers.items():
+            parameters = dict(self._model.named_parameters())
+            for names in state["added"][key]:
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
             optimizer.load_state_dict(state["optimizers"][key])
             # Files are row-major. Fused kernels walk raw memory, so state must be laid out as its parameter is.
             for parameter, own in optimizer.state.items():

@@ -43,7 +43,7 @@ class Updater:
         self._compiled: dict[Any, LossFunction] = {}
         self._pieces: Sequence[Piece] = ()
         self._outputs: dict[str, Any] = {}
-        self._step = self._epoch = 0
+        self._step = self._epoch = self._skipped_step = 0
         self.skipped_in_a_row = 0
 
     @property
@@ -56,6 +56,9 @@ class Updater:
         self._outputs = outputs = {}
         for name, value in (self._task.train_step(self._model, self) or {}).items():
             outputs[name] = value.detach() if isinstance(value, torch.Tensor) else value
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if self._skipped_step == step else 0
+        if self.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise NonFiniteError(f"step {step} makes {_MOST_SKIPS_IN_A_ROW} skipped updates in a row")
         return outputs
 
     def update(self, loss: LossFunction, optimizer: Any = None, name: str = "loss") -> None:
@@ -169,7 +172,6 @@ class Updater:
         for step, epoch, name, value, norms in unchecked:
             loss = value.item()
             if math.isfinite(loss) and math.isfinite(sum(map(torch.Tensor.item, norms))):
-                self.skipped_in_a_row = 0
                 continue
             problem = (
                 f"the {name} is {loss}" if not math.isfinite(loss) else f"the gradient of the {name} is not finite"
@@ -179,9 +181,7 @@ class Updater:
                 raise NonFiniteError(
                     f'{problem}. Nothing was saved from it. To pass over such steps, set on_non_finite="skip".'
                 )
-            self.skipped_in_a_row += 1
-            if self.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-                raise NonFiniteError(f"{problem}, which makes {_MOST_SKIPS_IN_A_ROW} skipped updates in a row")
+            self._skipped_step = step
             warn(f"{problem}, so its update is skipped")
             return False
         if self.scaler and unchecked and self.scaler.get_scale() < _LEAST_LOSS_SCALE:

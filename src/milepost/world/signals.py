@@ -36,6 +36,8 @@ class StopSignals:
             raise Interrupted(number)
         else:
             self.received = number
+            # The workers of a user's own DataLoader die of the same signal, and torch would raise that in mid-step.
+            self._before.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
 
     def check(self) -> None:
         if self.received is not None:
