@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory limits o
 class Hungry(nn.Linear):
     def forward(self, x):
         if not self.training:
-            torch.empty(len(x), 2**22)  # 16 MB for each example.
+            torch.empty(len(x), 3 * 2**22)  # 48 MB for each example: more than malloc keeps in reserve.
         return super().forward(x)
 
 
@@ -30,7 +30,7 @@ HUNGRY = task_with(build_model=lambda self: Hungry(8, 3))
 def test_under_a_real_limit_the_batch_is_split_and_the_metrics_match(run, spawn, streamed):
     def job():
         data = (lambda: iter(eval_data(301, 128)())) if streamed else eval_data(301, 128)
-        evals = [mp.EvalSpec(data, name="limited", memory_limit="400MB", save_predictions=True), mp.EvalSpec(data)]
+        evals = [mp.EvalSpec(data, name="limited", memory_limit="1200MB", save_predictions=True), mp.EvalSpec(data)]
         train(run, HUNGRY, evals=evals)
         assert resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY
 
@@ -49,7 +49,7 @@ def test_a_limit_on_an_evaluators_own_process_holds_for_the_whole_process(run, s
     train(run, HUNGRY)
     too_low = spawn(lambda: job(-(2**26)))
     assert too_low.wait() == 2 and "before any work" in too_low.output
-    process = spawn(lambda: job(400 * 2**20))
+    process = spawn(lambda: job(1200 * 2**20))
     assert process.wait() == 0 and "ran out of memory" in process.output and scored(run) == [5, 10]
 
 
@@ -135,5 +135,5 @@ def test_an_evaluation_has_its_own_threads_and_gives_them_back(run):
 
 def test_a_probe_that_does_not_fit_costs_the_probe_and_not_the_result(run, spawn):
     train(run, HUNGRY)
-    assert spawn(lambda: estimator(run, HUNGRY).evaluate(eval_data(), memory_limit="56MB")).wait() == 0
+    assert spawn(lambda: estimator(run, HUNGRY).evaluate(eval_data(), memory_limit="168MB")).wait() == 0
     assert results(run)[0]["checks"] == ["checksums", "fingerprint"] and "no memory" in results(run)[0]["notes"][0]

@@ -21,7 +21,7 @@ class Experiment:
 
 
 def check_replacements(task: Task, entries: Mapping[str, Node], settings: Mapping[str, Any]) -> None:
-    """`optimizer: {lr: 0.1}` reads like a change of rate, but would swap a task's own optimizer for the default kind."""
+    """`optimizer: {lr: 0.1}` reads like a change of rate, but would swap a task's own optimizer for AdamW."""
     for key, method in (("optimizer", "build_optimizer"), ("schedule", "build_scheduler")):
         if isinstance(settings.get(key), dict) and "name" not in settings[key] and overrides(task, method):
             raise ConfigError(
