@@ -12,7 +12,7 @@ mv clone/examples/digits.yaml .
 rm -rf clone
 python3 -m venv venv
 
-for requirement in "$(echo dist/*.whl)[examples]" "milepost[examples] @ git+file://$root"; do
+for requirement in "$(echo dist/*.whl)[examples]" "git+file://$root"; do
   venv/bin/pip install --quiet "$requirement"
   venv/bin/milepost train digits.yaml --overwrite --json |
     venv/bin/python -c 'import json, sys; assert json.load(sys.stdin)["metrics"]["eval"]["accuracy"] >= 0.95'
