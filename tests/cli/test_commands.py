@@ -190,3 +190,10 @@ def test_a_finished_run_keeps_its_config_and_that_config_takes_overrides(cli, di
 def test_a_rate_alone_cannot_replace_a_tasks_own_optimizer(cli, run):
     code, _, error = cli("train", EXAMPLES / "digits.py", "--model-dir", run, "-o", "train.optimizer.lr=0.1")
     assert code == 2 and "needs a name" in error
+
+
+def test_another_set_can_be_added_and_never_chooses_the_best_model(cli, digits):
+    assert cli("evaluate", digits, "-o", "data.eval=sklearn:digits/train", "-o", "eval.name=test")[0] == 0
+    assert scored(digits, "test") == [3, 6] and not mp.status(digits)["exports"]
+    assert cli("evaluate", digits, "-o", "data.eval.extra=sklearn:digits")[0] == 0
+    assert scored(digits, "extra") == scored(digits) == [3, 6] and mp.status(digits)["exports"]

@@ -241,3 +241,24 @@ def test_a_list_of_heads_is_not_taken_for_a_list_of_examples(run):
     train(run, task)
     rows = [[int(head) for head in row] for row in estimator(run, task).predict(eval_data(5, 3))]
     assert rows == [[label, label + 10] for label in points(5, 1).tensors[1].tolist()]
+
+
+def test_a_list_of_examples_is_not_taken_for_a_list_of_heads(run):
+    task = task_with(predict=lambda self, model, batch: list(batch[0]), build_metrics=lambda self: {})
+    train(run, task)
+    assert torch.equal(torch.stack(list(estimator(run, task).predict(eval_data(8, 8)))), points(8, 1).tensors[0])
+
+
+def test_a_part_that_the_task_keeps_is_the_evaluated_networks_own(run, other):
+    class Keeping(Plain):
+        def build_model(self):
+            model = super().build_model()
+            self.head = model[2]
+            return model
+
+        def loss(self, model, batch):
+            return F.cross_entropy(self.head(model[:2](batch[0])), batch[1], reduction="none")
+
+    for path, task in ((run, Keeping()), (other, Plain())):
+        train(path, task, 15, [mp.EvalSpec(eval_data(), when="after"), mp.EvalSpec(eval_data(), name="inline")])
+    assert scores(run) == scores(run, "inline") == scores(other)

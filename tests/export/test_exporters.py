@@ -154,3 +154,10 @@ def test_exporting_by_hand_never_overwrites_a_folder(run, other):
     )
     with pytest.raises(mp.ConfigError, match="is not empty"):
         estimator(run).export(other)
+
+
+def test_the_old_best_survives_being_the_best_for_a_while_on_new_data(run):
+    best, config = mp.BestExporter("best", "score", "max", exports_to_keep=1), {"keep_checkpoint_max": 1}
+    train(run, Scripted(SCORES.get), 5, spec(best), config=config)
+    train(run, Scripted(lambda step: step), 15, mp.EvalSpec(eval_data(seed=7), exporters=best), config=config)
+    assert exported(run, "best") == [5, 15]

@@ -353,13 +353,15 @@ class Centred(Plain):
     """Keeps state on the task, with no state_dict."""
 
     def __init__(self):
-        self.calls, self.centre, self.norm = 0, torch.zeros(8), nn.BatchNorm1d(8, affine=False)
-        self.noise = torch.Generator().manual_seed(0)
+        self.calls, self.centre, self.norms = 0, torch.zeros(8), [nn.BatchNorm1d(8, affine=False)]
+        self.helper = Helper()
+        self.helper.noise = torch.Generator().manual_seed(0)
 
     def loss(self, model, batch):
         self.calls += 1
         self.centre.lerp_(batch[0].mean(0), 1 / self.calls)
-        x = self.norm.train()(batch[0]) - self.centre + torch.rand(8, generator=self.noise)
+        x = self.norms[0].train()(batch[0]) - self.norms[0].running_mean - self.centre
+        x = x + torch.rand(8, generator=self.helper.noise)
         return super().loss(model, [x, batch[1]])
 
 

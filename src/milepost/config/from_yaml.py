@@ -136,8 +136,9 @@ class Builder:
                 eval_sets = {str(name.as_text()) if name else "eval": data_set(node, "data.eval", task)} if node else {}
         if not eval_sets and (section := self._config.get("eval")) and section.value:
             raise ConfigError(f"eval has settings, and data.eval names no set to evaluate on ({section.place})")
-        with self._section("eval.sets") as entries:
-            _check_keys(entries, eval_sets)
+        if self._trusted:  # The command line may narrow a run's own config to fewer sets.
+            with self._section("eval.sets") as entries:
+                _check_keys(entries, eval_sets)
         sets = {key: item.plain() for key, item in eval_sets.items()}
         self._resolved["data"] = {
             "train": train_set.plain(),

@@ -52,5 +52,12 @@ def experiment_of(
         raise ConfigError(
             f"{run} was trained from Python. Name the file that has its experiment() with --config."
         ) from None
-    changed = _overridden(yaml_files.parse(text, CONFIG, Path.cwd()), overrides, run__model_dir=str(run))
+    saved = yaml_files.parse(text, CONFIG, Path.cwd())
+    given = _overridden(Node({}, "", Path.cwd()), overrides).get("data", "eval")
+    name, source = saved.get("eval", "name"), saved.get("data", "eval")
+    if name and source and given and isinstance(given.value, dict) and "path" not in given.value:
+        # A lone set is saved beside its name. To stand among other named sets, it goes under that name.
+        saved.value["data"].value["eval"] = replace(source, value={name.as_text(): source})
+        del saved.value["eval"].value["name"]
+    changed = _overridden(saved, overrides, run__model_dir=str(run))
     return Builder(changed, "run", trusted=False).build(training=training)

@@ -113,11 +113,11 @@ class Rows:
         if not (inside := children(value)):
             return (value for _ in range(size))
         if isinstance(value, list | tuple):
-            # Two heads for two examples look like one item for each. What an earlier batch showed then decides.
+            # Two heads for two examples look like one item for each. An earlier batch decides, or else the type.
             like_fields = all(_is_array(item) and len(item) == size for item in value)
             if len(value) != size or not like_fields:
                 self._holds_fields[path] = len(value) != size
-            if not self._holds_fields.get(path, True):
+            if not self._holds_fields.get(path, isinstance(value, tuple)):
                 return iter(value)
         fields = {key: self.of(field, size, f"{path}/{key}") for key, field in inside.items()}
         made = ({key: next(field) for key, field in fields.items()} for _ in range(size))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -153,6 +153,7 @@ class Estimator:
                     # The caller's code runs between batches, so no mode may stay switched on across a yield.
                     with (
                         torch.no_grad(),
+                        loader.bound(),
                         randomness.borrowed(seed, loader.device),
                         preserve.task_state(self.task, proof.task_state),
                     ):
@@ -179,12 +180,13 @@ class Estimator:
 def _chosen(output: Any, keys: Sequence[str] | None) -> Any:
     if keys is None:
         return output
-    if not isinstance(output, Mapping):
+    fields = None if isinstance(output, list | tuple) else nested.children(output)
+    if fields is None:
         raise ConfigError(f"keys needs predictions that are a dictionary, and the task gives {type(output).__name__}")
     for key in keys:
-        if key not in output:
-            raise ConfigError(f"there is no prediction {key!r}. {did_you_mean(key, output)}")
-    return {key: output[key] for key in keys}
+        if key not in fields:
+            raise ConfigError(f"there is no prediction {key!r}. {did_you_mean(key, fields)}")
+    return {key: fields[key] for key in keys}
 
 
 def train_and_evaluate(

@@ -1,5 +1,6 @@
 """Evaluators wired to their exporters, and the verdict on a run's evaluations."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain, follow
 from milepost.evaluate.station import Station
 from milepost.export.publish import publish
+from milepost.notices import say
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
 from milepost.state.proof import Loader
@@ -104,6 +106,15 @@ def conclude(
         raise EvaluationError("\n".join(problems))
 
 
+def _with_own_exporters(run: Run, spec: EvalSpec) -> EvalSpec:
+    """An exporter belongs to the evaluation that training gave it to. A test set must not choose the best model."""
+    declared = reversed(list(run.ledger().declared.items()))
+    owners = {exporter: name for name, declaration in declared for exporter in declaration.exporters or ()}
+    if foreign := [item.name for item in spec.all_exporters if owners.get(item.name, spec.label) != spec.label]:
+        say(f"{spec.label} does not export to {some(foreign)}, which belongs to another evaluation")
+    return dataclasses.replace(spec, exporters=[item for item in spec.all_exporters if item.name not in foreign])
+
+
 def evaluate_run(
     run: Run,
     task: Task,
@@ -123,6 +134,7 @@ def evaluate_run(
     if not follow_run:
         run.require()
         choose(run, "latest" if step is None else step)
+    specs = [_with_own_exporters(run, spec) for spec in specs]
     with StopSignals() as signals:
         evaluator = open_evaluator(run, task, config, specs, signals.check, guest=False)
         evaluator.retry_before, evaluator.only = time.time() if retry else 0.0, step

@@ -46,7 +46,7 @@ class Station:
     def working(self) -> Iterator[None]:
         threads = self.spec.threads or self._config.threads
         try:
-            with resources.allotted(self.device, threads, self._memory, guest=self._guest):
+            with resources.allotted(self.device, threads, self._memory, guest=self._guest), self.loader.bound():
                 yield
         finally:
             if self.device.type != "cpu":

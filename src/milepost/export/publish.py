@@ -88,8 +88,7 @@ def _reconcile(
     wanted = {result.step: result for result in _selected(ledger, exporter, settled, present)}
     for step, result in wanted.items():
         there, source = present.get(step), ledger.checkpoints.get(step)
-        done = there and (there.fingerprint, there.evaluation_digest) == (result.fingerprint, result.digest)
-        if source and not (there and done and (not thorough or _sound(there))):
+        if source and not (there and there.fingerprint == result.fingerprint and (not thorough or _sound(there))):
             own = getattr(exporter.export, "__func__", None) is not Exporter.export
             more = functools.partial(_add_own_files, exporter, model_of, source, result) if own else None
             present[step] = write_export(run.store, shelf.folder_of(step), source, result.weights, result, more)

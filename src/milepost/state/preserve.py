@@ -22,14 +22,27 @@ from milepost.state.weights import plain_name
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_MOST_ITEMS = 256
 _MOST_BYTES = 2**24
 """A plain array that is larger than this is taken for data, and is not copied."""
 
 
+def _reachable(owner: Any, depth: int = 3) -> Iterator[Any]:
+    """An object's attributes, and what lies in its short containers and in the user's own helper objects."""
+    if isinstance(owner, (tuple, *_CONTAINERS)):
+        inside = () if len(owner) > _MOST_ITEMS else owner.values() if isinstance(owner, dict) else owner
+    else:
+        inside = [value for key, value in vars(owner).items() if key not in _BOOKKEEPING]
+    for value in inside:
+        if value is not None and not isinstance(value, (int, float, str)):
+            yield value
+            if depth and (isinstance(value, (tuple, *_CONTAINERS)) or _is_helper(value)):
+                yield from _reachable(value, depth - 1)
+
+
 def generators_in(model: nn.Module, task: Any) -> list[Any]:
-    return [
-        item for owner in (*model.modules(), task) for item in vars(owner).values() if isinstance(item, _GENERATORS)
-    ]
+    found = (item for owner in (*model.modules(), task) for item in _reachable(owner))
+    return list({id(item): item for item in found if isinstance(item, _GENERATORS)}.values())
 
 
 def generator_state(generator: Any) -> Any:
@@ -99,8 +112,8 @@ class _Memory:
             self._undo.append(functools.partial(set_generator_state, value, generator_state(value)))
         elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_BYTES:
             self._undo.append(functools.partial(np.copyto, value, value.copy()))
-        elif _is_users_own(type(value).__module__) or type(value) is types.SimpleNamespace:
-            self.value(getattr(value, "__dict__", None))
+        elif _is_helper(value):
+            self.value(vars(value))
 
     def container(self, container: Any) -> None:
         base: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))  # A subclass may be read-only.
@@ -130,7 +143,7 @@ class _Memory:
             tensor.data = data
             # BatchNorm writes its statistics without touching the version, so copies are compared.
             marked = tensor._version != version or id(tensor) in self.access.touched
-            if not torch.equal(data, values) if backup is None else marked:
+            if not _equal(data, values) if backup is None else marked:
                 data.copy_(values)
 
         self._undo.append(undo)
@@ -139,6 +152,15 @@ class _Memory:
         with torch.no_grad():
             for step in self._undo:
                 step()
+
+
+def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
+
+
+def _is_helper(value: Any) -> bool:
+    own = type(value) is types.SimpleNamespace or _is_users_own(type(value).__module__)
+    return own and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
 
 
 @functools.cache
@@ -173,13 +195,16 @@ def task_state(task: Any, state: Any = None) -> Iterator[None]:
     Afterwards its state, attributes, arrays, modules and generators are put back. What it has added to a list or a
     dictionary of its own stays, since that is how people keep logs and caches.
     """
-    held = [value for value in vars(task).values() if isinstance(value, nn.Module)]
+    reachable = list(_reachable(task))
+    held = [value for value in reachable if isinstance(value, nn.Module)]
     weights = [item for module in held for item in module.parameters() if not nn.parameter.is_lazy(item)]
     memory = _Memory({id(item): item.data for item in weights})  # A teacher's weights are large, and stay as they are.
     memory.container(vars(task))
-    for value in vars(task).values():
+    for value in reachable:
         if isinstance(value, (torch.Tensor, np.ndarray, *_GENERATORS)):
             memory.value(value)
+        elif _is_helper(value):
+            memory.container(vars(value))
     for module in held:
         memory.module(module)
     before = copy.deepcopy(task.state_dict()) if hasattr(task, "state_dict") else None

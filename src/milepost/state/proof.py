@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,12 +58,27 @@ class Loader:
         """`live` is the model in training, with which these must share nothing."""
         self.task, self.device, self._seed, self._live = task, device, seed, live
         # The run's seed, as in training, so that constants drawn in a constructor come out the same.
-        # Attributes that `build_model` sets on the task stay, unless they would replace training's.
-        with randomness.borrowed(seed, device), contextlib.nullcontext() if live is None else preserve.task_state(task):
+        with randomness.borrowed(seed, device), preserve.task_state(task):
+            before = dict(vars(task))
             self.trained = _apart(build_model(task), live).eval()
             other = task.build_eval_model()
+            self._attributes = {
+                key: item for key, item in vars(task).items() if key not in before or before[key] is not item
+            }
+        vars(task).update({key: item for key, item in self._attributes.items() if before.get(key) is None})
         self.model = self.trained if other is None else _apart(other, live).eval()
         """The network that evaluates and predicts."""
+
+    @contextlib.contextmanager
+    def bound(self) -> Iterator[None]:
+        """What `build_model` put on the task, such as `self.head`, is this network's for the block."""
+        attributes = vars(self.task)
+        before = {key: attributes.get(key) for key in self._attributes}
+        attributes.update(self._attributes)
+        try:
+            yield
+        finally:
+            attributes.update(before)
 
     def check_names(self) -> None:
         """Before any training: the evaluation network must find each of its tensors in the trained one."""
@@ -104,7 +119,7 @@ class Loader:
 
     def _replay(self, saved: Mapping[str, Any], proof: Proof) -> str | None:
         try:
-            with preserve.task_state(self.task, proof.task_state):
+            with self.bound(), preserve.task_state(self.task, proof.task_state):
                 return replay(self.task, self.trained, self.device, saved, proof)
         except Exception as error:
             if not out_of_memory(error):

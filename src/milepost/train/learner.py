@@ -212,7 +212,9 @@ class Learner:
         for call in self._before:
             call(ctx)
         if ctx.batch is not pieces[-1].batch:
-            pieces[-1] = Piece(ctx.batch, pieces[-1].examples)
+            if len(pieces) > 1:
+                raise ConfigError("a hook cannot replace ctx.batch where there are micro-batches. Use collate_fn.")
+            pieces = [Piece(ctx.batch, pieces[0].examples)]
         if ctx.step >= self._frozen_from:
             ctx.outputs = self._frozen_step(pieces)
         else:
