@@ -56,6 +56,11 @@ def measure(folder, build, shape):
         with torch.no_grad():
             task.loss(model, data)
 
+    def unfused():
+        torch.backends.mha.set_fastpath_enabled(False)
+        forward()
+        torch.backends.mha.set_fastpath_enabled(True)
+
     def at_a_save():
         reading = probe.run(task, model, recipe, CPU, proof.tensors)
         snapshot.add_state(probe.PART, {**recipe, "raw": reading}, lenient=True)
@@ -69,11 +74,12 @@ def measure(folder, build, shape):
 
     contenders = {
         "one forward pass": forward,
+        "the same without fused attention layers": unfused,
         "probe at a save": at_a_save,
         "probe at an evaluation": at_an_evaluation,
         "checksum and fingerprint at an evaluation": hashes,
     }
-    return interleaved({name: lambda function=function: timed(function) for name, function in contenders.items()}, 21)
+    return interleaved({name: lambda function=function: timed(function) for name, function in contenders.items()}, 41)
 
 
 if __name__ == "__main__":
