@@ -113,13 +113,17 @@ class Estimator:
                 return station.evaluate(checkpoint, weights, record=own)
             except MismatchError as error:
                 if own:
-                    key: dict[str, Any] = {
-                        "name": spec.label,
-                        "step": checkpoint.step,
-                        "checkpoint": checkpoint.fingerprint,
-                    }
-                    key["digest"] = station.scorer.digest(weights)
-                    run.records.add(Failure(**key, attempt=1, cause="mismatch", message=str(error), then="give up"))
+                    failure = Failure(
+                        name=spec.label,
+                        step=checkpoint.step,
+                        checkpoint=checkpoint.fingerprint,
+                        digest=station.scorer.digest(weights),
+                        attempt=1,
+                        cause="mismatch",
+                        message=str(error),
+                        then="give up",
+                    )
+                    run.records.add(failure)
                 raise
 
     def _load(self, which: Which | None, weights: str) -> tuple[Checkpoint, Loader, Proof]:
@@ -168,9 +172,9 @@ class Estimator:
         target = open_files(output or f"{self.model_dir}/export/manual/{source.step}")
         if output and target.list():
             raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
-        run = Run(self.model_dir)
+        ledger = Run(self.model_dir).ledger()
         results = [
-            item for name in run.records.names() for item in run.ledger().results(name) if item.step == source.step
+            item for name in sorted(ledger.standings) for item in ledger.results(name) if item.step == source.step
         ]
         result = next((item for item in results if item.fingerprint == proof.fingerprint), None)
         parent, _, folder = target.url().rpartition("/")

@@ -63,7 +63,7 @@ class _Evaluations:
             say(f"{', '.join(external)} is left to `milepost evaluate {self._run} --follow`")
 
     def catch_up(self, written: Callable[[], None], *, urgent: bool = False) -> None:
-        if self._signals.received is None and (due := self._inline if urgent else self._own.due(self._inline)):
+        if not self._signals.pending() and (due := self._inline if urgent else self._own.due(self._inline)):
             written()
             try:
                 self._own.round(due)

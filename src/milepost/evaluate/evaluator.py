@@ -130,12 +130,11 @@ class Evaluator:
             say(f"{station.name} skips checkpoint {checkpoint.step}: there is a newer one, and latest_only is set")
         return skipped
 
-    def _still_wanted(self, step: int) -> bool:
+    def _still_wanted(self) -> set[int]:
         """Retention knows only of the evaluations that the trainer declared, and this evaluator may have others."""
         ledger = self.run.ledger(self._digests)
-        return any(
-            step in ledger.steps(name, "waiting", "deferred") for name in self._digests if name not in ledger.declared
-        )
+        undeclared = self._digests.keys() - ledger.declared.keys()
+        return {step for name in undeclared for step in ledger.steps(name, "waiting", "deferred")}
 
     def _take(self, station: Station, step: int, deferred: bool) -> bool:
         """Evaluate one checkpoint, unless another evaluator has it or has done it."""

@@ -14,6 +14,7 @@ from milepost.errors import DamagedError, explain
 from milepost.export.write import write_export
 from milepost.notices import alarm, say, warn
 from milepost.spec.exporters import Exporter
+from milepost.spec.task import overrides
 from milepost.store import checkpoints
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.ledger import Ledger
@@ -89,7 +90,7 @@ def _reconcile(
     for step, result in wanted.items():
         there, source = present.get(step), ledger.checkpoints.get(step)
         if source and not (there and there.fingerprint == result.fingerprint and (not thorough or _sound(there))):
-            own = getattr(exporter.export, "__func__", None) is not Exporter.export
+            own = overrides(exporter, "export", Exporter)
             more = functools.partial(_add_own_files, exporter, model_of, source, result) if own else None
             present[step] = write_export(run.store, shelf.folder_of(step), source, result.weights, result, more)
             say(f"exported step {step} to {present[step].path}")

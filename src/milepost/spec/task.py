@@ -114,8 +114,8 @@ def inputs_of(batch: Any) -> Any:
     return batch[0] if isinstance(batch, list | tuple) else batch
 
 
-def overrides(task: Task, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+def overrides(owner: object, method: str, base: type = Task) -> bool:
+    return getattr(getattr(owner, method), "__func__", None) is not getattr(base, method)
 
 
 def loss_and_predictions(task: Task, model: nn.Module, batch: Any) -> tuple[torch.Tensor | Loss, Any]:

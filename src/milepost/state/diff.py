@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from milepost.errors import ConfigError
 from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
-from milepost.state.weights import describe
+from milepost.state.weights import describe, gaps
 from milepost.store.checkpoints import Checkpoint
 
 
@@ -85,11 +84,10 @@ def _compare(name: str, left: torch.Tensor, right: torch.Tensor, tolerance: floa
         return None
     largest = relative = math.inf
     if left.shape == right.shape:
-        x, y = left.detach().cpu().double(), right.detach().cpu().double()
-        gaps: Any = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
-        largest = gaps.max().item() if gaps.numel() else 0.0
-        scale = max(x.nan_to_num(0, 0, 0).norm().item(), y.nan_to_num(0, 0, 0).norm().item())
-        relative = gaps.norm().item() / scale if scale else largest
+        apart = gaps(left, right)
+        largest = apart.max().item() if apart.numel() else 0.0
+        scale = max(side.detach().cpu().double().nan_to_num(0, 0, 0).norm().item() for side in (left, right))
+        relative = apart.norm().item() / scale if scale else largest
     if tolerance and largest <= tolerance:
         return None
     shapes, dtypes = (a["shape"], b["shape"]), (a["dtype"], b["dtype"])

@@ -18,7 +18,7 @@ from torch import nn
 
 from milepost.data import nested
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
-from milepost.state import codec, preserve
+from milepost.state import codec, preserve, weights
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
 from milepost.world import devices, randomness
@@ -214,10 +214,8 @@ def _gap(expected: Any, found: Any, allowed: float) -> float:
         return float("inf")
     if torch.equal(expected, found):
         return 0.0
-    left, right = expected.double(), found.double()
-    agree = (left == right) | (left.isnan() & right.isnan())
-    gap = (left - right).abs().nan_to_num(nan=float("inf"), posinf=float("inf")).masked_fill(agree, 0).max().item()
-    scale = max(1.0, left.nan_to_num(0, 0, 0).abs().max().item()) if expected.is_floating_point() else 0.0
+    gap = weights.gaps(expected, found).max().item()
+    scale = max(1.0, expected.double().nan_to_num(0, 0, 0).abs().max().item()) if expected.is_floating_point() else 0.0
     return gap if gap > allowed * scale else 0.0
 
 

@@ -39,8 +39,9 @@ def read_weights(source: WeightsLike, kind: str = "auto", *, hub: bool = False) 
         return weights.flatten(source)
     if hub and isinstance(source, str) and is_hub_name(source) and not Path(source).parent.is_dir():
         return _from_hub(source.removeprefix("hf:"))
-    if (checkpoint := as_checkpoint(source)) is None:
-        return _from_file(_file_at(str(source)) or Path())
+    if not isinstance(source, Checkpoint) and (file := _file_at(os.fspath(source))):
+        return _from_file(file)
+    checkpoint = source if isinstance(source, Checkpoint) else locate(source)
     held = checkpoint.resolve(kind if len(checkpoint.fingerprints) > 1 else "auto")
     return read_tensors(checkpoint, checkpoint.weights_file(held))
 

@@ -159,7 +159,7 @@ class Run:
         finally:
             lease.release()
 
-    def clean_up(self, *, keep: Callable[[int], bool] = lambda step: False) -> bool:
+    def clean_up(self, *, keep: Callable[[], set[int]] = set) -> bool:
         """Delete the checkpoints that no rule wants and nobody is reading. False if another process is doing so."""
         with self._cleaning:
             if not self.ledger().deletable():
@@ -170,8 +170,9 @@ class Run:
                 claims = [name for name in self.leases.live() if name.startswith("score.")]
                 in_use = {int(name.rpartition(".")[2]) for name in claims}
                 ledger = self.ledger()
+                in_use |= keep()  # After the ledger, so that it knows of every checkpoint in it.
                 for step in ledger.deletable():
-                    if step not in in_use and not keep(step):
+                    if step not in in_use:
                         lease.fence()
                         checkpoints.delete(ledger.checkpoints[step])
                 self.checkpoints.sweep()

@@ -82,8 +82,7 @@ class Learner:
         return self.ctx.step
 
     def _overridden(self, point: str) -> list[Callable[[Context], None]]:
-        methods = [getattr(hook, point) for hook in self.hooks]
-        return [method for method in methods if getattr(method, "__func__", None) is not getattr(Hook, point)]
+        return [getattr(hook, point) for hook in self.hooks if overrides(hook, point, Hook)]
 
     def begin(self) -> None:
         """As a new run."""

@@ -41,11 +41,13 @@ class Trainer:
         self._run, self.learner, self._evaluations, self._signals = run, learner, evaluations, signals
         self._seen = [] if afresh else list(run.checkpoints.all())[-1:]
         self.origin = origin = find_origin(run, learner.spec.resume, afresh=afresh)
-        self._state: Mapping[str, Any] = {}
+        state: Mapping[str, Any] = {}
         if origin.checkpoint:
-            self._state = resume(learner, origin.checkpoint)
+            state = resume(learner, origin.checkpoint)
         else:
             learner.begin()
+        # Only these are kept: the rest holds a copy of the optimizer's tensors.
+        self._saved_stop, self._saved_events = state.get("stop"), {} if origin.foreign else state.get("events", {})
         self._saver = Saver(run, learner)
         if afresh and run.header():  # A run is not deleted for a program that cannot take a step.
             learner.try_loss()
@@ -77,7 +79,7 @@ class Trainer:
         run, learner, lease = self._run, self.learner, self._lease
         say(f"training {type(learner.task).__name__} on {learner.device} in {run}")
         events = EventLog(run.store, "train")
-        events.rewind({} if self.origin.foreign else self._state.get("events", {}), learner.step)
+        events.rewind(self._saved_events, learner.step)
         self._progress = Progress(learner, events)
         try:
             with contextlib.closing(self._progress), contextlib.closing(self._saver):
@@ -107,8 +109,8 @@ class Trainer:
         learner.start()
         self._listen()
         now = time.monotonic()
-        while (ending := self._stop_reason(now)) is None and signals.received is None:
-            stepped = learner.advance(stopping=lambda: signals.received is not None)
+        while (ending := self._stop_reason(now)) is None and not signals.pending():
+            stepped = learner.advance(signals.pending)
             now = time.monotonic()
             if stepped:
                 progress.record(now)
@@ -150,7 +152,7 @@ class Trainer:
 
     def _earlier_stop(self) -> Ending | None:
         """A stop that the state alone would not repeat. It holds until a limit is raised or the hooks change."""
-        saved = self._state.get("stop")
+        saved = self._saved_stop
         ending = None if self.origin.foreign else self._run.ending() or (Ending(**saved) if saved else None)
         if (
             ending is None
@@ -220,7 +222,7 @@ class Trainer:
     def _make_room(self, spec: EvalSpec) -> None:
         """Hold an evaluation's backlog under its limit, by waiting for the evaluator or by skipping the oldest."""
         run, paused = self._run, False
-        while spec.max_backlog and self._signals.received is None and not self._evaluations.put_off(spec):
+        while spec.max_backlog and not self._signals.pending() and not self._evaluations.put_off(spec):
             ledger = run.ledger()
             waiting = ledger.steps(spec.label, "waiting")
             if (excess := len(waiting) + 1 - spec.max_backlog) <= 0:

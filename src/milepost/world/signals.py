@@ -39,6 +39,9 @@ class StopSignals:
             # The workers of a user's own DataLoader die of the same signal, and torch would raise that in mid-step.
             self._before.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
 
+    def pending(self) -> bool:
+        return self.received is not None
+
     def check(self) -> None:
         if self.received is not None:
             raise Interrupted(self.received)
