@@ -4,7 +4,7 @@ import contextlib
 import functools
 import platform
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -73,4 +73,20 @@ def autocast(device: torch.device, precision: Precision) -> Callable[[], context
     if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise ConfigError(f"precision bf16 is not supported by {torch.cuda.get_device_name(device)}. Use fp16.")
     dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+        if not native:
+            return functools.partial(_autocast_without_onednn, dtype)
     return lambda: torch.autocast(device.type, dtype)
+
+
+@contextlib.contextmanager
+def _autocast_without_onednn(dtype: torch.dtype) -> Iterator[None]:
+    """Autocast sends an LSTM to oneDNN even on a processor for which that has no kernel of this type."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        with torch.autocast("cpu", dtype):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
