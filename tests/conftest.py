@@ -5,6 +5,7 @@ import torch
 
 from milepost.cli.main import main
 
+from jobs import Jobs
 from support import Process
 
 torch.set_num_threads(1)
@@ -37,6 +38,11 @@ def spawn(tmp_path):
     for process in started:
         if process.alive:
             process.kill()
+
+
+@pytest.fixture
+def jobs(spawn, tmp_path):
+    return Jobs(spawn, tmp_path)
 
 
 @pytest.fixture

@@ -201,7 +201,9 @@ def wait_until(condition, timeout=60):
 @functools.cache
 def _context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torchmetrics", "milepost.estimator.estimator"])
+    context.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "milepost.estimator.estimator"]
+    )
     return context
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from milepost.errors import MilepostError as MilepostError
     from milepost.errors import MismatchError as MismatchError
     from milepost.errors import NonFiniteError as NonFiniteError
+    from milepost.errors import PeerError as PeerError
     from milepost.errors import RunBusyError as RunBusyError
     from milepost.errors import StoreError as StoreError
     from milepost.estimator.estimator import Estimator as Estimator
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "data.batches": "Batches",
     "errors": "ConfigError DamagedError EvaluationError FormatError Interrupted MilepostError MismatchError "
-    "NonFiniteError RunBusyError StoreError",
+    "NonFiniteError PeerError RunBusyError StoreError",
     "estimator.estimator": "Estimator evaluate_run train_and_evaluate",
     "estimator.hooks": "DumpParameters",
     "estimator.verify": "verify",

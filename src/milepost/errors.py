@@ -60,6 +60,10 @@ class EvaluationError(MilepostError):
     """Some evaluations or exports failed. Raised once all the others are done."""
 
 
+class PeerError(MilepostError):
+    """Another process of the job failed, died or cannot be reached. The job must be started again."""
+
+
 class Interrupted(SystemExit):
     """SIGTERM or Ctrl-C stopped the work, and nothing was lost. Uncaught, it exits with 143 or 130."""
 

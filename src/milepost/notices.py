@@ -1,8 +1,10 @@
 """What Milepost tells people. It goes through the `milepost` logger, which prints to standard error by default."""
 
+import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Iterator
 
 
 class _Fallback(logging.Handler):
@@ -28,6 +30,19 @@ def logger() -> logging.Logger:
     if not log.handlers:
         log.addHandler(_Fallback())
     return log
+
+
+@contextlib.contextmanager
+def muted(when: bool) -> Iterator[None]:
+    """Only errors pass. It is for the ranks that would repeat all that the chief says."""
+    before = logger().level
+    if when:
+        logger().setLevel(max(before, logging.ERROR))
+    try:
+        yield
+    finally:
+        if when:
+            logger().setLevel(before)
 
 
 def say(message: str) -> None:

@@ -37,7 +37,7 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="milepost")
+        app(arguments, prog_name="milepost", obj=sys.argv[1:] if arguments is None else arguments)
     except (MilepostError, OSError) as error:
         if os.environ.get("MILEPOST_TRACEBACK"):
             raise

@@ -16,7 +16,9 @@ from milepost.cli.common import (
     print_json,
     stdout_kept_clean,
 )
+from milepost.cli.processes import ProcessesOption, as_ranks
 from milepost.errors import ConfigError, did_you_mean
+from milepost.notices import say
 from milepost.store.run import Run
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ def _numbers(metrics: Mapping[str, Any]) -> str:
 
 
 def train(
+    context: typer.Context,
     config: Annotated[
         Path, typer.Argument(help="A YAML file, or a Python file with experiment().", show_default=False)
     ],
@@ -51,34 +54,36 @@ def train(
         str | None, typer.Option("--resume", "-r", metavar="CHECKPOINT", help="Go on from another run's checkpoint.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the run and start afresh.")] = False,
+    processes: ProcessesOption = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ray://HOST:PORT", help="Run on this Ray cluster.")] = None,
+    fleet: Annotated[bool, typer.Option("--fleet", help="Accepted. A cluster is found without it.")] = False,
     save_prediction_only: PredictionOnlyOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Train, and evaluate every checkpoint. A run that has begun is resumed."""
     from milepost.config.load import load_experiment
-    from milepost.estimator import training
-    from milepost.estimator.estimator import outcome
+    from milepost.estimator import roles
     from milepost.estimator.evaluating import listed
+    from milepost.estimator.training import Plan
+    from milepost.world.joining import placement
 
     with stdout_kept_clean(as_json):
         experiment = load_experiment(config, overrides or (), model_dir=model_dir, resume=resume)
         estimator, specs = experiment.estimator, listed(experiment.eval_specs)
         specs = _predicting_only(specs) if save_prediction_only else specs
         assert experiment.train_spec
-        training.train(
-            estimator.task,
-            estimator.config,
-            experiment.train_spec,
-            specs,
-            overwrite=overwrite,
-            resolved=experiment.resolved,
-        )
-    metrics, exports = outcome(estimator, specs)
-    ending = Run(estimator.model_dir).ending()
-    if as_json:
-        print_json(
-            {"path": estimator.model_dir, "step": ending and ending.step, "metrics": metrics, "exports": exports}
-        )
+        settings = dataclasses.replace(estimator.config, remote_cluster=cluster or estimator.config.remote_cluster)
+        if settings.remote_cluster and processes:
+            settings, processes = dataclasses.replace(settings, remote_trainers=processes), None
+        if fleet and not (processes or settings.remote_cluster or placement().source):
+            say("--fleet finds no cluster in the environment, so one process trains. See --processes.")
+        with as_ranks(processes, context.obj):
+            outcome = roles.play(
+                Plan(estimator.task, settings, experiment.train_spec, specs, overwrite, experiment.resolved)
+            )
+    metrics, exports = outcome.metrics, outcome.exports
+    if as_json and outcome.step is not None:
+        print_json({"path": estimator.model_dir, "step": outcome.step, "metrics": metrics, "exports": exports})
         return
     for name, values in metrics.items():
         if values:
@@ -88,6 +93,7 @@ def train(
 
 
 def evaluate(
+    context: typer.Context,
     run_dir: RunArgument,
     config: ConfigOption = None,
     follow: Annotated[bool, typer.Option("--follow", help="Keep going until the run has ended.")] = False,
@@ -100,6 +106,7 @@ def evaluate(
     retry: Annotated[
         bool | None, typer.Option("--retry/--no-retry", help="Try failed evaluations again. On, except with --follow.")
     ] = None,
+    processes: ProcessesOption = None,
     overrides: OverridesOption = None,
     save_prediction_only: PredictionOnlyOption = False,
     as_json: JsonOption = False,
@@ -132,7 +139,11 @@ def evaluate(
             if not (specs := [spec for spec in specs if spec.label == name]):
                 raise ConfigError(f"there is no evaluation {name!r}. {did_you_mean(name, known)}")
         specs = _predicting_only(specs) if save_prediction_only else specs
-        results = evaluate_run(experiment.estimator, specs, follow=follow, step=step, timeout_secs=timeout, retry=retry)
+        with as_ranks(processes, context.obj):
+            estimator = experiment.estimator
+            results = evaluate_run(estimator, specs, follow=follow, step=step, timeout_secs=timeout, retry=retry)
+    if not results:  # Another rank is the chief.
+        return
     rows = [result for found in results.values() for result in found]
     if as_json:
         print_json({"evaluations": [result.shown(run.store) for result in rows]})

@@ -21,6 +21,7 @@ from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state.sources import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
+from milepost.world.placement import find_placement
 
 _SECTIONS = ("base", "task", "data", "train", "eval", "run")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last")
@@ -68,7 +69,8 @@ class Builder:
         saves = config.save_checkpoints_steps or config.save_checkpoints_secs or config.save_checkpoints_epochs
         if not saves and train_spec and train_spec.max_epochs:
             config = dataclasses.replace(config, save_checkpoints_epochs=1)
-        config = dataclasses.replace(config, model_dir=config.model_dir or str(Path.cwd() / "runs" / self._name))
+        model_dir = config.model_dir or find_placement().model_dir or str(Path.cwd() / "runs" / self._name)
+        config = dataclasses.replace(config, model_dir=model_dir)
         self._resolved["run"] = config.plain()
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
         return Experiment(Estimator(task, config), train_spec, eval_specs, resolved)

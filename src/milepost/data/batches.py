@@ -22,7 +22,7 @@ class Batches(Settings):
 
     dataset: Any = field(repr=False)
     batch_size: Count | None = 32
-    """Examples per update."""
+    """Examples per update, over all ranks."""
     _: KW_ONLY
     shuffle: bool = False
     workers: Whole = 0
@@ -37,6 +37,8 @@ class Batches(Settings):
     seed: Whole | None = None
     """By default, the run's."""
     worker_init_fn: Callable[..., Any] | None = None
+    per_rank: bool = False
+    """The stream is this rank's own share of the data. Otherwise every rank has all of it, and takes its part."""
 
     def check(self) -> None:
         if self.batch_size and self.micro_batches > self.batch_size:
@@ -47,6 +49,8 @@ class Batches(Settings):
             for name in ("shuffle", "workers", "weights"):
                 if getattr(self, name) is not None and np.any(getattr(self, name)):
                     raise SettingError(name, "needs an indexable dataset and a batch_size", "A stream orders itself.")
+        elif self.per_rank:
+            raise SettingError("per_rank", "is for streams", "An indexable dataset is divided among the ranks for you.")
         elif (found := self.columns()) is not None:
             lengths = [len(column) for column in (found.values() if isinstance(found, dict) else found)]
             if len(set(lengths)) > 1:

@@ -9,14 +9,7 @@ import torch
 import xxhash
 
 from milepost.data import nested
-
-
-def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """A tensor's values in row-major order. There is no copy for a contiguous tensor on the CPU."""
-    flat = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().reshape(-1).contiguous()
-    if flat.numel() < 2:  # Such a tensor counts as contiguous with any stride, and `view` needs a stride of 1.
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().data
+from milepost.world.wire import raw_bytes
 
 
 class DataDigest:

@@ -1,6 +1,7 @@
 """Indexable data. The position is an epoch and an offset, so resuming seeks and reads nothing again."""
 
 import functools
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from torch.utils import data as torch_data
 from milepost.data import nested
 from milepost.data.batches import Batches
 from milepost.data.identity import digest_data
-from milepost.data.source import Piece, Source, spans
+from milepost.data.source import Piece, Source, shares
 from milepost.errors import ConfigError
 from milepost.world import randomness, signals
+from milepost.world.group import Group
 
 _EVALUATION = -1
 """The epoch that evaluation reads, which training never does."""
@@ -26,7 +28,8 @@ class Order(NamedTuple):
     epoch: int
     offset: int
     indices: np.ndarray[Any, Any]
-    parts: int = 1
+    shares: list[tuple[int, int, int]] | None = None
+    """The micro-batches to make of it. By default, one of the whole."""
 
 
 class Reader:
@@ -39,11 +42,11 @@ class Reader:
         """Plain tensors, which are gathered a batch at a time and need no seeding."""
 
     def __getitem__(self, order: Order) -> list[Piece]:
-        if order.parts == 1:
+        if order.shares is None:
             return [Piece(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
         return [
-            Piece(self._read(order.epoch, order.offset + start, order.indices[start:stop]), stop - start)
-            for start, stop in spans(len(order.indices), order.parts)
+            Piece(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
+            for start, stop, count in order.shares
         ]
 
     def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
@@ -114,7 +117,9 @@ def _start_worker(user_init: Callable[[int], Any] | None, worker: int) -> None:
 
 
 class Indexed(Source):
-    def __init__(self, batches: Batches, seed: int, role: str, pin: bool) -> None:
+    seeks = True
+
+    def __init__(self, batches: Batches, seed: int, role: str, pin: bool, group: Group) -> None:
         assert batches.batch_size
         self._batches, self._batch_size, self._size = batches, batches.batch_size, batches.examples
         self._seed, self._pin, self._role = seed if batches.seed is None else batches.seed, pin, role
@@ -127,6 +132,16 @@ class Indexed(Source):
         self._sampler = _Orders()
         self._loader: torch_data.DataLoader[Any] | None = None
         self._coming: Iterator[list[Piece]] | None = None
+        self._dealt_from: tuple[int, int] | None = None
+        self._group = group
+        if group.size > 1 and len(set(found := group.gather((self._size, self._first_example())))) > 1:
+            raise ConfigError(
+                f"{role} differs between the ranks, which have {', '.join(str(size) for size, _ in found)} examples. "
+                "Give every rank the whole dataset, in one order: it is divided among them for you."
+            )
+
+    def _first_example(self) -> str:
+        return digest_data([self._reader[Order(0, 0, np.arange(1))][0].batch])
 
     def _shuffled(self, epoch: int) -> np.ndarray[Any, Any]:
         self._generator.seed(divmod(randomness.derive(self._seed, epoch), 2**32))
@@ -139,13 +154,21 @@ class Indexed(Source):
         left = max(self._size - offset, 0)
         return left // self._batch_size if self._batches.drop_last else -(-left // self._batch_size)
 
-    def _training_orders(self, epoch: int, offset: int) -> Iterator[Order]:
-        size, parts = self._batch_size, self._batches.micro_batches
-        while True:
-            indices = self._shuffled(epoch)
-            for start in range(offset, offset + self._steps_from(offset) * size, size):
-                yield Order(epoch, start, indices[start : start + size], parts)
-            epoch, offset = epoch + 1, 0
+    def _after(self, epoch: int, offset: int, steps: int) -> tuple[int, int]:
+        """The position that many batches further on."""
+        if steps < (left := self._steps_from(offset)):
+            return epoch, offset + steps * self._batch_size
+        epochs, steps = divmod(steps - left, self._steps_from(0))
+        return epoch + 1 + epochs, steps * self._batch_size
+
+    def _training_orders(self, origin: tuple[int, int], numbers: Iterable[int]) -> Iterator[Order]:
+        size, parts, group = self._batch_size, self._batches.micro_batches, self._group
+        shuffled = functools.lru_cache(1)(self._shuffled)
+        divide = functools.cache(lambda count: shares(count, size, parts, group.rank, group.size))
+        for number in numbers:
+            epoch, start = self._after(*origin, number)
+            indices = shuffled(epoch)[start : start + size]
+            yield Order(epoch, start, indices, divide(len(indices)) if parts * group.size > 1 else None)
 
     def _read(self, orders: Iterable[Order]) -> Iterator[list[Piece]]:
         if not self._batches.workers or self._reader.tensors is not None:  # A gather is quicker than a worker's pipe.
@@ -167,10 +190,19 @@ class Indexed(Source):
 
     def next(self) -> list[Piece]:
         if self._coming is None:
-            self._coming = self._read(self._training_orders(self.epoch, self._offset))
+            self._coming = self._read(self._training_orders((self.epoch, self._offset), itertools.count()))
         pieces = next(self._coming)
-        self._seek(self.epoch, self._offset + self._batch_size)
+        if self._dealt_from is None:
+            self._seek(self.epoch, self._offset + self._batch_size)
         return pieces
+
+    def deal(self, number: Callable[[], int]) -> None:
+        self._dealt_from = self.epoch, self._offset
+        self._coming = self._read(self._training_orders(self._dealt_from, iter(number, None)))
+
+    def settle(self, updates: int) -> None:
+        assert self._dealt_from
+        self._seek(*self._after(*self._dealt_from, updates))
 
     def _seek(self, epoch: int, offset: int) -> None:
         self.epoch, self._offset = (epoch, offset) if self._steps_from(offset) else (epoch + 1, 0)
@@ -188,7 +220,7 @@ class Indexed(Source):
         )
 
     def sample(self, examples: int) -> Piece:
-        most = -(-self._batch_size // self._batches.micro_batches)  # What is known to fit in memory.
+        most = -(-self._batch_size // (self._batches.micro_batches * self._group.size))  # What is known to fit.
         return self._reader[Order(0, 0, np.arange(min(examples, most, self._size)))][0]
 
     def describe(self) -> dict[str, Any]:
@@ -198,7 +230,7 @@ class Indexed(Source):
             )
         batches = self._batches
         settings = {name: getattr(batches, name) for name in ("batch_size", "micro_batches", "shuffle", "drop_last")}
-        content = self._own_identity() or digest_data([self._reader[Order(0, 0, np.arange(1))][0].batch])
+        content = self._own_identity() or self._first_example()
         weights = None if batches.weights is None else digest_data([np.asarray(batches.weights)])
         return {**settings, "seed": self._seed, "examples": self._size, "content": content, "weights": weights}
 
@@ -217,7 +249,8 @@ class Indexed(Source):
     def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
         indices = self._capped(steps)
         size = min(-(-self._batch_size // self._batches.micro_batches), most or self._batch_size)
-        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in range(start, len(indices), size))
+        own = range(start, len(indices), size)[self._group.rank :: self._group.size]
+        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in own)
         for pieces in self._read(orders):
             yield Piece(*pieces[0])
         return len(indices) < self._size

@@ -2,7 +2,7 @@
 
 import abc
 import itertools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 
@@ -11,6 +11,7 @@ class Piece(NamedTuple):
 
     batch: Any
     examples: int
+    """0 for a filler, which counts for nothing. A rank without a share runs one, to keep in step with the rest."""
 
 
 def spans(size: int, parts: int) -> list[tuple[int, int]]:
@@ -19,7 +20,21 @@ def spans(size: int, parts: int) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in itertools.pairwise(edges) if start < stop]
 
 
+def shares(examples: int, usual: int, parts: int, rank: int, ranks: int) -> list[tuple[int, int, int]]:
+    """One rank's micro-batches of a batch, as start, stop and count. Every rank gets equally many."""
+    slots = parts * ranks
+    if ranks > 1 and usual >= 2 * slots:  # BatchNorm cannot take one example, so a short batch goes to fewer ranks.
+        slots = max(min(slots, examples // 2), 1)
+    runs = [(start, stop, stop - start) for start, stop in spans(examples, slots)]
+    own = runs[rank::ranks]
+    return own + [(*runs[0][:2], 0)] * (-(-len(runs) // ranks) - len(own))
+
+
 class Source(abc.ABC):
+    """In a group of ranks, `next` and `once` give this rank's part, and all else is about the whole."""
+
+    seeks: bool = False
+    """Whether the position follows from the number of updates."""
     epoch: int = 0
     """Whole passes that training has made."""
     batch_size: int | None = None
@@ -30,6 +45,18 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def next(self) -> list[Piece] | None:
         """The next update's micro-batches. None marks the end of an epoch whose length was not known beforehand."""
+
+    def compare_ranks(self) -> None:
+        """For each of several ranks, before training: warn if they do not have the data that they are meant to."""
+        return
+
+    @abc.abstractmethod
+    def deal(self, number: Callable[[], int]) -> None:
+        """From here on, `next` gives only the batches that `number` names, in rising order and counted from here."""
+
+    def settle(self, updates: int) -> None:
+        """Move the position of dealt data to where this many updates, by all trainers together, have brought it."""
+        return
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -51,7 +78,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
-        """Each example once, for evaluation. Returns whether `steps` batches ended the pass before the data did.
+        """Each example once, with the ranks taking pieces in turn. Returns whether `steps` batches ended the pass.
 
         The first `start` examples are passed over, and no piece has more than `most`.
         """

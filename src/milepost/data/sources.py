@@ -12,9 +12,12 @@ from milepost.data.source import Source
 from milepost.data.streams import Stream
 from milepost.errors import ConfigError
 from milepost.world import randomness
+from milepost.world.group import ALONE, Group
 
 
-def open_source(input_fn: Callable[[], Any], *, seed: int, role: str, pin: bool = False) -> Source:
+def open_source(
+    input_fn: Callable[[], Any], *, seed: int, role: str, pin: bool = False, group: Group = ALONE
+) -> Source:
     """`role` names the data in messages."""
 
     def call() -> Batches:
@@ -23,7 +26,7 @@ def open_source(input_fn: Callable[[], Any], *, seed: int, role: str, pin: bool 
             return _as_batches(input_fn(), role)
 
     batches = call()
-    return Indexed(batches, seed, role, pin) if batches.indexable else Stream(batches, call, seed, role)
+    return Indexed(batches, seed, role, pin, group) if batches.indexable else Stream(batches, call, seed, role, group)
 
 
 def _as_batches(data: Any, role: str) -> Batches:

@@ -10,17 +10,24 @@ from torch.utils.data import default_collate
 from milepost.data import nested
 from milepost.data.batches import Batches
 from milepost.data.identity import DataDigest, digest_data
-from milepost.data.source import Piece, Source, spans
+from milepost.data.source import Piece, Source, shares
 from milepost.errors import ConfigError
 from milepost.notices import say, warn
 from milepost.world import randomness
+from milepost.world.group import Group
 
 _EVALUATION = -1
+_DIFFERS = (
+    "differs between the ranks, and each of them takes only its part of it. If a rank's stream is already its own "
+    "share, return mp.Batches(stream, batch_size, per_rank=True)."
+)
 
 
 class Stream(Source):
-    def __init__(self, batches: Batches, again: Callable[[], Batches], seed: int, role: str) -> None:
-        self._batches, self._again, self._role = batches, again, role
+    _filler: Piece
+
+    def __init__(self, batches: Batches, again: Callable[[], Batches], seed: int, role: str, group: Group) -> None:
+        self._batches, self._again, self._role, self._group = batches, again, role, group
         self._seed = seed if batches.seed is None else batches.seed
         self.batch_size = batches.batch_size
         self._spent = False
@@ -33,6 +40,11 @@ class Stream(Source):
         self._reading = (0, 0)
         """The epoch and batch that the stream itself is at."""
         self._restored = False
+        self._usual = 0
+        """The largest batch so far."""
+        self._number: Callable[[], int] | None = None
+        self._wanted = self._passed = 0
+        """Of dealt batches: the one that this trainer was last given, and how many have been read."""
 
     @property
     def _stateful(self) -> bool:
@@ -72,17 +84,50 @@ class Stream(Source):
         return piece
 
     def next(self) -> list[Piece] | None:
-        piece = self._ahead.popleft() if self._ahead else self._read()
-        if piece is None:
-            self.epoch, self._done = self.epoch + (not self.exhausted), 0
+        if self._batches.per_rank and self._group.size > 1:
+            return self._next_own()
+        if self._number and self._wanted < self._passed:
+            self._wanted = self._number()
+        while piece := self._take():
+            self._passed += 1
+            if self._passed > self._wanted:
+                usual = self.batch_size or self._usual
+                return _divided(piece, usual, self._batches.micro_batches, self._group.rank, self._group.size)
+        self._end_epoch()
+        return None
+
+    def _take(self) -> Piece | None:
+        if piece := self._ahead.popleft() if self._ahead else self._read():
+            self._done, self._last, self._usual = self._done + 1, piece, max(self._usual, piece.examples)
+        return piece
+
+    def _end_epoch(self) -> None:
+        self.epoch, self._done = self.epoch + (not self.exhausted), 0
+
+    def _next_own(self) -> list[Piece] | None:
+        """An epoch lasts until the longest rank's stream has ended. The others run fillers meanwhile."""
+        piece = self._take()
+        own = _divided(piece, 0, self._batches.micro_batches, 0, 1) if piece else []
+        passes, alive = self._group.most(len(own), not self.exhausted)
+        if not passes:
+            self.exhausted = not alive
+            self._end_epoch()
             return None
-        self._done, self._last = self._done + 1, piece
-        if self._batches.micro_batches == 1:
-            return [piece]
-        return [_slice(piece, start, stop) for start, stop in spans(piece.examples, self._batches.micro_batches)]
+        if piece is None:
+            self._ahead.appendleft(None)
+        return own + [Piece((own[0] if own else self._filler).batch, 0)] * (int(passes) - len(own))
+
+    def compare_ranks(self) -> None:
+        self._filler = self.sample(2)
+        if not self._batches.per_rank and len(set(self._group.gather(digest_data([self._filler.batch])))) > 1:
+            warn(f"{self._role} {_DIFFERS}")
+
+    def deal(self, number: Callable[[], int]) -> None:
+        if not self._batches.per_rank:
+            self._number, self._wanted, self._passed = number, -1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"epoch": self.epoch, "batches": self._done}
+        state: dict[str, Any] = {"epoch": self.epoch, "batches": self._done, "usual": self._usual}
         if self._stateful:
             state["stream"] = self._batches.dataset.state_dict()
         elif self._done and self._last:
@@ -91,6 +136,7 @@ class Stream(Source):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._done = state["epoch"], state.get("batches", 0)
+        self._usual = state.get("usual", 0)
         self._ahead.clear()
         self._coming = None
         if self._stateful and "stream" in state:
@@ -119,6 +165,8 @@ class Stream(Source):
     def steps_until(self, epoch: int) -> int | None:
         if epoch <= self.epoch:
             return 0
+        if self._batches.per_rank and self._group.size > 1:
+            return None
         try:
             length, size = len(self._batches.dataset), self._batches.batch_size or 1
         except TypeError:
@@ -130,36 +178,56 @@ class Stream(Source):
             self._ahead.append(self._read())
         if (piece := next(filter(None, self._ahead), self._last)) is None:
             raise ConfigError(f"{self._role} is empty")
-        return _slice(piece, 0, min(examples, -(-piece.examples // self._batches.micro_batches)))
+        parts = self._batches.micro_batches * (1 if self._batches.per_rank else self._group.size)
+        return _slice(piece, 0, min(examples, -(-piece.examples // parts)))
 
     def describe(self) -> dict[str, Any]:
-        return {"batch_size": self._batches.batch_size, "micro_batches": self._batches.micro_batches}
+        return {name: getattr(self._batches, name) for name in ("batch_size", "micro_batches", "per_rank")}
 
     def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
+        return self._once(steps, start, most, 1 if self._batches.per_rank else self._group.size)
+
+    def _once(self, steps: int | None, start: int, most: int | None, ranks: int) -> Generator[Piece, None, bool]:
         self._spent = self._spent or self._stateful  # It would go on from where a capped pass left it.
-        seen = 0
+        seen, turns = 0, itertools.cycle(range(ranks))
         for index, piece in enumerate(self._pass(_EVALUATION)):
             if index == steps:
                 return True
             size = min(-(-piece.examples // self._batches.micro_batches), most or piece.examples)
             for at in range(max(start - seen, 0), piece.examples, size):
-                yield _slice(piece, at, min(at + size, piece.examples))
+                if next(turns) == self._group.rank % ranks:
+                    yield _slice(piece, at, min(at + size, piece.examples))
             seen += piece.examples
-        if not seen:
+        if not seen and not (self._batches.per_rank and self._group.size > 1):
             raise ConfigError(f"{self._role} is empty")
         return False
 
     def identity(self, steps: int | None) -> dict[str, Any]:
+        found = self._group.gather(self._own_identity(steps))
+        if self._batches.per_rank and self._group.size > 1:
+            if all(item.get("examples") == 0 for item in found):
+                raise ConfigError(f"{self._role} is empty")
+            return {"ranks": found}
+        if any(item != found[0] for item in found):
+            raise ConfigError(f"{self._role} {_DIFFERS}")
+        return found[0]
+
+    def _own_identity(self, steps: int | None) -> dict[str, Any]:
         if callable(fingerprint := getattr(self._batches.dataset, "fingerprint", None)):
             return {"content": str(fingerprint()), "steps": steps, "batch_size": steps and self._batches.batch_size}
         digest, examples = DataDigest(), 0
-        for piece in self.once(steps):
+        for piece in self._once(steps, 0, None, 1):
             digest.add(piece.batch)
             examples += piece.examples
         return {"content": digest.hexdigest(), "examples": examples}
 
     def close(self) -> None:
         self._coming = None
+
+
+def _divided(piece: Piece, usual: int, parts: int, rank: int, ranks: int) -> list[Piece]:
+    own = shares(piece.examples, usual, parts, rank, ranks)
+    return [Piece(_slice(piece, start, stop).batch, count) for start, stop, count in own]
 
 
 def _slice(piece: Piece, start: int, stop: int) -> Piece:

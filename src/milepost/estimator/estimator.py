@@ -13,11 +13,11 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.sources import open_source
 from milepost.errors import ConfigError, MismatchError, did_you_mean
-from milepost.estimator import evaluating, training
+from milepost.estimator import evaluating, job, roles
 from milepost.estimator.evaluating import Metrics
+from milepost.estimator.training import Plan
 from milepost.evaluate.scorer import EvaluationContext, Scorer
 from milepost.evaluate.station import Station
-from milepost.export.publish import newest_export
 from milepost.export.write import write_export
 from milepost.settings import Location
 from milepost.spec.hooks import Hook
@@ -30,7 +30,9 @@ from milepost.store.files import open_files
 from milepost.store.locate import Which, choose
 from milepost.store.records import Failure, Result
 from milepost.store.run import Run, claim_name
-from milepost.world import devices, randomness
+from milepost.world import devices, joining, randomness
+from milepost.world.placement import Placement, find_placement
+from milepost.world.signals import StopSignals
 
 
 class Estimator:
@@ -47,7 +49,7 @@ class Estimator:
             raise ConfigError(f"config must be a RunConfig, not {type(config).__name__}")
         if model_dir and config.model_dir and str(model_dir) != str(config.model_dir):
             raise ConfigError(f"model_dir is given twice, as {model_dir} and as {config.model_dir}")
-        if not (location := model_dir or config.model_dir):
+        if not (location := model_dir or config.model_dir or find_placement().model_dir):
             location = f"{tempfile.gettempdir()}/milepost-{uuid.uuid4().hex[:12]}"
         self.task, self.config = task, dataclasses.replace(config, model_dir=open_files(location).url())
 
@@ -68,7 +70,7 @@ class Estimator:
     ) -> Self:
         """Train without evaluating. `settings` are `TrainSpec`'s."""
         spec = TrainSpec.from_mapping({"input_fn": input_fn, "max_steps": max_steps, "hooks": hooks, **settings})
-        training.train(self.task, self.config, spec, ())
+        roles.play(Plan(self.task, self.config, spec))
         return self
 
     def evaluate(
@@ -84,6 +86,7 @@ class Estimator:
         """Prove and score one checkpoint, the latest by default, and record the result. `settings` are `EvalSpec`'s.
 
         Given a `model`, such as a hook's `ctx.model`, it scores those live weights and records nothing.
+        Where `eval_distribute` is set, every rank must call it and they share the work. Otherwise it is local.
         """
         spec = EvalSpec.from_mapping({"input_fn": input_fn, "steps": steps, "name": name, **settings})
         if spec.all_exporters or spec.metrics_in_use():
@@ -98,12 +101,23 @@ class Estimator:
             return Metrics(scorer.score(EvaluationContext(spec.label, 0, model, self.model_dir)).metrics)
 
     def _evaluate_checkpoint(self, spec: EvalSpec, which: Which) -> Result:
-        run = Run(self.model_dir)
-        checkpoint = choose(run, which)
+        run, place = Run(self.model_dir), joining.placement()
+        config, (spec,) = job.localized(self.config, [spec], place)
+        with job.ranks_of(run, config, place if config.eval_distribute else Placement()) as group:
+            checkpoint = choose(run, which) if group.chief else None
+            with contextlib.ExitStack() as stack:
+                stations = evaluating.open_stations(run, self.task, config, [spec], group, guest=True)
+                for station in stations:
+                    stack.callback(station.scorer.source.close)
+                    station.loader.place()
+                fields = group.lead(lambda: checkpoint and vars(self._score(run, stations[0], checkpoint)))
+        return Result(**fields or {})
+
+    @staticmethod
+    def _score(run: Run, station: Station, checkpoint: Checkpoint) -> Result:
         own = checkpoint.path == run.store.url(run.checkpoints.folder_of(checkpoint.step))
-        station, weights = Station(run, self.task, self.config, spec, guest=True), checkpoint.resolve(spec.weights)
+        spec, weights = station.spec, checkpoint.resolve(station.spec.weights)
         with contextlib.ExitStack() as stack:
-            stack.callback(station.scorer.source.close)
             if own and (claim := run.leases.acquire(claim_name(spec.label, checkpoint.step))):
                 stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
             # Scoring other data under a declared name must not change what the run's rules see.
@@ -203,26 +217,15 @@ def train_and_evaluate(
     """Train, resuming if the run has begun, and evaluate every checkpoint.
 
     Returns the last step's metrics, nested by name if `eval_spec` is a list, and each exporter's newest export.
-    `overwrite` deletes the run and starts afresh.
+    In a job of several processes only the chief gets them, and the others get `({}, {})`. `overwrite` deletes the run
+    and starts afresh.
     """
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"estimator must be an Estimator, not {type(estimator).__name__}")
-    training.train(estimator.task, estimator.config, train_spec, evaluating.listed(eval_spec), overwrite=overwrite)
-    return outcome(estimator, eval_spec)
-
-
-def outcome(
-    estimator: Estimator, eval_spec: EvalSpec | Sequence[EvalSpec] | None
-) -> tuple[dict[str, Any], dict[str, str]]:
-    run = Run(estimator.model_dir)
-    ledger, metrics, exports = run.ledger(), dict[str, Any](), {}
-    for spec in evaluating.listed(eval_spec):
-        last = ledger.standings[spec.label].get(max(ledger.checkpoints, default=0))
-        metrics[spec.label] = Metrics.of(last.result if last else None)
-        for exporter in spec.all_exporters:
-            if found := newest_export(run, spec.label, exporter):
-                exports[exporter.name] = found.path
-    return metrics[eval_spec.label] if isinstance(eval_spec, EvalSpec) else metrics, exports
+    outcome = roles.play(Plan(estimator.task, estimator.config, train_spec, evaluating.listed(eval_spec), overwrite))
+    if isinstance(eval_spec, EvalSpec):
+        return outcome.metrics.get(eval_spec.label, Metrics()), outcome.exports
+    return outcome.metrics, outcome.exports
 
 
 def evaluate_run(
@@ -239,13 +242,18 @@ def evaluate_run(
     With `follow` it goes on until the run has ended. `retry` gives evaluations that failed earlier one more attempt,
     and is on unless following.
     """
-    return evaluating.evaluate_run(
-        Run(estimator.model_dir),
-        estimator.task,
-        estimator.config,
-        evaluating.listed(eval_spec),
-        follow_run=follow,
-        step=step,
-        timeout=timeout_secs,
-        retry=not follow if retry is None else retry,
-    )
+    run, place = Run(estimator.model_dir), joining.placement()
+    config, specs = job.localized(estimator.config, evaluating.listed(eval_spec), place)
+    with job.ranks_of(run, config, place) as group, StopSignals() as signals:
+        return evaluating.evaluate_run(
+            run,
+            estimator.task,
+            config,
+            specs,
+            signals,
+            group=group,
+            follow_run=follow,
+            step=step,
+            timeout=timeout_secs,
+            retry=not follow if retry is None else retry,
+        )

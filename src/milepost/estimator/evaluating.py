@@ -1,6 +1,7 @@
 """Evaluators wired to their exporters, and the verdict on a run's evaluations."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from milepost.errors import ConfigError, EvaluationError, some
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain, follow
 from milepost.evaluate.station import Station
-from milepost.export.publish import publish
+from milepost.evaluate.together import SharedStation
+from milepost.export.publish import newest_export, publish
 from milepost.notices import say
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
@@ -22,7 +24,10 @@ from milepost.store.records import Result
 from milepost.store.run import TRAINER, Run
 from milepost.store.waiting import await_run
 from milepost.world import randomness
+from milepost.world.group import ALONE, Group
 from milepost.world.signals import StopSignals
+
+CLUSTER_EVALUATOR = "cluster-evaluator."
 
 
 class Metrics(dict[str, Any]):
@@ -35,6 +40,36 @@ class Metrics(dict[str, Any]):
         metrics = cls(result.metrics if result else {})
         metrics.result = result
         return metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    step: int | None = None
+    metrics: dict[str, Metrics] = dataclasses.field(default_factory=dict)
+    """The last step's, by evaluation."""
+    exports: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
+    ledger, metrics, exports = run.ledger(), {}, {}
+    for spec in specs:
+        last = ledger.standings[spec.label].get(max(ledger.checkpoints, default=0))
+        metrics[spec.label] = Metrics.of(last.result if last else None)
+        for exporter in spec.all_exporters:
+            if found := newest_export(run, spec.label, exporter):
+                exports[exporter.name] = found.path
+    return Outcome(ledger.ending.step if ledger.ending else None, metrics, exports)
+
+
+def cluster_has_evaluator(run: Run) -> bool:
+    return any(name.startswith(CLUSTER_EVALUATOR) and run.leases.holder(name) for name in run.leases.generations())
+
+
+def signalled(group: Group, signals: StopSignals) -> bool:
+    """For the chief, while it leads: whether any rank has had a stop signal."""
+    if group.size > 1:
+        group.together("hear")
+    return signals.pending()
 
 
 def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
@@ -68,18 +103,39 @@ def open_evaluator(
     task: Task,
     config: RunConfig,
     specs: Sequence[EvalSpec],
-    interrupt: Callable[[], None],
+    signals: StopSignals,
     *,
     guest: bool,
     live: nn.Module | None = None,
+    group: Group = ALONE,
 ) -> Evaluator:
-    """An evaluator whose evaluations have each passed a trial. Nothing is written yet."""
-    stations = [Station(run, task, config, spec, guest=guest, live=live, interrupt=interrupt) for spec in specs]
+    """An evaluator whose evaluations have each passed a trial. Nothing is written yet.
+
+    Every rank opens one. The chief's does the work while it leads, and the others' lend it their stations.
+    """
+    if group.size > 1:
+        group.jobs["hear"] = functools.partial(group.hear, signals)
+    stations = open_stations(run, task, config, specs, group, guest=guest, live=live, interrupt=signals.check)
     for station in stations:
         station.trial()
-    return Evaluator(
-        run, stations, lambda station, digest: export_all(run, station.spec, digest, station.loader.fresh), interrupt
-    )
+
+    def export(station: Station, digest: str) -> None:
+        export_all(run, station.spec, digest, station.loader.fresh)
+
+    return Evaluator(run, stations, export, functools.partial(check_signals, group, signals))
+
+
+def open_stations(
+    run: Run, task: Task, config: RunConfig, specs: Sequence[EvalSpec], group: Group, **settings: Any
+) -> list[Station]:
+    if group.size > 1 and config.eval_distribute != "chief":
+        return [SharedStation(run, task, config, spec, group=group, **settings) for spec in specs]
+    return [Station(run, task, config, spec, **settings) for spec in specs if group.chief]
+
+
+def check_signals(group: Group, signals: StopSignals) -> None:
+    if signalled(group, signals):
+        signals.check()
 
 
 def close(evaluator: Evaluator) -> None:
@@ -120,12 +176,15 @@ def evaluate_run(
     task: Task,
     config: RunConfig,
     specs: Sequence[EvalSpec],
+    signals: StopSignals,
     *,
+    group: Group = ALONE,
     follow_run: bool,
     step: int | None,
     timeout: float | None,
     retry: bool,
 ) -> dict[str, list[Result]]:
+    """The caller has entered `signals`. Ranks other than the chief get no results."""
     if not specs:
         raise ConfigError("there is no evaluation to run")
     if follow_run and step is not None:
@@ -135,19 +194,25 @@ def evaluate_run(
         run.require()
         choose(run, "latest" if step is None else step)
     specs = [_with_own_exporters(run, spec) for spec in specs]
-    with StopSignals() as signals:
-        evaluator = open_evaluator(run, task, config, specs, signals.check, guest=False)
-        evaluator.retry_before, evaluator.only = time.time() if retry else 0.0, step
-        try:
-            if follow_run:
-                await_run(run, timeout, signals.check)
-                follow(evaluator, timeout, signals.check)
-            else:
-                drain(evaluator, signals.check, deferred=False)
-                if run.ending() or not run.leases.holder(TRAINER):
-                    drain(evaluator, signals.check, deferred=True)
-        finally:
-            close(evaluator)
+    evaluator = open_evaluator(run, task, config, specs, signals, guest=False, group=group)
+    evaluator.retry_before, evaluator.only = time.time() if retry else 0.0, step
+    interrupt = functools.partial(check_signals, group, signals)
+
+    def work() -> None:
+        if follow_run:
+            await_run(run, timeout, interrupt)
+            follow(evaluator, timeout, interrupt)
+        else:
+            drain(evaluator, interrupt, deferred=False)
+            if run.ending() or not run.leases.holder(TRAINER):
+                drain(evaluator, interrupt, deferred=True)
+
+    try:
+        group.lead(work)
+    finally:
+        close(evaluator)
+    if not group.chief:
+        return {}
     loaders = {station.name: station.loader for station in evaluator.stations}
     conclude(run, specs, lambda spec: loaders[spec.label].fresh(), step)
     ledger = evaluator.ledger()

@@ -6,6 +6,7 @@ from milepost.spec.hooks import Context, Hook
 from milepost.state.tensor_files import serialize
 from milepost.state.weights import weights_of
 from milepost.store.files import open_files
+from milepost.world import sharding
 
 
 class DumpParameters(Hook):
@@ -18,7 +19,10 @@ class DumpParameters(Hook):
         self._folder = folder
 
     def end(self, ctx: Context) -> None:
+        tensors = {name: sharding.whole(tensor) for name, tensor in weights_of(ctx.model).items()}
+        if not ctx.is_chief:
+            return
         store = open_files(self._folder or f"{ctx.model_dir}/dumps")
         name = f"{'train' if ctx.mode == 'train' else f'eval-{ctx.name}'}-{ctx.step}.safetensors"
-        store.write(name, serialize(weights_of(ctx.model)))
+        store.write(name, serialize(tensors))
         say(f"dumped the parameters to {store.url(name)}")

@@ -38,7 +38,7 @@ def main(descriptor: int, parent: int) -> int:
         if deterministic:
             torch.use_deterministic_algorithms(True)
         logger().setLevel(level)
-        evaluator = open_evaluator(Run(config.model_dir), task, config, specs, signals.check, guest=False)
+        evaluator = open_evaluator(Run(config.model_dir), task, config, specs, signals, guest=False)
     except Exception as error:  # noqa: BLE001  # The trainer reports it, before its first step.
         known = isinstance(error, MilepostError)
         pipe.send_bytes(f"{'' if known else 'the sidecar could not start: '}{explain(error)}".encode())

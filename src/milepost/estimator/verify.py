@@ -13,7 +13,7 @@ from milepost.errors import ConfigError, MilepostError, explain, some
 from milepost.estimator.estimator import Estimator
 from milepost.estimator.evaluating import listed
 from milepost.spec.specs import EvalSpec, TrainSpec
-from milepost.state import codec, weights
+from milepost.state import weights
 from milepost.state.diff import diff
 from milepost.state.proof import Loader
 from milepost.state.tensor_files import read_state, read_tensors
@@ -22,7 +22,7 @@ from milepost.store.locate import choose
 from milepost.store.run import Run
 from milepost.train.facts import changes
 from milepost.train.learner import TRAINING, Learner
-from milepost.world import devices, randomness, resources
+from milepost.world import codec, devices, randomness, resources
 
 
 @dataclass(kw_only=True)
@@ -114,13 +114,13 @@ def _replay(
         learner = Learner(estimator.task, estimator.config, spec, eval_specs)
         with contextlib.closing(learner.source):
             if learner.facts["stack"] != target["facts"]["stack"]:
-                verdict.notes.append("not replayed: it was trained on another device or version")
+                verdict.notes.append("not replayed: it was trained on another device, version or number of ranks")
                 return
             learner.restore(start)
             learner.start()
             ledger = Run(estimator.model_dir).ledger()
             while learner.step < end.step and not learner.source.exhausted:
-                learner.deliver(ledger)
+                learner.deliver(learner.undelivered(ledger))
                 learner.advance()
     verdict.checks.append("replay")
     for kind, tensors in learner.weights().items():

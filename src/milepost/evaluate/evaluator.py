@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from milepost.errors import DamagedError, FormatError, MismatchError, explain
+from milepost.errors import DamagedError, FormatError, MismatchError, PeerError, explain
 from milepost.evaluate.station import Station
 from milepost.notices import alarm, say, warn
 from milepost.store.checkpoints import Checkpoint
@@ -68,6 +68,8 @@ class Evaluator:
                 ):
                     try:
                         station.evaluate(export, self._weights(station))
+                    except PeerError:
+                        raise
                     except Exception as error:  # noqa: BLE001  # It then stays as it is, unranked.
                         warn(f"{station.name} cannot score the earlier export {export.path}: {explain(error)}")
 
@@ -161,7 +163,7 @@ class Evaluator:
     def _attempt(self, station: Station, checkpoint: Checkpoint, standing: Standing, deferred: bool) -> bool:
         try:
             result = station.evaluate(checkpoint, self._weights(station))
-        except FormatError:
+        except (FormatError, PeerError):
             raise
         except Exception as error:  # noqa: BLE001  # One checkpoint's failure must not block the rest, or training.
             if self.run.checkpoints.get(checkpoint.step) != checkpoint:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from milepost.data import nested
 from milepost.data.identity import digest_code, digest_data, digest_function
 from milepost.errors import ConfigError
 from milepost.spec.task import EvalOutput, Task, as_sum
+from milepost.state.preserve import reachable
 from milepost.store.documents import digest
 
 _EXECUTION_ONLY = {"self", "validate_args", "compute_on_cpu", "sync_on_compute", "compute_with_cache", "compute_groups"}
@@ -30,6 +32,9 @@ class Tally:
                 raise ConfigError(f"a metric cannot be named {name!r}")
             if missing := [method for method in ("update", "compute", "reset") if not hasattr(metric, method)]:
                 raise ConfigError(f"the metric {name} has no {' or '.join(missing)}")
+        for metric in _torchmetrics_in(self.metrics.values()):
+            metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False  # It would wait for idle ranks.
+        self._merged, self.unmerged = list(self.metrics), list[str]()
         self._device = device
         self._wide = torch.float32 if device.type == "mps" else torch.float64
         self.reset()
@@ -53,10 +58,37 @@ class Tally:
             )
             for name, total in {"loss": loss.total, **loss.parts}.items():
                 self._sums[name] = self._sums.get(name, 0) + total.to(self._wide)
-        if self.metrics:
-            predictions = nested.map_leaves(_at_least_single, output.predictions)
-            for metric in self.metrics.values():
-                metric.update(predictions, output.targets)
+        self.update(self._merged, output.predictions, output.targets)
+
+    def update(self, names: Sequence[str], predictions: Any, targets: Any) -> None:
+        if names:
+            predictions = nested.map_leaves(_at_least_single, predictions)
+            for name in names:
+                self.metrics[name].update(predictions, targets)
+
+    def share(self) -> None:
+        """As one of several ranks. `add` then passes over `unmerged`, which need all the predictions in one place."""
+        self._merged = [name for name, metric in self.metrics.items() if _merges(metric)]
+        self.unmerged = [name for name in self.metrics if name not in self._merged]
+
+    def state(self) -> dict[str, Any]:
+        metrics = {name: self.metrics[name] for name in self._merged}
+        states = {name: {key: getattr(metric, key) for key in metric._defaults} for name, metric in metrics.items()}
+        return {"examples": self.examples, "count": self._count, "sums": self._sums, "metrics": states}
+
+    def merge(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Become the tally of all these."""
+        states = [nested.to_device(state, self._device) for state in states if state["examples"]]
+        self.examples, self._count = (sum(state[key] for state in states) for key in ("examples", "count"))
+        names = dict.fromkeys(name for state in states for name in state["sums"])
+        self._sums = {name: sum(state["sums"].get(name, 0) for state in states) for name in names}
+        for name in self._merged:
+            metric = self.metrics[name]
+            for key, reduce in metric._reductions.items():
+                parts = [state["metrics"][name][key] for state in states]
+                joined = [item for part in parts for item in part] if isinstance(parts[0], list) else None
+                setattr(metric, key, reduce(torch.stack(parts)) if joined is None else joined)
+            metric._update_count, metric._computed = len(states), None
 
     def compute(self) -> dict[str, Any]:
         """A metric that gives a dictionary adds each of its entries."""
@@ -70,6 +102,26 @@ class Tally:
                 taken = key in found or (key != name and key in self.metrics)
                 found[f"{name}/{key}" if taken else key] = item[0] if _is_single(item) else item
         return found
+
+
+def _torchmetrics_in(metrics: Iterable[Any]) -> Iterator[Any]:
+    if library := sys.modules.get("torchmetrics"):
+        for metric in metrics:
+            for item in (metric, *(reachable(metric) if hasattr(metric, "__dict__") else ())):
+                parts = item.modules() if isinstance(item, torch.nn.Module) else ()
+                yield from (part for part in parts if isinstance(part, library.Metric))
+
+
+def _merges(metric: Any) -> bool:
+    """Whether it is one torchmetrics metric whose states are all sums from zero, extremes or lists."""
+    if [id(item) for item in _torchmetrics_in([metric])] != [id(metric)] or not metric._defaults:
+        return False
+    for key, default in metric._defaults.items():
+        rule = getattr(metric._reductions[key], "__name__", None)
+        allowed = ("dim_zero_cat", None) if isinstance(default, list) else ("dim_zero_max", "dim_zero_min")
+        if rule not in allowed and (rule != "dim_zero_sum" or isinstance(default, list) or default.any()):
+            return False
+    return True
 
 
 def _is_single(value: Any) -> bool:

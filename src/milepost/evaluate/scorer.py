@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from milepost.data import nested
+from milepost.data.source import Piece
 from milepost.data.sources import open_source
 from milepost.errors import ConfigError, did_you_mean
 from milepost.evaluate.metrics import Tally
@@ -24,7 +25,8 @@ from milepost.state.proof import description_of
 from milepost.state.tensor_files import Tensors
 from milepost.store import documents
 from milepost.store.records import Result
-from milepost.world import devices, randomness
+from milepost.world import devices, randomness, sharding
+from milepost.world.group import ALONE, Group
 from milepost.world.resources import out_of_memory, release_memory
 
 _TRIAL_STEPS = 2
@@ -54,13 +56,20 @@ class Score:
 
 class Scorer:
     def __init__(
-        self, task: Task, spec: EvalSpec, device: torch.device, seed: int, interrupt: Callable[[], None]
+        self,
+        task: Task,
+        spec: EvalSpec,
+        device: torch.device,
+        seed: int,
+        interrupt: Callable[[], None],
+        group: Group = ALONE,
     ) -> None:
         """`interrupt` is called between batches, and raises to abandon the pass."""
         self._task, self.spec, self.device, self._seed, self._interrupt = task, spec, device, seed, interrupt
         self._autocast = devices.autocast(device, spec.precision)
         role = f"the data of the evaluation `{spec.label}`"
-        self.source = open_source(spec.input_fn, seed=seed, role=role, pin=device.type == "cuda")
+        self.source = open_source(spec.input_fn, seed=seed, role=role, pin=device.type == "cuda", group=group)
+        self.group = group
         with randomness.borrowed(seed, device):
             self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only)
         self._most: int | None = None
@@ -104,12 +113,12 @@ class Scorer:
         with self.isolated(model):
             partial = self._pass(ctx, min(self.spec.steps or _TRIAL_STEPS, _TRIAL_STEPS), (), None)
             try:
-                metrics = self._tally.compute()
+                metrics = self._compute()
             except (ValueError, ZeroDivisionError, IndexError):
                 if not partial:
                     raise
                 self._pass(ctx, self.spec.steps, (), None)  # Two batches may hold one class only, which AUC refuses.
-                metrics = self._tally.compute()
+                metrics = self._compute()
         self._tally.reset()
         untrained = Result(name="", step=0, checkpoint="", digest="", metrics=metrics, examples=0, fingerprint="")
         for exporter in self.spec.all_exporters:
@@ -126,19 +135,28 @@ class Scorer:
 
     def score(self, ctx: EvaluationContext, predictions: PredictionFile | None = None) -> Score:
         """Call it inside `isolated`."""
-        hooks = self.spec.hooks or ()
-        for hook in hooks:
-            hook.start(ctx)
+        group, hooks = self.group, self.spec.hooks or ()
+        ctx.rank, ctx.ranks = group.rank, group.size
+        with group.agreeing():
+            for hook in self._own(hooks):
+                hook.start(ctx)
         try:
             partial = self._pass(ctx, self.spec.steps, hooks, predictions)
-            score = Score(self._tally.compute(), self._tally.examples, partial)
+            score = Score(self._compute(), self._tally.examples, partial)
         finally:
             self._tally.reset()  # Some metrics hold every prediction.
             ctx.batch = None
         ctx.outputs = score.metrics
-        for hook in hooks:
-            hook.end(ctx)
+        with group.agreeing():
+            for hook in self._own(hooks):
+                hook.end(ctx)
         return score
+
+    def _own(self, hooks: Sequence[Hook]) -> list[Hook]:
+        return [hook for hook in hooks if self.group.chief or not hook.chief_only]
+
+    def _compute(self) -> dict[str, Any]:
+        return self._tally.compute()
 
     def _pass(
         self, ctx: EvaluationContext, steps: int | None, hooks: Sequence[Hook], file: PredictionFile | None
@@ -166,31 +184,41 @@ class Scorer:
         self, ctx: EvaluationContext, steps: int | None, hooks: Sequence[Hook], file: PredictionFile | None
     ) -> bool:
         pieces = self.source.once(steps, self._tally.examples, self._most)
-        model = self._compile(ctx.model) if self.spec.compile else ctx.model
         while not ctx.stopped:
             self._interrupt()
             try:
-                batch, self._size = next(pieces)
+                piece = next(pieces)
             except StopIteration as end:
                 return bool(end.value)
-            ctx.batch = batch if self.device.type == "cpu" else nested.to_device(batch, self.device)
-            for hook in hooks:
-                hook.before_step(ctx)
-            with self._autocast():
-                output = self._forward(model, ctx.batch, bool(hooks))
-            self._counting = True
-            self._tally.add(output, self._size)
-            if file:
-                file.add(output.predictions, self._size)
-            ctx.outputs = output._asdict()
-            for hook in hooks:
-                hook.after_step(ctx)
+            self._size = piece.examples
+            self._step(ctx, piece, hooks, file)
             self._size, self._counting = 0, False
-            batch = ctx.batch = output = None  # type: ignore[assignment]  # Or two batches would be alive at once.
-            ctx.outputs = {}
+            del piece  # Or two batches would be alive at once.
         return True
 
+    def _step(
+        self, ctx: EvaluationContext, piece: Piece, hooks: Sequence[Hook], file: PredictionFile | None
+    ) -> EvalOutput:
+        ctx.batch = piece.batch if self.device.type == "cpu" else nested.to_device(piece.batch, self.device)
+        for hook in self._own(hooks):
+            hook.before_step(ctx)
+        output = self._forward(ctx.model, ctx.batch, bool(hooks))
+        self._counting = True
+        self._tally.add(output, piece.examples)
+        if file:
+            file.add(output.predictions, piece.examples)
+        ctx.outputs = output._asdict()
+        for hook in self._own(hooks):
+            hook.after_step(ctx)
+        ctx.batch, ctx.outputs = None, {}
+        return output
+
     def _forward(self, model: nn.Module, batch: Any, watched: bool) -> EvalOutput:
+        runner = self._compile(model) if self.spec.compile else model
+        with self._autocast():
+            return sharding.call(model, lambda: self._ask_task(runner, batch, watched))
+
+    def _ask_task(self, model: nn.Module, batch: Any, watched: bool) -> EvalOutput:
         if self.spec.save_prediction_only:
             return EvalOutput(None, self._task.predict(model, batch))
         pair = watched and isinstance(batch, list | tuple) and len(batch) == 2

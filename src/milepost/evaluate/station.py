@@ -8,19 +8,22 @@ from torch import nn
 
 from milepost.errors import ConfigError, MilepostError, explain
 from milepost.evaluate.predictions import PredictionFile
-from milepost.evaluate.scorer import EvaluationContext, Scorer
+from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
 from milepost.notices import alarm, say, warn
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
-from milepost.state.proof import Loader
+from milepost.state.proof import Loader, Proof
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.events import EventLog
 from milepost.store.records import Result
 from milepost.store.run import Run, events_folder
 from milepost.world import devices, randomness, resources
+from milepost.world.group import ALONE, Group
 
 
 class Station:
+    scorer_class: type[Scorer] = Scorer
+
     def __init__(
         self,
         run: Run,
@@ -31,6 +34,7 @@ class Station:
         guest: bool,
         live: nn.Module | None = None,
         interrupt: Callable[[], None] = lambda: None,
+        group: Group = ALONE,
     ) -> None:
         """A `guest` shares its process with other work, such as the training of `live`."""
         self._run, self._config, self.spec, self.name, self._guest = run, config, spec, spec.label, guest
@@ -38,8 +42,10 @@ class Station:
         self._memory = spec.memory_bytes
         if not guest:
             resources.check_memory_limit(self.device, self._memory)
-        self.scorer = Scorer(task, spec, self.device, config.seed, interrupt)
-        self.loader = Loader(task, self.device, config.seed, live)
+        self._group = group
+        self._sharded = group.size > 1 and (config.eval_distribute or config.train_distribute) == "fsdp"
+        self.scorer = self.scorer_class(task, spec, self.device, config.seed, interrupt, group)
+        self.loader = Loader(task, self.device, config.seed, live, group if self._sharded else ALONE)
         self._events: EventLog | None = None
 
     @contextlib.contextmanager
@@ -63,7 +69,7 @@ class Station:
         self.loader.check_names()
         try:
             with self.working():
-                self.scorer.trial(self.loader.model.to(self.device))
+                self.scorer.trial(self.loader.place())
         except MilepostError:
             raise
         except Exception as error:
@@ -77,15 +83,12 @@ class Station:
         settings, digest = self.scorer.settings(weights), self.scorer.digest(weights)
         saves = record and (spec.save_predictions or spec.save_prediction_only)
         file = PredictionFile(self._run.store, self.name, checkpoint.step, digest) if saves else None
-        with contextlib.ExitStack() as on_failure, self.working():
+        with contextlib.ExitStack() as on_failure:
             if file:
                 on_failure.callback(file.discard)
             # A checkpoint from before averaging was switched on has only raw weights to offer.
-            proof = self.loader.load(checkpoint, "auto" if spec.weights == "auto" and weights == "ema" else weights)
-            proof.judge(self._config.on_mismatch)
-            ctx = EvaluationContext(self.name, checkpoint.step, self.loader.model, str(self._run))
-            with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state):
-                score = self.scorer.score(ctx, file)
+            wanted = "auto" if spec.weights == "auto" and weights == "ema" else weights
+            proof, ctx, score = self._measure(checkpoint, wanted, file)
             if file:
                 file.flush()
             on_failure.pop_all()
@@ -111,6 +114,20 @@ class Station:
         if record:
             self._record(result, ctx, file)
         return result
+
+    def _measure(
+        self, checkpoint: Checkpoint, weights: str, file: PredictionFile | None
+    ) -> tuple[Proof, EvaluationContext, Score]:
+        with self.working():
+            proof = self._prove(checkpoint, weights)
+            ctx = EvaluationContext(self.name, checkpoint.step, self.loader.model, str(self._run))
+            with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state):
+                return proof, ctx, self.scorer.score(ctx, file)
+
+    def _prove(self, checkpoint: Checkpoint, weights: str) -> Proof:
+        proof = self.loader.load(checkpoint, weights)
+        proof.judge(self._config.on_mismatch)
+        return proof
 
     def _record(self, result: Result, ctx: EvaluationContext, file: PredictionFile | None) -> None:
         if not self._run.records.add(result):

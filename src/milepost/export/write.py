@@ -7,6 +7,7 @@ from pathlib import Path
 
 from milepost.errors import ConfigError, some
 from milepost.state import proof, weights
+from milepost.state.tensor_files import read_tensors, serialize
 from milepost.store import checkpoints, documents
 from milepost.store.checkpoints import MANIFEST, MODEL, Checkpoint
 from milepost.store.files import Chunk, Files, LocalFiles
@@ -29,8 +30,9 @@ def write_export(
     if result:
         scores = {"metrics": result.metrics, "examples": result.examples, "partial": result.partial}
         metadata |= {"evaluation": result.name, **scores, "checks": result.checks}
+    file = source.weights_file(kind)
     contents: dict[str, Iterable[Chunk]] = {
-        MODEL: source.chunks(source.weights_file(kind)),
+        MODEL: source.chunks(file) if file in source.files else serialize(read_tensors(source, file)),
         METADATA: [documents.dump(metadata)],
     }
     for name in (weights.INDEX, f"{proof.TASK}.json", f"{proof.TASK}.safetensors"):

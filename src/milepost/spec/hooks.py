@@ -20,6 +20,9 @@ class Context(abc.ABC):
     step: int = 0
     """Updates done. In evaluation, the step of the checkpoint."""
     epoch: int = 0
+    rank: int = 0
+    """Among the processes that share this work. Rank 0 is the chief."""
+    ranks: int = 1
     model: nn.Module
     """Never wrapped for compilation."""
     model_dir: str
@@ -28,6 +31,10 @@ class Context(abc.ABC):
     """The current batch, or the last of its micro-batches."""
     outputs: Mapping[str, Any] = {}
     """The step's `loss` and other logged values. In evaluation, `loss`, `predictions` and `targets`."""
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
 
     @property
     def loss(self) -> Any:
@@ -51,6 +58,9 @@ class Hook:
 
     A training hook that defines `state_dict` and `load_state_dict` is saved and resumed with the run.
     """
+
+    chief_only: bool = False
+    """Hooks run on every rank, so that one that changes the model changes it everywhere. A tracker sets this."""
 
     def start(self, ctx: Context) -> None:
         """Training starts or resumes, or the evaluation of one checkpoint starts."""

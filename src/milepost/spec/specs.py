@@ -1,6 +1,7 @@
 """`RunConfig`, `TrainSpec` and `EvalSpec`. Each is checked when it is built."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
 
@@ -53,12 +54,27 @@ class RunConfig(_Resources):
     probe_examples: Whole = 4
     """Training examples that each checkpoint holds for the proof. With 0 it holds none, and there is no probe."""
     on_mismatch: Literal["fail", "warn"] = "fail"
+    train_distribute: Literal["ddp", "fsdp"] = "ddp"
+    """How several ranks hold the model: each a whole copy, or each a shard. One process ignores it."""
+    eval_distribute: Literal["ddp", "fsdp", "chief"] | None = None
+    """By default, as in training. With `chief`, the other ranks wait."""
+    join_timeout_secs: Positive = 180.0
+    """How long a role waits for its peers to start."""
+    peer_timeout_secs: Annotated[float, Ge(1)] = 60.0
+    """A peer that is silent for this long is lost. One that is only busy is never silent."""
+    remote_cluster: str | None = None
+    """The `ray://` address of a cluster to run on. This process is then only a client."""
+    remote_trainers: Count = 1
+    remote_resources: Mapping[str, NonNegative] | None = None
+    """Ray's resources for each process there, such as `{"CPU": 4, "GPU": 1}`."""
 
     def check(self) -> None:
         super().check()
         check_device_name(self.device)
         if self.model_dir == "":
             raise SettingError("model_dir", "must not be empty")
+        if self.remote_cluster is not None and not re.fullmatch(r"ray://\S+", self.remote_cluster):
+            raise SettingError("remote_cluster", f"must be like ray://HOST:10001, not {self.remote_cluster!r:.80}")
         units = [unit for unit in ("steps", "secs", "epochs") if getattr(self, f"save_checkpoints_{unit}")]
         if len(units) > 1:
             raise SettingError(f"save_checkpoints_{units[1]}", f"cannot be set beside save_checkpoints_{units[0]}")
@@ -96,6 +112,8 @@ class TrainSpec(Settings):
     """Hold the decay under (1 + n) / (10 + n) at update n, so that the initial weights fade quickly."""
     precision: Precision = "fp32"
     compile: bool = False
+    sync_bn: bool = False
+    """BatchNorm takes its statistics over all ranks. That needs CUDA devices."""
     on_non_finite: Literal["stop", "skip"] = "stop"
     pretrain_weights: Location | None = None
     """A run, a checkpoint, an export, a safetensors or `.pt` file, or a Hugging Face name. Resuming wins over it."""

@@ -77,6 +77,10 @@ class Task(abc.ABC):
         """Another network for evaluation and prediction, which takes the trained tensors by name."""
         return None
 
+    def shard_units(self, model: Any) -> Sequence[nn.Module] | None:
+        """For `fsdp`: the parts to gather one at a time, inner ones first. By default, the repeated blocks."""
+        return None
+
     def initialize(self, model: Any) -> None:
         """Runs before the first step of a new run, and never on resuming or evaluating: the place for a download."""
         return

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
+from milepost.world.sharding import is_sharded
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -27,7 +28,7 @@ _MOST_BYTES = 2**24
 """A plain array that is larger than this is taken for data, and is not copied."""
 
 
-def _reachable(owner: Any, depth: int = 3) -> Iterator[Any]:
+def reachable(owner: Any, depth: int = 3) -> Iterator[Any]:
     """An object's attributes, and what lies in its short containers and in the user's own helper objects."""
     if isinstance(owner, (tuple, *_CONTAINERS)):
         inside = () if len(owner) > _MOST_ITEMS else owner.values() if isinstance(owner, dict) else owner
@@ -37,11 +38,11 @@ def _reachable(owner: Any, depth: int = 3) -> Iterator[Any]:
         if value is not None and not isinstance(value, (int, float, str)):
             yield value
             if depth and (isinstance(value, (tuple, *_CONTAINERS)) or _is_helper(value)):
-                yield from _reachable(value, depth - 1)
+                yield from reachable(value, depth - 1)
 
 
 def generators_in(model: nn.Module, task: Any) -> list[Any]:
-    found = (item for owner in (*model.modules(), task) for item in _reachable(owner))
+    found = (item for owner in (*model.modules(), task) for item in reachable(owner))
     return list({id(item): item for item in found if isinstance(item, _GENERATORS)}.values())
 
 
@@ -136,6 +137,8 @@ class _Memory:
     def _tensor(self, tensor: torch.Tensor) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_inference() or tensor.layout != torch.strided:
             return
+        if is_sharded(tensor):  # Modules get a gathered copy, so no write of theirs reaches the shard.
+            return
         data, version, backup = tensor.data, tensor._version, self.backups.get(id(tensor))
         values = data.clone() if backup is None else backup
 
@@ -195,12 +198,12 @@ def task_state(task: Any, state: Any = None) -> Iterator[None]:
     Afterwards its state, attributes, arrays, modules and generators are put back. What it has added to a list or a
     dictionary of its own stays, since that is how people keep logs and caches.
     """
-    reachable = list(_reachable(task))
-    held = [value for value in reachable if isinstance(value, nn.Module)]
+    found = list(reachable(task))
+    held = [value for value in found if isinstance(value, nn.Module)]
     weights = [item for module in held for item in module.parameters() if not nn.parameter.is_lazy(item)]
     memory = _Memory({id(item): item.data for item in weights})  # A teacher's weights are large, and stay as they are.
     memory.container(vars(task))
-    for value in reachable:
+    for value in found:
         if isinstance(value, (torch.Tensor, np.ndarray, *_GENERATORS)):
             memory.value(value)
         elif _is_helper(value):

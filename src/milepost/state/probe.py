@@ -18,10 +18,10 @@ from torch import nn
 
 from milepost.data import nested
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
-from milepost.state import codec, preserve, weights
+from milepost.state import preserve, weights
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
-from milepost.world import devices, randomness
+from milepost.world import codec, devices, randomness, sharding
 
 PART = "probe"
 
@@ -62,9 +62,10 @@ def run(
         start, own_start = randomness.get_state(device), [preserve.generator_state(generator) for generator in own]
         loss: torch.Tensor | Loss | None
         if recipe["calls"] == "loss":
-            loss, predictions = task.loss(model, batch), None
+            loss, predictions = sharding.call(model, lambda: task.loss(model, batch)), None
         else:
-            loss, predictions, _ = evaluate_batch(task, model, batch, predictions=True, targets=False)
+            both = functools.partial(evaluate_batch, task, model, batch, predictions=True, targets=False)
+            loss, predictions, _ = sharding.call(model, both)
         drew = randomness.drawn_since(start, device)
         drew = drew or not all(map(codec.same, own_start, map(preserve.generator_state, own)))
         if loss is not None:
@@ -72,7 +73,8 @@ def run(
         values = _values({"output": predictions, "loss": loss.total if isinstance(loss, Loss) else loss})
     samples = torch.cat([sample.to(device) for _, sample in trace]).cpu() if trace else torch.zeros(0)
     modules = [[name, len(sample)] for name, sample in trace]
-    return {"values": values, "modules": modules, "samples": samples, "random": drew, "stack": devices.stack(device)}
+    stack = devices.stack(device) | {"relaid": sharding.relaid(model)}
+    return {"values": values, "modules": modules, "samples": samples, "random": drew, "stack": stack}
 
 
 def _reseed(generator: Any) -> bool:
@@ -89,16 +91,18 @@ def _reseed(generator: Any) -> bool:
 def _swapped(model: nn.Module, swap: Tensors | None) -> Iterator[None]:
     """Point the live modules at other tensors. A copy of the model would not hold its unsaved state."""
     named = [*model.named_parameters(), *model.named_buffers()] if swap else []
-    pairs = [
-        (tensor, tensor.data, swap[plain_name(name)]) for name, tensor in named if swap and plain_name(name) in swap
-    ]
-    try:
-        for tensor, _, other in pairs:
-            tensor.data = other
+    with contextlib.ExitStack() as stack:
+        for name, tensor in named:
+            if not swap or (other := swap.get(plain_name(name))) is None:
+                continue
+            if sharding.is_sharded(tensor):  # FSDP gathers from the shard's memory, wherever `data` points.
+                rows = sharding.local(tensor)
+                stack.callback(rows.copy_, rows.clone())
+                rows.copy_(sharding.local(other))
+            else:
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = other
         yield
-    finally:
-        for tensor, data, _ in pairs:
-            tensor.data = data
 
 
 @contextlib.contextmanager

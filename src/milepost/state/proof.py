@@ -17,7 +17,8 @@ from milepost.state import preserve, probe, weights
 from milepost.state.tensor_files import Tensors, read_state, read_tensors
 from milepost.store import documents
 from milepost.store.checkpoints import Checkpoint
-from milepost.world import randomness
+from milepost.world import randomness, sharding
+from milepost.world.group import ALONE, Group
 from milepost.world.resources import out_of_memory
 
 TASK = "task"
@@ -54,8 +55,10 @@ def build_model(task: Task) -> nn.Module:
 class Loader:
     """The networks that checkpoints are loaded into. They are built once and reused."""
 
-    def __init__(self, task: Task, device: torch.device, seed: int, live: nn.Module | None = None) -> None:
-        """`live` is the model in training, with which these must share nothing."""
+    def __init__(
+        self, task: Task, device: torch.device, seed: int, live: nn.Module | None = None, over: Group = ALONE
+    ) -> None:
+        """`live` is the model in training, with which these must share nothing. They are sharded `over` these ranks."""
         self.task, self.device, self._seed, self._live = task, device, seed, live
         # The run's seed, as in training, so that constants drawn in a constructor come out the same.
         with randomness.borrowed(seed, device), preserve.task_state(task):
@@ -68,6 +71,7 @@ class Loader:
         vars(task).update({key: item for key, item in self._attributes.items() if before.get(key) is None})
         self.model = self.trained if other is None else _apart(other, live).eval()
         """The network that evaluates and predicts."""
+        self._over, self._placed = over, False
 
     @contextlib.contextmanager
     def bound(self) -> Iterator[None]:
@@ -80,6 +84,15 @@ class Loader:
         finally:
             attributes.update(before)
 
+    def place(self) -> nn.Module:
+        """The network that evaluates, on the device."""
+        if self._over.size == 1:
+            return self.model.to(self.device)
+        for model in () if self._placed else dict.fromkeys([self.trained, self.model]):
+            sharding.shard(model, self.task.shard_units(model), self._over, self.device)
+        self._placed = True
+        return self.model
+
     def check_names(self) -> None:
         """Before any training: the evaluation network must find each of its tensors in the trained one."""
         if self.model is not self.trained and not any(map(nn.parameter.is_lazy, self.trained.parameters())):
@@ -90,10 +103,15 @@ class Loader:
 
     def load(self, checkpoint: Checkpoint, kind: str = "auto", *, with_probe: bool = True) -> Proof:
         """Raises if the checkpoint is damaged or does not fit. A model that loads but differs is `Proof.mismatch`."""
-        kind = checkpoint.resolve(kind)
-        source = f"checkpoint {checkpoint.step}"
-        tensors, saved = read_tensors(checkpoint, checkpoint.weights_file(kind)), read_state(checkpoint, TASK)
-        check_labels(self.task, saved["description"], source)
+        source, with_probe = f"checkpoint {checkpoint.step}", with_probe and f"{probe.PART}.json" in checkpoint.files
+        whole, proves = self._over.size == 1, with_probe or self.model is self.trained
+        with self._over.agreeing():
+            kind = checkpoint.resolve(kind)
+            tensors, saved = read_tensors(checkpoint, checkpoint.weights_file(kind)), read_state(checkpoint, TASK)
+            readings = read_state(checkpoint, probe.PART) if with_probe else {}
+            check_labels(self.task, saved["description"], source)
+            if proves:
+                weights.load_strictly(self.trained.to(self.device) if whole else self.trained, tensors, source)
         proof = Proof(
             weights=kind,
             fingerprint=checkpoint.fingerprints[kind],
@@ -101,17 +119,16 @@ class Loader:
             task_state=saved["state"],
             checks=["checksums", "fingerprint"],
         )
-        with_probe = with_probe and f"{probe.PART}.json" in checkpoint.files
         problem = None
-        if with_probe or self.model is self.trained:
-            weights.load_strictly(self.trained.to(self.device), tensors, source)
+        if proves:
             if weights.fingerprint(self.trained) != proof.fingerprint:
                 problem = _tensor_difference(self.trained, checkpoint, proof) or "its fingerprint differs"
             elif with_probe:
-                problem = self._replay(read_state(checkpoint, probe.PART), proof)
+                problem = self._replay(readings, proof)
         if self.model is not self.trained:
-            self.trained.cpu()
-            weights.load_strictly(self.model.to(self.device), tensors, source, by_name=True)
+            if whole:
+                self.trained.cpu()
+            weights.load_strictly(self.place(), tensors, source, by_name=True)
             problem = problem or _tensor_difference(self.model, checkpoint, proof)
         if problem:
             proof.mismatch = f"{source} loads, but is not the model that was trained: {problem}"
@@ -122,7 +139,7 @@ class Loader:
             with self.bound(), preserve.task_state(self.task, proof.task_state):
                 return replay(self.task, self.trained, self.device, saved, proof)
         except Exception as error:
-            if not out_of_memory(error):
+            if not out_of_memory(error) or self._over.size > 1:
                 raise
         # Its batch cannot be split without changing the last bits, and the evaluation's can.
         proof.skip("there was no memory for the probe. Raise memory_limit, or lower probe_examples")
@@ -132,8 +149,9 @@ class Loader:
         return Loader(self.task, self.device, self._seed, self._live)
 
     def park(self) -> None:
-        """Leave the device to training until the next checkpoint."""
-        self.model.cpu()
+        """Leave the device to training until the next checkpoint. A shard is small, and stays."""
+        if self._over.size == 1:
+            self.model.cpu()
 
 
 def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[str, Any], proof: Proof) -> str | None:
@@ -147,7 +165,8 @@ def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[st
             proof.skip("the model is random in test mode, and this stack draws other numbers: no probe")
             return None
         proof.notes.append("the model is random in test mode: the probe ran under a fixed seed")
-    if difference := probe.compare(recorded, replayed, allowed):
+    difference = probe.compare(recorded, replayed, allowed)
+    if sharding.group_of(model).most(difference is not None)[0]:
         # What differs even between two runs here cannot accuse the checkpoint. The rest still can.
         unsteady = probe.differing(replayed, probe.run(task, model, saved, device, proof.tensors), allowed)
         if unsteady:
@@ -183,7 +202,7 @@ def _tensor_difference(model: nn.Module, checkpoint: Checkpoint, proof: Proof) -
         if then is None or stored is None:
             found.append(f"`{name}` was not saved")
         elif any(now[key] != then[key] for key in now):
-            found.append(f"`{name}` {_how(tensor, now, stored, then)}")
+            found.append(f"`{name}` {_how(sharding.whole(tensor), now, stored, then)}")
     if not found:
         return None
     held = weights.fingerprint_of({name: now for name, (_, now) in own.items()})

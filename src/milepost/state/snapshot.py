@@ -10,24 +10,30 @@ from typing import Any
 import torch
 
 from milepost.errors import NonFiniteError, some
-from milepost.state import codec, weights
+from milepost.state import weights
 from milepost.state.tensor_files import Tensors, check_storable, json_file, serialize
 from milepost.store.checkpoints import MODEL
 from milepost.store.files import Chunk
+from milepost.world import codec, sharding
+from milepost.world.group import ALONE, Group
 
 
 class Staging:
-    """Host buffers that every save reuses. A copy into memory that is already mapped is several times as fast."""
+    """Host buffers that every save reuses. A copy into memory that is already mapped is several times as fast.
 
-    def __init__(self) -> None:
+    Sharded tensors are dealt out among the ranks, each whole to one of them, so no rank holds more than its part of the
+    state, and a reader needs to know nothing of how training divided it. All other tensors are the chief's.
+    """
+
+    def __init__(self, group: Group = ALONE) -> None:
+        self.group = group
         self._buffers: dict[str, dict[str, torch.Tensor]] = {}
 
     def copy(self, part: str, tensors: Tensors) -> dict[str, torch.Tensor]:
         earlier, copies = self._buffers.get(part, {}), {}
-        tied: dict[tuple[Any, ...], torch.Tensor] = {}
+        tied: dict[Any, torch.Tensor] = {}
         used: dict[str, torch.Tensor] = {}
-        for name, tensor in tensors.items():
-            place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        for name, tensor, place in self._own(tensors):
             if place not in tied:
                 buffer = earlier.get(name)
                 if buffer is None or buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
@@ -39,6 +45,18 @@ class Staging:
         self._buffers[part] = used
         return copies
 
+    def _own(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor, Any]]:
+        """This rank's tensors, each with a key that tied ones share."""
+        loads = [0] * self.group.size
+        for name, tensor in tensors.items():
+            if sharding.is_sharded(tensor):
+                loads[owner := loads.index(min(loads))] += tensor.numel()
+                whole = sharding.whole(tensor)
+                if owner == self.group.rank:
+                    yield name, whole, name
+            elif self.group.chief:
+                yield name, tensor, (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
 
 @dataclass
 class Snapshot:
@@ -47,21 +65,28 @@ class Snapshot:
     staging: Staging
     weights: dict[str, Tensors] = field(default_factory=dict)
     _parts: dict[str, tuple[Any, Tensors]] = field(default_factory=dict)
+    _dealt: set[str] = field(default_factory=set)
+
+    def _copy(self, part: str, tensors: Tensors) -> Tensors:
+        if any(map(sharding.is_sharded, tensors.values())):
+            self._dealt.add(part)
+        return self.staging.copy(part, tensors)
 
     def add_weights(self, kind: str, tensors: Tensors) -> None:
         check_storable(tensors)
-        self.weights[kind] = self.staging.copy(kind, tensors)
+        self.weights[kind] = self._copy(kind, tensors)
 
     def add_state(self, part: str, value: Any, *, lenient: bool = False) -> None:
         tree, tensors = _encoded(part, value, lenient)
-        self._parts[part] = tree, self.staging.copy(part, tensors)
+        self._parts[part] = tree, self._copy(part, tensors)
 
     @contextlib.contextmanager
     def adding_state(self, part: str, value: Any, helper: Executor) -> Iterator[None]:
         """`add_state`, with `helper` making the copy while the block runs. The block must leave `value` alone."""
         tree, tensors = _encoded(part, value, lenient=False)
-        if not all(tensor.is_cpu for tensor in tensors.values()):  # Streams belong to the thread that trains.
-            self._parts[part] = tree, self.staging.copy(part, tensors)
+        # Streams and collectives belong to the thread that trains.
+        if self.staging.group.size > 1 or not all(tensor.is_cpu for tensor in tensors.values()):
+            self._parts[part] = tree, self._copy(part, tensors)
             yield
             return
         copying = helper.submit(self.staging.copy, part, tensors)
@@ -71,20 +96,24 @@ class Snapshot:
             self._parts[part] = tree, copying.result()
 
     def contents(self, may_be_infinite: Collection[str]) -> tuple[dict[str, Iterable[Chunk]], dict[str, str]]:
-        """The files, and the fingerprint of each set of weights."""
-        index = {kind: _index(tensors) for kind, tensors in self.weights.items()}
+        """This rank's files, and the fingerprint of each set of weights."""
+        group = self.staging.group.background
+        indices = group.gather({kind: _index(tensors) for kind, tensors in self.weights.items()})
+        index = {kind: {name: item for own in indices for name, item in own[kind].items()} for kind in self.weights}
         for described in index.values():
             if bad := [
                 name for name, item in described.items() if item["norm"] is None and name not in may_be_infinite
             ]:
                 raise NonFiniteError(f"{some(bad)} became NaN or infinite")
-        files: dict[str, Iterable[Chunk]] = {weights.INDEX: json_file(index)}
-        for kind, tensors in self.weights.items():
-            files[MODEL if kind == "raw" else f"{kind}.safetensors"] = serialize(tensors)
-        for part, (tree, tensors) in self._parts.items():
-            files[f"{part}.json"] = json_file(tree)
-            if tensors:
-                files[f"{part}.safetensors"] = serialize(tensors)
+        files: dict[str, Iterable[Chunk]] = {}
+        if group.chief:
+            files = {weights.INDEX: json_file(index)}
+            files |= {f"{part}.json": json_file(tree) for part, (tree, _) in self._parts.items()}
+        for part, tensors in {**self.weights, **{part: own for part, (_, own) in self._parts.items()}}.items():
+            shard = f"-{group.rank + 1:05}-of-{group.size:05}" if part in self._dealt else ""
+            if tensors or (part in self.weights and group.chief):
+                stem = MODEL.partition(".")[0] if part == "raw" else part
+                files[f"{stem}{shard}.safetensors"] = serialize(tensors)
         return files, {kind: weights.fingerprint_of(described) for kind, described in index.items()}
 
 

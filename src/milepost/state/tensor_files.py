@@ -8,11 +8,11 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from milepost.data.identity import raw_bytes
 from milepost.errors import ConfigError
-from milepost.state import codec
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.files import Chunk
+from milepost.world import codec
+from milepost.world.wire import raw_bytes
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -61,18 +61,24 @@ def serialize(tensors: Tensors) -> Iterator[Chunk]:
 
 
 def read_tensors(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:
-    """Checked against the manifest first. On a local disk the file is mapped, not copied."""
+    """Checked against the manifest first. The file, or each of its shards, is mapped and not copied."""
+    return {name: item for shard in checkpoint.shards(file) for name, item in _read(checkpoint, shard).items()}
+
+
+def _read(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:
     if path := checkpoint.store.local_path(checkpoint.name_of(file)):
         checkpoint.verify(file)
         return safetensors.torch.load_file(path)
     return safetensors.torch.load(checkpoint.read(file))
 
 
-def read_state(checkpoint: Checkpoint, part: str) -> Any:
+def read_state(checkpoint: Checkpoint, part: str, *, copy: bool = True) -> Any:
     """The value that was saved as `<part>.json`, with its tensors in `<part>.safetensors`."""
     tree = json.loads(checkpoint.read(f"{part}.json"))
     file = f"{part}.safetensors"
-    return codec.decode(tree, read_tensors(checkpoint, file) if file in checkpoint.files else {})
+    return codec.decode(
+        tree, read_tensors(checkpoint, file) if checkpoint.shards(file)[0] in checkpoint.files else {}, copy
+    )
 
 
 def json_file(value: Any) -> list[Chunk]:

@@ -10,11 +10,11 @@ import torch
 import xxhash
 from torch import nn
 
-from milepost.data.identity import raw_bytes
 from milepost.errors import MismatchError, some
-from milepost.state import codec
 from milepost.state.tensor_files import Tensors
 from milepost.store import documents
+from milepost.world import codec, sharding
+from milepost.world.wire import raw_bytes
 
 INDEX = "weights.json"
 
@@ -53,9 +53,14 @@ def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
     return flatten(model.state_dict())
 
 
+def parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """A tied one is there once."""
+    return {plain_name(name): parameter for name, parameter in model.named_parameters()}
+
+
 def describe(tensor: torch.Tensor) -> dict[str, Any]:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return {"dtype": dtype, "shape": list(tensor.shape), "xxh3_128": xxhash.xxh3_128_hexdigest(raw_bytes(tensor))}
+    dtype, data = str(tensor.dtype).removeprefix("torch."), raw_bytes(sharding.whole(tensor))
+    return {"dtype": dtype, "shape": list(tensor.shape), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
 
 
 def norm(tensor: torch.Tensor) -> float:
@@ -86,7 +91,9 @@ def fingerprint(model: nn.Module | Mapping[str, Any]) -> str:
 def assign(model: nn.Module, state: Mapping[str, Any]) -> None:
     """Copy in those entries of `state` that the model has."""
     own = model.state_dict(keep_vars=True)
-    chosen = collections.OrderedDict((key, state[plain_name(key)]) for key in own if plain_name(key) in state)
+    chosen = collections.OrderedDict(
+        (key, sharding.divided(state[plain_name(key)], like)) for key, like in own.items() if plain_name(key) in state
+    )
     chosen._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]  # Without it, modules assume an old layout.
     model.load_state_dict(chosen, strict=False)
 

@@ -5,6 +5,7 @@ remove the manifest first. A folder without a manifest does not exist for any re
 """
 
 import dataclasses
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import xxhash
 
 from milepost.errors import ConfigError, DamagedError, StoreError
 from milepost.store import documents
-from milepost.store.files import Chunk, Files
+from milepost.store.files import Chunk, Files, open_files
 
 MANIFEST = "manifest.json"
 MODEL = "model.safetensors"
@@ -70,6 +71,19 @@ class Checkpoint:
     def weights_file(self, weights: str) -> str:
         """The first set of weights is the model. So it is in an export too, which holds one set, raw or averaged."""
         return MODEL if weights == next(iter(self.fingerprints)) else f"{weights}.safetensors"
+
+    def shards(self, file: str) -> list[str]:
+        """The files that hold these tensors. Sharded training writes one for each rank, with whole tensors in it."""
+        stem, _, suffix = file.rpartition(".")
+        return sorted(name for name in self.files if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", name)) or [file]
+
+    def plain(self) -> dict[str, Any]:
+        """For another process, which must not depend on seeing the manifest yet."""
+        return {**vars(self), "store": self.store.url()}
+
+    @classmethod
+    def from_plain(cls, fields: Mapping[str, Any], near: Files) -> "Checkpoint":
+        return cls(**{**fields, "store": near if near.url() == fields["store"] else open_files(fields["store"])})
 
     def name_of(self, file: str) -> str:
         return f"{self.folder}/{file}".lstrip("/")
@@ -130,10 +144,19 @@ def commit(
     **facts: Any,
 ) -> Checkpoint:
     """Write a folder and publish it. `fence` raises if the writer has lost its right to do so."""
+    clear(store, folder, fence)
+    return seal(store, folder, write_files(store, folder, contents), fence, **facts)
+
+
+def clear(store: Files, folder: str, fence: Callable[[], None]) -> None:
     fence()
     if MANIFEST in store.list(folder):
         raise StoreError(f"{store.url(folder)} is already committed, and is never overwritten")
     store.remove_folder(folder)  # What a killed writer left.
+
+
+def write_files(store: Files, folder: str, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, dict[str, Any]]:
+    """Several writers may each add their own. Returns the manifest's entries."""
     files = {}
     try:
         for name, chunks in contents.items():
@@ -143,6 +166,10 @@ def commit(
     except Exception:
         store.remove_folder(folder)  # On a full disk, the space is needed to record the failure.
         raise
+    return files
+
+
+def seal(store: Files, folder: str, files: Mapping[str, Any], fence: Callable[[], None], **facts: Any) -> Checkpoint:
     fence()
     manifest = {**facts, "created": time.time(), "files": files}
     if not store.create(f"{folder}/{MANIFEST}", documents.dump(manifest, sealed=True)):

@@ -1,5 +1,6 @@
 """A run at one moment, as a value. The backlog, the best model and what may be deleted are pure functions of it."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,6 +20,10 @@ class Ending:
     detail: str = ""
     limits: Mapping[str, Any] = field(default_factory=dict)
     """The limits at the time. Raising one of them extends the run."""
+
+    def is_raised_by(self, limits: Mapping[str, Any]) -> bool:
+        given = {name: then for name in limits if (then := self.limits.get(name))}
+        return any((limits[name] or math.inf) > then for name, then in given.items()) if given else any(limits.values())
 
 
 @dataclass

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
+from milepost.notices import say
 from milepost.store import checkpoints, documents
 from milepost.store.checkpoints import Checkpoint, Shelf
 from milepost.store.files import Files, open_files
@@ -103,11 +104,22 @@ class Run:
             superseded=superseded,
         )
 
-    def check_usable(self) -> None:
-        """Refuse a place where training would collide with something else. Writes nothing."""
+    def check_place(self) -> None:
         path = self.store.local_path()
         if path and any(place.is_file() for place in (path, *path.parents)):
             raise ConfigError(f"model_dir {self} is a file, or lies under one")
+
+    def outwait_trainer(self) -> None:
+        """A cluster restarts its chief on another host, where the dead one's claim must first expire."""
+        first = self.leases.holder(TRAINER)
+        if first:
+            say(f"{first} has a claim on {self}. If that trainer is dead, it ends within {LIFETIME_SECS:.0f} s.")
+        while first and (holder := self.leases.holder(TRAINER)) and holder.expires == first.expires:
+            time.sleep(self.poll_secs)
+
+    def check_usable(self) -> None:
+        """Refuse a place where training would collide with something else. Writes nothing."""
+        self.check_place()
         if holder := self.leases.holder(TRAINER):
             raise RunBusyError(
                 f"{self} is being trained by {holder}. Stop that trainer, or choose another model_dir. "

@@ -7,6 +7,7 @@ from torch import nn
 
 from milepost.state import weights
 from milepost.state.tensor_files import Tensors
+from milepost.world import sharding
 
 
 class Average:
@@ -29,16 +30,15 @@ class Average:
                         tensor is None
                         or name not in saved
                         or not tensor.is_floating_point()
-                        or not tensor.isfinite().all()
+                        or not sharding.local(tensor).isfinite().all()
                     ):
                         continue
                     if id(tensor) not in tied:
                         tied[id(tensor)] = len(self._averages)
                         self._places.append((table, key))
                         # In half precision, a step of a thousandth of a difference would round to nothing.
-                        self._averages.append(
-                            tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-                        )
+                        wide = torch.promote_types(tensor.dtype, torch.float32)
+                        self._averages.append(sharding.local(tensor).detach().to(wide, copy=True))
                     self._index[name] = tied[id(tensor)]
 
     @torch.no_grad()
@@ -47,8 +47,7 @@ class Average:
         decay = min(self._decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self._decay
         current = []
         for index, (table, key) in enumerate(self._places):
-            tensor, average = table[key], self._averages[index]
-            assert tensor is not None
+            tensor, average = sharding.local(table[key]), self._averages[index]
             current.append(tensor if tensor.dtype == average.dtype else tensor.to(average.dtype))
             if tensor.shape != average.shape:
                 self._averages[index] = current[-1].clone()
@@ -56,19 +55,22 @@ class Average:
 
     def weights(self, raw: Tensors) -> dict[str, torch.Tensor]:
         return {
-            name: self._averages[self._index[name]].to(tensor.dtype) if name in self._index else tensor
+            name: self._of(name, tensor, tensor.dtype) if name in self._index else tensor
             for name, tensor in raw.items()
         }
+
+    def _of(self, name: str, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return sharding.from_local(self._averages[self._index[name]].to(dtype), like)
 
     def state_dict(self) -> dict[str, object]:
         """Only what the checkpoint's averaged weights do not hold already."""
         raw = weights.weights_of(self._model)
-        wide = {
-            name: self._averages[at] for name, at in self._index.items() if raw[name].dtype != self._averages[at].dtype
-        }
+        dtypes = {name: self._averages[at].dtype for name, at in self._index.items()}
+        wide = {name: self._of(name, raw[name], dtype) for name, dtype in dtypes.items() if raw[name].dtype != dtype}
         return {"updates": self._updates, "wide": wide}
 
     def restore(self, updates: int, averaged: Tensors) -> None:
-        self._updates = updates
+        self._updates, raw = updates, weights.weights_of(self._model)
         for name, index in self._index.items():
-            self._averages[index].copy_(averaged[name])
+            if name in averaged:
+                self._averages[index].copy_(sharding.local(sharding.divided(averaged[name], raw[name])))

@@ -16,12 +16,21 @@ from milepost.world import devices
 
 Facts = Mapping[str, Mapping[str, Any]]
 
-_STEP_SETTINGS = ("clip_norm", "clip_value", "ema_decay", "ema_warmup", "precision", "compile", "on_non_finite")
+_STEP_SETTINGS = (
+    "clip_norm",
+    "clip_value",
+    "ema_decay",
+    "ema_warmup",
+    "precision",
+    "compile",
+    "on_non_finite",
+    "sync_bn",
+)
 _DATA_CONTENT = ("examples", "content", "weights")
 
 
 def gather_facts(
-    task: Task, model: nn.Module, config: RunConfig, spec: TrainSpec, source: Source, device: torch.device
+    task: Task, model: nn.Module, config: RunConfig, spec: TrainSpec, source: Source, device: torch.device, ranks: int
 ) -> Facts:
     data = source.describe()
     state = task.state_dict() if hasattr(task, "state_dict") else {}
@@ -36,7 +45,12 @@ def gather_facts(
         "task": {key: item for key, item in plain.items() if key not in state}
         | description_of(task).get("settings", {}),
         "code": digest_code([task, *model.modules()]),
-        "stack": devices.stack(device) | {"python": ".".join(platform.python_version_tuple()[:2])},
+        "stack": {
+            **devices.stack(device),
+            "python": ".".join(platform.python_version_tuple()[:2]),
+            "ranks": ranks,
+            "distribute": config.train_distribute if ranks > 1 else "none",
+        },
     }
 
 
@@ -45,7 +59,11 @@ def changes(then: Facts, now: Facts) -> list[str]:
 
     def moved(group: str) -> dict[str, str]:
         old, new = then[group], now[group]
-        return {key: f"{key} from {old[key]} to {new[key]}" for key in new if key in old and old[key] != new[key]}
+        return {
+            key: f"{key} from {old[key]!s:.80} to {new[key]!s:.80}"
+            for key in new
+            if key in old and old[key] != new[key]
+        }
 
     found = []
     if settings := moved("settings") | moved("task"):

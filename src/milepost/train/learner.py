@@ -1,6 +1,7 @@
 """Everything that a step changes, as one object that can take a step, be saved and be restored."""
 
 import collections
+import math
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -23,11 +24,14 @@ from milepost.state.tensor_files import read_state, read_tensors
 from milepost.state.warm_start import warm_start
 from milepost.store.checkpoints import MODEL, Checkpoint
 from milepost.store.ledger import Ledger
+from milepost.store.records import Result
 from milepost.train.ema import Average
 from milepost.train.facts import gather_facts
+from milepost.train.parallel import settle_batch_norm
 from milepost.train.schedule import Schedule
 from milepost.train.update import Updater
-from milepost.world import devices, randomness
+from milepost.world import devices, randomness, sharding
+from milepost.world.group import ALONE, Group
 
 TRAINING = "training"
 
@@ -50,23 +54,35 @@ class TrainingContext(Context):
 class Learner:
     """Build it, call `begin` or `restore`, and then `start`."""
 
-    def __init__(self, task: Task, config: RunConfig, spec: TrainSpec, evaluations: Sequence[EvalSpec] = ()) -> None:
-        self.task, self.config, self.spec, self._evaluations = task, config, spec, evaluations
+    def __init__(
+        self,
+        task: Task,
+        config: RunConfig,
+        spec: TrainSpec,
+        evaluations: Sequence[EvalSpec] = (),
+        group: Group = ALONE,
+    ) -> None:
+        self.task, self.config, self.spec, self._evaluations, self.group = task, config, spec, evaluations, group
         self.device = devices.choose_device(config.device)
-        self.hooks: Sequence[Hook] = spec.hooks or ()
+        self.sharded = group.size > 1 and config.train_distribute == "fsdp"
+        self.hooks: Sequence[Hook] = [hook for hook in spec.hooks or () if group.chief or not hook.chief_only]
         for owner in (task, *self.hooks):
             if hasattr(owner, "state_dict") != hasattr(owner, "load_state_dict"):
                 raise ConfigError(f"{type(owner).__name__} must define both state_dict and load_state_dict, or neither")
         self.source = open_source(
-            spec.input_fn, seed=config.seed, role="the training data", pin=self.device.type == "cuda"
+            spec.input_fn, seed=config.seed, role="the training data", pin=self.device.type == "cuda", group=group
         )
         randomness.seed_all(config.seed, self.device)
-        self.model = proof.build_model(task).to(self.device)
+        self.model = proof.build_model(task)
+        if not self.sharded:  # Otherwise the device gets only its shard.
+            self.model.to(self.device)
+        settle_batch_norm(self.model, spec.sync_bn, group, self.device)
         if not self.model.training:  # Otherwise the task's own choice of frozen blocks stands.
             self.model.train()
         self._as_built = _modes(self.model)
-        self.facts = gather_facts(task, self.model, config, spec, self.source, self.device)
+        self.facts = gather_facts(task, self.model, config, spec, self.source, self.device, group.size)
         self.ctx = TrainingContext(self.model, str(config.model_dir))
+        self.ctx.rank, self.ctx.ranks = group.rank, group.size
         self.examples = 0
         self.data_secs = self.step_secs = 0.0
         self.delivered: dict[str, int] = {}
@@ -76,6 +92,10 @@ class Learner:
         self._random: dict[str, Any] | None = None
         self._restored_modes: Mapping[str, bool] = {}
         self._before, self._after = self._overridden("before_step"), self._overridden("after_step")
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse what this way of training cannot do."""
 
     @property
     def step(self) -> int:
@@ -86,12 +106,7 @@ class Learner:
 
     def begin(self) -> None:
         """As a new run."""
-        sample = self.source.sample(2)
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
-            modes = _modes(self.model)
-            with torch.no_grad():
-                self.task.loss(self.model.eval(), nested.to_device(sample.batch, self.device))
-            _set_modes(self.model, modes)
+        self._materialize()
         with randomness.borrowed(device=self.device):
             if self.spec.pretrain_weights:
                 warm_start(self.model, self.spec.pretrain_weights, self.spec.pretrain_ignore)
@@ -99,12 +114,20 @@ class Learner:
                 self.task.initialize(self.model)
         self._assemble(self.last_step())
 
+    def _materialize(self) -> None:
+        sample = self.source.sample(2)
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            modes = _modes(self.model)
+            with torch.no_grad():
+                self.task.loss(self.model.to(self.device).eval(), nested.to_device(sample.batch, self.device))
+            _set_modes(self.model, modes)
+
     def restore(self, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], list[str]]:
         """As it was at a checkpoint. Returns the saved training state, and the optimizer settings that changed."""
         source = f"checkpoint {checkpoint.step}"
         if f"{TRAINING}.json" not in checkpoint.files:
             raise ConfigError(f"{checkpoint.path} holds only a model, and cannot be resumed. Use pretrain_weights.")
-        state, task = read_state(checkpoint, TRAINING), read_state(checkpoint, proof.TASK)
+        state, task = read_state(checkpoint, TRAINING, copy=not self.sharded), read_state(checkpoint, proof.TASK)
         if (seed := state["facts"]["settings"]["seed"]) != self.config.seed:
             raise ConfigError(
                 f"the run has the seed {seed}, and cannot resume with {self.config.seed}. Start a new model_dir."
@@ -114,6 +137,7 @@ class Learner:
             weights.load_strictly(self.model, read_tensors(checkpoint, MODEL), source)
         except MismatchError as error:
             raise ConfigError(f"cannot resume: {error}. For a changed model, start a new model_dir.") from None
+        state = self._own_share({**state, "task": task["state"]})
         self.source.load_state_dict(state["data"])
         self.ctx.step, self.ctx.epoch = checkpoint.step, self.source.epoch
         self._assemble(state["schedule"]["horizon"] or self.last_step())
@@ -125,8 +149,9 @@ class Learner:
         if self.updater.scaler and state["scaler"]:
             self.updater.scaler.load_state_dict(state["scaler"])
         self.updater.skipped_in_a_row, self.delivered = state["skipped_in_a_row"], state["delivered"]
-        if task["state"] is not None and hasattr(self.task, "load_state_dict"):
-            self.task.load_state_dict(task["state"])
+        self.updater.guesses = state["guesses"]
+        if state["task"] is not None and hasattr(self.task, "load_state_dict"):
+            self.task.load_state_dict(state["task"])
         for name, hook in self._stateful_hooks().items():
             if name in state["hooks"]:
                 hook.load_state_dict(state["hooks"][name])
@@ -137,12 +162,23 @@ class Learner:
             preserve.set_generator_state(generator, saved)
         return state, changed
 
+    def _own_share(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The saved state as this process must take it."""
+        return state
+
+    def _prepare_model(self) -> None:
+        """The model has its weights, and is about to get its optimizers."""
+
+    def _build_updater(self, *arguments: Any) -> Updater:
+        return Updater(*arguments)
+
     def _assemble(self, horizon: int | None) -> None:
         spec = self.spec
+        self._prepare_model()
         self.schedule = Schedule(self.task, self.model, spec, spec.schedule_steps or horizon)
         self.ctx.optimizers = self.schedule.optimizers
         check_every = 1 if self.device.type == "cpu" else self.config.log_step_count_steps or 100
-        self.updater = Updater(self.task, self.model, self.schedule.optimizers, spec, self.device, check_every)
+        self.updater = self._build_updater(self.task, self.model, self.ctx.optimizers, spec, self.device, check_every)
         self.average = None if spec.ema_decay is None else Average(self.model, spec.ema_decay, spec.ema_warmup)
         self._plateau = self._plateau_source()
         last = self.last_step()
@@ -166,6 +202,9 @@ class Learner:
         left = self.source.steps_until(self.spec.max_epochs) if self.spec.max_epochs else None
         return min(filter(None, (self.spec.max_steps, None if left is None else self.step + left)), default=None)
 
+    def out_of_data(self) -> bool:
+        return self.source.exhausted or self.source.epoch >= (self.spec.max_epochs or math.inf)
+
     def start(self) -> None:
         for hook in self.hooks:
             hook.start(self.ctx)
@@ -184,8 +223,9 @@ class Learner:
                 preserve.task_state(self.task),
                 preserve.preserved(self.model),
                 devices.autocast(self.device, self.spec.precision)(),
+                torch.set_grad_enabled(not self.sharded),
             ):
-                check_loss(self.task.loss(self.model, batch))
+                check_loss(sharding.call(self.model, lambda: self.task.loss(self.model, batch)))
         except MilepostError:
             raise
         except Exception as error:
@@ -206,7 +246,7 @@ class Learner:
         if self.device.type != "cpu":
             pieces = [Piece(nested.to_device(batch, self.device), examples) for batch, examples in pieces]
         fetched = time.perf_counter()
-        self.schedule.advance(ctx.step)
+        self._before_update()
         ctx.batch = pieces[-1].batch
         for call in self._before:
             call(ctx)
@@ -214,6 +254,20 @@ class Learner:
             if len(pieces) > 1:
                 raise ConfigError("a hook cannot replace ctx.batch where there are micro-batches. Use collate_fn.")
             pieces = [Piece(ctx.batch, pieces[0].examples)]
+        self._update(pieces)
+        for call in self._after:
+            call(ctx)
+        for piece in pieces:
+            self.examples += piece.examples * self.group.size
+        self.data_secs += fetched - began
+        self.step_secs += time.perf_counter() - began
+        return True
+
+    def _before_update(self) -> None:
+        self.schedule.advance(self.step)
+
+    def _update(self, pieces: Sequence[Piece]) -> None:
+        ctx = self.ctx
         if ctx.step >= self._frozen_from:
             ctx.outputs = self._frozen_step(pieces)
         else:
@@ -221,17 +275,10 @@ class Learner:
             if self.average and not self.updater.skipped_in_a_row:
                 self.average.update()
         ctx.step += 1
-        for call in self._after:
-            call(ctx)
-        for piece in pieces:
-            self.examples += piece.examples
-        self.data_secs += fetched - began
-        self.step_secs += time.perf_counter() - began
-        return True
 
     def _frozen_step(self, pieces: Sequence[Piece]) -> dict[str, Any]:
         losses = []
-        for piece in pieces:
+        for piece in (piece for piece in pieces if piece.examples):
             train, test = (
                 per_example_losses(self.task, self.model, piece, self.device, test_mode=mode) for mode in (False, True)
             )
@@ -239,19 +286,21 @@ class Learner:
             losses += train
         return {"loss": torch.tensor(losses).mean()}
 
-    def deliver(self, ledger: Ledger) -> None:
-        """Hand new results to the plateau schedulers and the hooks, in step order."""
-        for name in (spec.label for spec in self._evaluations):
-            for result in ledger.settled(name):
-                if not self.delivered.get(name, 0) < result.step <= self.step:
-                    continue
-                self.delivered[name] = result.step
-                if self._plateau and self._plateau[0] == name and result.scheduled and not result.mismatch:
-                    if (metric := self._plateau[1]) not in result.metrics:
-                        raise ConfigError(f"{name} has no metric {metric!r}. {did_you_mean(metric, result.metrics)}")
-                    self.schedule.observe(result.metrics[metric])
-                for hook in self.hooks:
-                    hook.on_result(self.ctx, result)
+    def undelivered(self, ledger: Ledger) -> list[Result]:
+        """For each evaluation, in step order."""
+        settled = (result for spec in self._evaluations for result in ledger.settled(spec.label))
+        return [result for result in settled if self.delivered.get(result.name, 0) < result.step <= self.step]
+
+    def deliver(self, results: Sequence[Result]) -> None:
+        """Hand results to the plateau schedulers and the hooks."""
+        for result in results:
+            self.delivered[name := result.name] = result.step
+            if self._plateau and self._plateau[0] == name and result.scheduled and not result.mismatch:
+                if (metric := self._plateau[1]) not in result.metrics:
+                    raise ConfigError(f"{name} has no metric {metric!r}. {did_you_mean(metric, result.metrics)}")
+                self.schedule.observe(result.metrics[metric])
+            for hook in self.hooks:
+                hook.on_result(self.ctx, result)
 
     def _stateful_hooks(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -262,24 +311,38 @@ class Learner:
                 found[name if counts[name] == 1 else f"{name} {counts[name]}"] = hook
         return found
 
-    def state_dict(self) -> dict[str, Any]:
-        """All but the weights and the task's own state, which evaluators read too."""
-        modes = _modes(self.model)
+    def task_state(self) -> Any:
+        return self.task.state_dict() if hasattr(self.task, "state_dict") else None
+
+    def _own_state(self) -> dict[str, Any]:
+        """What differs from rank to rank."""
         return {
-            "facts": self.facts,
             "data": self.source.state_dict(),
             "random": randomness.get_state(self.device),
             "generators": [
                 preserve.generator_state(generator) for generator in preserve.generators_in(self.model, self.task)
             ],
+            "hooks": {name: hook.state_dict() for name, hook in self._stateful_hooks().items()},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights and the task's own state, which evaluators read too."""
+        modes = _modes(self.model)
+        return {
+            **self._own_state(),
+            "facts": self.facts,
             "modes": {name: mode for name, mode in modes.items() if self._as_built.get(name) != mode},
             "schedule": self.schedule.state_dict(),
             "ema": self.average.state_dict() if self.average else None,
             "scaler": self.updater.scaler.state_dict() if self.updater.scaler else None,
             "skipped_in_a_row": self.updater.skipped_in_a_row,
+            "guesses": self.updater.guesses,
             "delivered": self.delivered,
-            "hooks": {name: hook.state_dict() for name, hook in self._stateful_hooks().items()},
         }
+
+    def state_to_save(self) -> dict[str, Any]:
+        """`state_dict`, with whatever other processes hold of it. It also brings the model's weights up to date."""
+        return self.state_dict()
 
     def weights(self) -> dict[str, dict[str, torch.Tensor]]:
         raw = weights.weights_of(self.model)

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from milepost.errors import MilepostError, RunBusyError, explain
@@ -12,35 +13,49 @@ from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
 from milepost.store.events import EventLog
 from milepost.store.leases import Lease
 from milepost.store.ledger import Ending
+from milepost.store.records import Result
 from milepost.store.rules import Declaration
 from milepost.store.run import Run
 from milepost.train.learner import Learner
 from milepost.train.progress import Progress
+from milepost.train.pulse import Pulse
 from milepost.train.resume import find_origin, resume
 from milepost.train.saver import Saver
 from milepost.world.signals import StopSignals
 
 
 class Evaluations(Protocol):
-    """What the loop needs of evaluation. Results reach it only through the run directory."""
+    """What the loop needs of evaluation. Results reach it only through the run directory.
+
+    The chief alone asks, while it leads.
+    """
 
     specs: Sequence[EvalSpec]
 
-    def catch_up(self, written: Callable[[], None], *, urgent: bool = False) -> None:
-        """Run the inline evaluations that are due. `written` waits for the save that is under way."""
+    def due(self) -> bool:
+        """Whether an inline evaluation would score the save that is under way."""
+
+    def catch_up(self, *, urgent: bool = False) -> None:
+        """Run the inline evaluations that are due."""
+
+    def signalled(self) -> bool:
+        """Whether any rank has had a stop signal."""
 
     def put_off(self, spec: EvalSpec) -> bool:
         """Whether this evaluation will get no result before training has ended."""
 
 
 class Trainer:
+    """Every rank runs the loop and takes the same decisions. Only the chief touches the run's records."""
+
     def __init__(
         self, run: Run, learner: Learner, evaluations: Evaluations, signals: StopSignals, afresh: bool
     ) -> None:
         """Builds or restores all state, and writes nothing."""
         self._run, self.learner, self._evaluations, self._signals = run, learner, evaluations, signals
-        self._seen = [] if afresh else list(run.checkpoints.all())[-1:]
-        self.origin = origin = find_origin(run, learner.spec.resume, afresh=afresh)
+        self._group = group = learner.group
+        self._seen = [] if afresh or not group.chief else list(run.checkpoints.all())[-1:]
+        self.origin = origin = find_origin(run, learner.spec.resume, group, afresh=afresh)
         state: Mapping[str, Any] = {}
         if origin.checkpoint:
             state = resume(learner, origin.checkpoint)
@@ -49,24 +64,28 @@ class Trainer:
         # Only these are kept: the rest holds a copy of the optimizer's tensors.
         self._saved_stop, self._saved_events = state.get("stop"), {} if origin.foreign else state.get("events", {})
         self._saver = Saver(run, learner)
-        if afresh and run.header():  # A run is not deleted for a program that cannot take a step.
+        if afresh and group.lead(
+            lambda: run.header() is not None
+        ):  # A run is not deleted for a program that cannot take a step.
             learner.try_loss()
         self._saved_step = 0 if origin.foreign else learner.step
         self._saved_epoch = learner.source.epoch
         self._elapsed_before = origin.checkpoint.elapsed if origin.checkpoint else 0.0
+        self._pulse = Pulse(group, signals, learner.ctx, each_step=bool(learner.spec.hooks))
         self._began = self._saved_at = self._next_poll = time.monotonic()
+        self._lease: Lease | None = None
         self._limits = {**learner.spec.limits(), "hooks": [type(hook).__name__ for hook in learner.hooks]}
         self._stop: Ending | None = None
         self._sized = False
 
     def take_over(self, lease: Lease, declared: Mapping[str, Declaration]) -> bool:
-        """Make the run this trainer's. False if it has finished, and these settings do not extend it."""
+        """For the chief: make the run this trainer's. False if it has finished, and these settings do not extend it."""
         run, learner, self._lease = self._run, self.learner, lease
         if list(run.checkpoints.all())[-1:] != self._seen:
             raise RunBusyError(f"another trainer wrote to {run} while this one was starting")
         for checkpoint in self.origin.passed_over:
             run.withdraw(checkpoint)
-        self._began = self._saved_at = time.monotonic()
+        self._began = time.monotonic()
         self._stop = self._earlier_stop()
         self._note_verdict(dataclasses.replace(run.ledger(), declared=declared).stop_verdict(learner.step))
         if (ending := run.ending()) and ending.step == learner.step and self._stop_reason(self._began):
@@ -76,18 +95,24 @@ class Trainer:
         return True
 
     def train(self) -> None:
-        run, learner, lease = self._run, self.learner, self._lease
-        say(f"training {type(learner.task).__name__} on {learner.device} in {run}")
+        run, learner, lease, group = self._run, self.learner, self._lease, self._group
+        ranks = f", on {group.size} ranks ({learner.config.train_distribute})," if group.size > 1 else ""
+        say(f"training {type(learner.task).__name__} on {learner.device}{ranks} in {run}")
+        if stop := group.broadcast(self._stop and dataclasses.asdict(self._stop)):
+            self._stop = Ending(**stop)
+        self._began = self._saved_at = self._next_poll = self._pulse.now()
         events = EventLog(run.store, "train")
-        events.rewind(self._saved_events, learner.step)
+        if lease:
+            events.rewind(self._saved_events, learner.step)
         self._progress = Progress(learner, events)
         try:
             with contextlib.closing(self._progress), contextlib.closing(self._saver):
                 ending = self._loop()
         except Exception as error:
             with contextlib.suppress(OSError, MilepostError):  # The disk may be the very thing that failed.
-                lease.fence()
-                run.fail(learner.step, explain(error))
+                if lease:
+                    lease.fence()
+                    run.fail(learner.step, explain(error))
                 self._progress.flush()
             raise
         finally:
@@ -95,23 +120,22 @@ class Trainer:
         if ending is None:
             say(f"stopped by a signal at step {learner.step}. Run the same command again to resume.")
             self._signals.check()
-        else:
+        elif lease:
             lease.fence()
             run.end(ending)
             (warn if ending.reason == "end_of_data" else say)(f"finished at step {ending.step}: {ending.detail}")
 
     def deliver_late_results(self) -> None:
-        self.learner.deliver(self._run.ledger())
+        self._hear_results()
         self._progress.flush()
 
     def _loop(self) -> Ending | None:
-        learner, progress, signals = self.learner, self._progress, self._signals
+        learner, progress, pulse = self.learner, self._progress, self._pulse
         learner.start()
-        self._listen()
-        now = time.monotonic()
-        while (ending := self._stop_reason(now)) is None and not signals.pending():
-            stepped = learner.advance(signals.pending)
-            now = time.monotonic()
+        now = self._listen()
+        while (ending := self._stop_reason(now)) is None and not pulse.signalled():
+            stepped = learner.advance(pulse.signalled)
+            now = pulse.beat()
             if stepped:
                 progress.record(now)
             if self._save_due(now):
@@ -160,16 +184,8 @@ class Trainer:
             or ending.reason not in ("hook", "max_secs", "max_epochs", "end_of_data")
         ):
             return None
-        limits = self.learner.spec.limits()
-        given = {name: then for name in limits if (then := ending.limits.get(name))}
-        raised = (
-            any((limits[name] or float("inf")) > then for name, then in given.items())
-            if given
-            else any(limits.values())
-        )
-        return (
-            None if raised or (ending.reason == "hook" and ending.limits["hooks"] != self._limits["hooks"]) else ending
-        )
+        other_hooks = ending.reason == "hook" and ending.limits["hooks"] != self._limits["hooks"]
+        return None if other_hooks or ending.is_raised_by(self.learner.spec.limits()) else ending
 
     def _note_verdict(self, verdict: str | None) -> None:
         if verdict and not self._stop:
@@ -190,14 +206,14 @@ class Trainer:
             return
         self._written()
         for spec in self._evaluations.specs:
-            self._make_room(spec)
-        now = time.monotonic()
+            if spec.max_backlog:
+                self._group.lead(functools.partial(self._make_room, spec))
+        now = self._pulse.now()
         stop = self._stop_reason(now)
         extra = {"events": self._progress.flush(), "stop": dataclasses.asdict(stop) if stop else None}
-        self._saver.save(
-            self._lease.fence, extra, scheduled=scheduled, elapsed=self._elapsed_before + now - self._began
-        )
-        self._saved_step, self._saved_at = learner.step, time.monotonic()
+        fence = self._lease.fence if self._lease else lambda: None
+        self._saver.save(fence, extra, scheduled=scheduled, elapsed=self._elapsed_before + now - self._began)
+        self._saved_step, self._saved_at = learner.step, self._pulse.now()
 
     def _written(self, wait: bool = True) -> None:
         if checkpoint := self._saver.collect(wait=wait):
@@ -205,24 +221,34 @@ class Trainer:
             for hook in self.learner.hooks:
                 hook.on_checkpoint(self.learner.ctx, checkpoint)
 
-    def _listen(self) -> None:
-        """Let inline evaluations run, and act on whatever results there now are."""
-        self._written(wait=False)
-        self._evaluations.catch_up(self._written)
-        began = time.monotonic()
-        self._lease.note["step"] = self.learner.step
+    def _listen(self) -> float:
+        """Let inline evaluations run, and act on whatever results there now are. Returns the time."""
+        self._written(wait=self._group.lead(self._evaluations.due))
+        self._group.lead(self._evaluations.catch_up)
+        began = self._pulse.now()
+        if self._lease:
+            self._lease.note["step"] = self.learner.step
         self._progress.flush()
-        if self._evaluations.specs:
-            ledger = self._run.ledger()
-            self.learner.deliver(ledger)
-            self._note_verdict(ledger.stop_verdict(self.learner.step))
-        now = time.monotonic()
+        self._note_verdict(self._hear_results())
+        now = self._pulse.now()
         self._next_poll = now + max(self._run.poll_secs, 200 * (now - began))  # Looking never costs over 0.5%.
+        return now
+
+    def _hear_results(self) -> str | None:
+        """Deliver the new results on every rank. Returns why the run should stop, if it should."""
+
+        def read() -> tuple[list[dict[str, Any]], str | None]:
+            ledger = self._run.ledger()
+            return list(map(vars, self.learner.undelivered(ledger))), ledger.stop_verdict(self.learner.step)
+
+        results, verdict = self._group.lead(read) if self._evaluations.specs else ([], None)
+        self.learner.deliver([Result(**fields) for fields in results])
+        return verdict
 
     def _make_room(self, spec: EvalSpec) -> None:
         """Hold an evaluation's backlog under its limit, by waiting for the evaluator or by skipping the oldest."""
         run, paused = self._run, False
-        while spec.max_backlog and not self._signals.pending() and not self._evaluations.put_off(spec):
+        while spec.max_backlog and not self._evaluations.signalled() and not self._evaluations.put_off(spec):
             ledger = run.ledger()
             waiting = ledger.steps(spec.label, "waiting")
             if (excess := len(waiting) + 1 - spec.max_backlog) <= 0:
@@ -236,14 +262,14 @@ class Trainer:
             if not paused:
                 paused = True
                 say(f"training pauses at step {self.learner.step} until {spec.label} catches up (max_backlog)")
-            self._evaluations.catch_up(self._written, urgent=True)
+            self._evaluations.catch_up(urgent=True)
             if spec.when != "inline":
                 time.sleep(run.poll_secs)
 
     def _project_size(self, size: int) -> None:
         """Say once how much disk the checkpoints will take that must wait for the end of training."""
         names = [spec.label for spec in self._evaluations.specs if self._evaluations.put_off(spec)]
-        if self._sized or not names:
+        if self._sized or not names or not self._group.chief:
             return
         self._sized = True
         last, steps = self.learner.last_step(), list(self._run.checkpoints.all())

@@ -52,10 +52,13 @@ def _mean(values: list[Any]) -> float | None:
 
 
 class Progress:
+    """On any rank but the chief it shows and writes nothing."""
+
     def __init__(self, learner: Learner, events: EventLog) -> None:
-        self._learner, self._events = learner, events
-        self._line_steps = learner.config.log_step_count_steps or 0
-        self._summary_steps = learner.config.save_summary_steps or 0
+        self._learner, self._events, self._chief = learner, events, learner.group.chief
+        self._line_steps = (learner.config.log_step_count_steps or 0) * self._chief
+        self._summary_steps = (learner.config.save_summary_steps or 0) * self._chief
+        self._recorded = learner.step
         self._lines, self._summaries = _Window(learner), _Window(learner)
         self._first_step, self._last_step, self._began = learner.step, learner.last_step(), time.monotonic()
         self._bar: Any = None
@@ -80,13 +83,14 @@ class Progress:
 
     def record(self, now: float) -> None:
         ctx = self._learner.ctx
+        steps, self._recorded = ctx.step - self._recorded, ctx.step  # Several, where others train asynchronously.
         if self._summary_steps:
             self._summaries.outputs.append(ctx.outputs)
-            if ctx.step % self._summary_steps == 0:
+            if ctx.step % self._summary_steps < steps:
                 self._summarize()
         if self._line_steps:
             self._lines.outputs.append(ctx.outputs)
-            if ctx.step % self._line_steps == 0:
+            if ctx.step % self._line_steps < steps:
                 self._report()
         if now >= self._next_draw:
             self._next_draw = now + _BAR_SECS
@@ -128,6 +132,8 @@ class Progress:
         """Write out what is pending. Returns how far the event files then reach."""
         ctx = self._learner.ctx
         logged, ctx.logged = ctx.logged, []
+        if not self._chief:
+            return {}
         for step, name, value in logged:
             self._events.scalars(step, {name: _mean([value])})
         return self._events.position()

@@ -13,6 +13,8 @@ from milepost.store.locate import locate
 from milepost.store.run import Run
 from milepost.train.facts import changes
 from milepost.train.learner import Learner
+from milepost.world import sharding
+from milepost.world.group import Group
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +26,17 @@ class Origin:
     """Damaged checkpoints that are newer."""
 
 
-def find_origin(run: Run, named: Any, *, afresh: bool) -> Origin:
-    """The newest sound checkpoint of the run, or else the one that `resume` names. Writes nothing."""
+def find_origin(run: Run, named: Any, group: Group, *, afresh: bool) -> Origin:
+    """The newest sound checkpoint of the run, or else the one that `resume` names, as the chief sees it."""
+    with group.agreeing():
+        origin = _find_origin(run, named, afresh) if group.chief else Origin()
+    fields, foreign = group.broadcast((origin.checkpoint and origin.checkpoint.plain(), origin.foreign))
+    if group.chief or not fields:
+        return origin
+    return Origin(checkpoint=Checkpoint.from_plain(fields, run.store), foreign=foreign)
+
+
+def _find_origin(run: Run, named: Any, afresh: bool) -> Origin:
     own = Origin() if afresh else _newest_sound(run)
     if named is None:
         return own
@@ -81,7 +92,8 @@ def resume(learner: Learner, checkpoint: Checkpoint) -> Mapping[str, Any]:
         warn(f"since step {checkpoint.step}, these changed and apply from here on: {', '.join(optimizer_changes)}")
     for change in changes(state["facts"], learner.facts):
         warn(f"since step {checkpoint.step}, {change}")
-    if problem := _probe_problem(learner, checkpoint):
+    # Another rank has its own BatchNorm statistics back, and so is not the saved model.
+    if (learner.sharded or learner.group.chief) and (problem := _probe_problem(learner, checkpoint)):
         warn(f"this resume is not exact, because the restored model is not the one that was saved: {problem}")
     return state
 
@@ -91,7 +103,7 @@ def _probe_problem(learner: Learner, checkpoint: Checkpoint) -> str | None:
         return None
     saved = read_state(checkpoint, probe.PART)
     fingerprint = checkpoint.fingerprint
-    if weights.fingerprint(learner.model) != fingerprint:
+    if sharding.group_of(learner.model).broadcast(weights.fingerprint(learner.model)) != fingerprint:
         return "its tensors changed on loading"
     claim = proof.Proof(weights="raw", fingerprint=fingerprint, tensors={}, task_state=None, checks=[])
     try:

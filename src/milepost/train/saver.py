@@ -7,13 +7,15 @@ from typing import Any
 
 from milepost.errors import MilepostError, NonFiniteError, StoreError, explain
 from milepost.notices import warn
-from milepost.state import codec, probe, proof, weights
+from milepost.state import probe, proof, weights
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.tensor_files import check_storable
 from milepost.store import checkpoints
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.run import Run
 from milepost.train.learner import TRAINING, Learner
+from milepost.world import codec
+from milepost.world.group import ALONE
 from milepost.world.resources import out_of_memory
 
 
@@ -23,9 +25,11 @@ class Saver:
     def __init__(self, run: Run, learner: Learner) -> None:
         """Refuses, before any step, state that could not be saved."""
         self._run, self._learner = run, learner
-        self._staging = Staging()
+        self._writers = learner.group if learner.sharded else ALONE
+        self._writes = learner.sharded or learner.group.chief
+        self._staging = Staging(self._writers)
         self._thread = ThreadPoolExecutor(1, "milepost-save")
-        self._writing: Future[Checkpoint] | None = None
+        self._writing: Future[Checkpoint | None] | None = None
         self._about = {
             "class": f"{type(learner.task).__module__}:{type(learner.task).__name__}",
             "seed": learner.config.seed,
@@ -33,18 +37,14 @@ class Saver:
         }
         tensors = weights.weights_of(learner.model)
         check_storable(tensors)
-        codec.Encoder({}).encode(self._task_state(), "the task's state")
+        codec.Encoder({}).encode(learner.task_state(), "the task's state")
         codec.Encoder({}).encode(learner.state_dict(), TRAINING)
         # Masks and quantisation observers hold infinities from the start.
         buffers = {weights.plain_name(name) for name, _ in learner.model.named_buffers(remove_duplicate=False)}
         self._may_be_infinite = {
             name for name in buffers & tensors.keys() if not math.isfinite(weights.norm(tensors[name]))
         }
-        self._recipe = self._choose_probe() if learner.config.probe_examples else None
-
-    def _task_state(self) -> Any:
-        task = self._learner.task
-        return task.state_dict() if hasattr(task, "state_dict") else None
+        self._recipe = self._choose_probe() if learner.config.probe_examples and self._writes else None
 
     def _choose_probe(self) -> dict[str, Any] | None:
         """The fullest probe that this task can run: outputs and losses, or else losses and the modules' traces."""
@@ -68,12 +68,16 @@ class Saver:
         assert self._writing is None
         learner, snapshot = self._learner, Snapshot(self._staging)
         learner.updater.check()
+        state = learner.state_to_save()
+        if not self._writes:
+            self._writing = self._thread.submit(lambda: None)
+            return
         live = learner.weights()
         # The optimizer's state is most of the bytes, and the probe does not touch it, so the two overlap.
-        with snapshot.adding_state(TRAINING, {**learner.state_dict(), **extra}, self._thread):
+        with snapshot.adding_state(TRAINING, {**state, **extra}, self._thread):
             for kind, tensors in live.items():
                 snapshot.add_weights(kind, tensors)
-            snapshot.add_state(proof.TASK, {**self._about, "state": self._task_state()})
+            snapshot.add_state(proof.TASK, {**self._about, "state": learner.task_state()})
             if self._recipe and (readings := self._probe(self._recipe, snapshot, live)):
                 snapshot.add_state(probe.PART, {**self._recipe, **readings}, lenient=True)
         self._writing = self._thread.submit(self._write, snapshot, learner.step, fence, facts)
@@ -85,19 +89,29 @@ class Saver:
                 kind: probe.run(task, model, recipe, device, saved, None if kind == "raw" else live[kind])
                 for kind, saved in snapshot.weights.items()
             }
-        except Exception as error:  # noqa: BLE001  # The proof must never cost a checkpoint.
+        except Exception as error:  # The proof must never cost a checkpoint, unless ranks are out of step by now.
+            if self._learner.sharded:
+                raise
             cause = "there was no memory for it" if out_of_memory(error) else explain(error)
             warn(f"checkpoint {self._learner.step} has no probe: {cause}")
             return None
 
-    def _write(self, snapshot: Snapshot, step: int, fence: Callable[[], None], facts: Mapping[str, Any]) -> Checkpoint:
-        run = self._run
+    def _write(
+        self, snapshot: Snapshot, step: int, fence: Callable[[], None], facts: Mapping[str, Any]
+    ) -> Checkpoint | None:
+        run, writers = self._run, self._writers.background
+        folder = run.checkpoints.folder_of(step)
         try:
             files, fingerprints = snapshot.contents(self._may_be_infinite)
-            folder = run.checkpoints.folder_of(step)
-            saved = checkpoints.commit(
-                run.store, folder, files, fence=fence, step=step, fingerprints=fingerprints, **facts
-            )
+            with writers.agreeing():
+                if writers.chief:
+                    checkpoints.clear(run.store, folder, fence)
+            with writers.agreeing():
+                own = checkpoints.write_files(run.store, folder, files)
+            written = {name: entry for entries in writers.collect(own) for name, entry in entries.items()}
+            if not writers.chief:
+                return None
+            saved = checkpoints.seal(run.store, folder, written, fence, step=step, fingerprints=fingerprints, **facts)
         except NonFiniteError as error:
             raise NonFiniteError(f"by step {step}, {error}. That step was not saved.") from None
         except OSError as error:
@@ -112,10 +126,14 @@ class Saver:
 
     def collect(self, *, wait: bool) -> Checkpoint | None:
         """The checkpoint whose write has just ended. A failed write is raised here, in the loop."""
-        if self._writing is None or not (wait or self._writing.done()):
+        group = self._learner.group
+        if self._writing is None or not (wait or group.broadcast(self._writing.done())):
             return None
         writing, self._writing = self._writing, None
-        return writing.result()
+        with group.agreeing():
+            saved = writing.result()
+        fields = group.broadcast(saved and saved.plain())
+        return saved or Checkpoint.from_plain(fields or {}, self._run.store)
 
     def close(self) -> None:
         self._thread.shutdown()

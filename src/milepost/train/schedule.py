@@ -15,14 +15,30 @@ from milepost.errors import ConfigError, explain
 from milepost.notices import warn
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
-from milepost.state import codec
-from milepost.world import randomness
+from milepost.world import codec, randomness, sharding
+
+
+def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any, Optimizer]:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ConfigError("the model has no trainable parameter")
+    built: Any = spec.optimizer.build(model) if spec.optimizer else task.build_optimizer(model)
+    if not isinstance(built, Mapping):
+        built = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
+    if not built or not all(isinstance(optimizer, Optimizer) for optimizer in built.values()):
+        raise ConfigError("build_optimizer must return an optimizer, or a list or dictionary of them")
+    own = task.state_dict() if hasattr(task, "state_dict") else None
+    held = [item for _, item in nested.leaves([own, *model.parameters()]) if torch.is_tensor(item)]
+    saved = {sharding.local(item).data_ptr() for item in held}
+    groups = [group for optimizer in built.values() for group in optimizer.param_groups]
+    if any(sharding.local(item).data_ptr() not in saved for group in groups for item in group["params"]):
+        raise ConfigError("the optimizer has a parameter that no checkpoint would hold. Make it part of the model.")
+    return dict(built)
 
 
 class Schedule:
     def __init__(self, task: Task, model: nn.Module, spec: TrainSpec, horizon: int | None) -> None:
         self._task, self._model, self._spec, self.horizon = task, model, spec, horizon
-        self.optimizers = self._build_optimizers()
+        self.optimizers = build_optimizers(task, model, spec)
         settings = {key: _settings(optimizer) for key, optimizer in self.optimizers.items()}
         self._schedulers = self._build_schedulers(self.optimizers, horizon)
         self.built = {
@@ -35,24 +51,6 @@ class Schedule:
         self._scores: list[float] = []
         self.plateaus = [item for item in self._schedulers.values() if isinstance(item, ReduceLROnPlateau)]
         self._per_step = [item for item in self._schedulers.values() if not isinstance(item, ReduceLROnPlateau)]
-
-    def _build_optimizers(self) -> dict[Any, Optimizer]:
-        if not any(parameter.requires_grad for parameter in self._model.parameters()):
-            raise ConfigError("the model has no trainable parameter")
-        spec = self._spec.optimizer
-        built: Any = spec.build(self._model) if spec else self._task.build_optimizer(self._model)
-        if not isinstance(built, Mapping):
-            built = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
-        if not built or not all(isinstance(optimizer, Optimizer) for optimizer in built.values()):
-            raise ConfigError("build_optimizer must return an optimizer, or a list or dictionary of them")
-        own = self._task.state_dict() if hasattr(self._task, "state_dict") else None
-        saved = {
-            item.data_ptr() for _, item in nested.leaves([own, *self._model.parameters()]) if torch.is_tensor(item)
-        }
-        groups = [group for optimizer in built.values() for group in optimizer.param_groups]
-        if any(parameter.data_ptr() not in saved for group in groups for parameter in group["params"]):
-            raise ConfigError("the optimizer has a parameter that no checkpoint would hold. Make it part of the model.")
-        return dict(built)
 
     def _build_schedulers(self, optimizers: Mapping[Any, Optimizer], horizon: int | None) -> dict[Any, Any]:
         build = self._spec.schedule.build if self._spec.schedule else self._task.build_scheduler
@@ -89,7 +87,7 @@ class Schedule:
         """Whether the schedule depends on `total_steps`. A lambda can hide that, so two lengths are played through."""
         assert self.horizon is not None
         with randomness.borrowed():
-            optimizers = [self._build_optimizers() for _ in range(2)]
+            optimizers = [build_optimizers(self._task, self._model, self._spec) for _ in range(2)]
             short = self._build_schedulers(optimizers[0], self.horizon)
             long = self._build_schedulers(optimizers[1], self.horizon * 2 + 1)
         depends = not codec.same(_described(short), _described(long))
@@ -184,7 +182,7 @@ class Schedule:
             parameters = dict(self._model.named_parameters())
             for names in state["added"][key]:
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
-            optimizer.load_state_dict(state["optimizers"][key])
+            optimizer.load_state_dict(_divided(state["optimizers"][key], optimizer))
             # Files are row-major. Fused kernels walk raw memory, so state must be laid out as its parameter is.
             for parameter, own in optimizer.state.items():
                 for name, value in own.items() if isinstance(parameter, torch.Tensor) else ():
@@ -193,9 +191,26 @@ class Schedule:
                         own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
+def _divided(state: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Checkpoints hold whole tensors, whatever the number of ranks. State is sharded as its parameter is."""
+    parameters = [item for group in optimizer.param_groups for item in group["params"]]
+    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
+    if not any(map(sharding.is_sharded, parameters)):
+        return dict(state)
+    like = dict(zip(numbers, parameters, strict=True))
+    own = {
+        number: {name: sharding.divided(value, like[number]) for name, value in entries.items()}
+        for number, entries in state["state"].items()
+    }
+    return {**state, "state": own}
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+
+
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
-    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-    return list(codec.copied(groups, "the optimizer's settings"))
+    return list(codec.copied(settings_of(optimizer), "the optimizer's settings"))
 
 
 def _kind(optimizer: Optimizer) -> str:

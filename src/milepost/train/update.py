@@ -13,7 +13,7 @@ from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.notices import warn
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Loss, Task, as_sum, check_loss
-from milepost.world import devices
+from milepost.world import devices, sharding
 
 LossFunction = Callable[[nn.Module, Any], torch.Tensor | Loss]
 
@@ -35,6 +35,7 @@ class Updater:
     ) -> None:
         """The host looks at losses only every `check_every` updates, since on an accelerator a look is a wait."""
         self._task, self._model, self.optimizers, self._spec = task, model, optimizers, spec
+        self._device = device
         self._autocast = devices.autocast(device, spec.precision)
         self.scaler = torch.amp.GradScaler(device.type) if spec.precision == "fp16" else None
         self._skips = spec.on_non_finite == "skip"
@@ -45,6 +46,8 @@ class Updater:
         self._outputs: dict[str, Any] = {}
         self._step = self._epoch = self._skipped_step = 0
         self.skipped_in_a_row = 0
+        self.guesses: dict[str, float] = {}
+        """For several ranks: by loss, what it is divided by until its count is known."""
 
     @property
     def batches(self) -> Sequence[Any]:
@@ -70,7 +73,7 @@ class Updater:
         buffers = [buffer.clone() for buffer in self._model.buffers()] if self._skips else ()
         if self._spec.compile:
             loss = self._compile(loss)
-        value = self._whole(loss, name) if len(self._pieces) == 1 else self._accumulated(loss, name, parameters)
+        value = self._gradients(loss, name, parameters)
         if self.scaler:
             optimizers = [each for each in optimizers if _has_gradients(each)]
             for each in optimizers:
@@ -107,6 +110,10 @@ class Updater:
         elif self._step == 1 and value != 0:  # A constant zero is how people write a batch without targets.
             raise ConfigError("the loss does not depend on any trainable parameter")
 
+    def _gradients(self, function: LossFunction, name: str, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Leave the update's gradients on the parameters. Returns the loss."""
+        return self._whole(function, name) if len(self._pieces) == 1 else self._accumulated(function, name, parameters)
+
     def _whole(self, function: LossFunction, name: str) -> torch.Tensor:
         with self._autocast():
             loss = function(self._model, self._pieces[0].batch)
@@ -115,7 +122,7 @@ class Updater:
         else:
             check_loss(loss)
             loss = as_sum(loss, 0)
-            count = _at_least_something(loss.count)
+            count = at_least_something(loss.count)
             value = loss.total / count
             self._outputs.update({part: total.detach() / count for part, total in loss.parts.items()})
         self._backward(value)
@@ -131,12 +138,12 @@ class Updater:
             with self._autocast():
                 loss = as_sum(function(self._model, batch), examples)
             if guess is None:
-                guess = _at_least_something(loss.count) * len(self._pieces)
+                guess = at_least_something(loss.count) * len(self._pieces)
             self._backward(loss.total / guess)
             count = count + loss.count
             for part, total in {**loss.parts, name: loss.total}.items():
                 sums[part] = sums.get(part, 0) + total.detach()
-        count = _at_least_something(count)
+        count = at_least_something(count)
         correction = guess / count
         if isinstance(correction, torch.Tensor) or correction != 1:
             for parameter in parameters:
@@ -153,18 +160,21 @@ class Updater:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse and clips:
                     gradient = parameter.grad = gradient.coalesce()
-                gradients.append(gradient._values() if gradient.is_sparse else gradient)
+                gradients.append(gradient._values() if gradient.is_sparse else sharding.local(gradient))
         if not gradients:
             return ()
-        norms = torch._foreach_norm(gradients)
+        norms = self._norms(gradients)
         if most := self._spec.clip_value:
             for gradient in gradients:
                 gradient.clamp_(-most, most)
         if most := self._spec.clip_norm:
-            now = torch._foreach_norm(gradients) if self._spec.clip_value else norms
-            self._outputs["grad_norm"] = total = torch.linalg.vector_norm(torch.stack(now))
+            now = self._norms(gradients) if self._spec.clip_value else norms
+            self._outputs["grad_norm"] = total = torch.linalg.vector_norm(torch.stack(list(now)))
             torch._foreach_mul_(gradients, (most / (total + 1e-6)).clamp(max=1.0))
-        return norms if norms[0].is_cpu else [torch.stack(norms).sum()]
+        return norms if norms[0].is_cpu else [torch.stack(list(norms)).sum()]
+
+    def _norms(self, gradients: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return torch._foreach_norm(list(gradients))
 
     def check(self) -> bool:
         """Look at the updates since the last look. False means that the newest must be skipped."""
@@ -189,7 +199,7 @@ class Updater:
         return True
 
 
-def _at_least_something(count: Any) -> Any:
+def at_least_something(count: Any) -> Any:
     """A batch without targets has a loss of 0, not of 0 / 0."""
     return torch.where(count > 0, count, 1).detach() if isinstance(count, torch.Tensor) else count or 1
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import milepost as mp
-from milepost.state import codec
 from milepost.state.tensor_files import serialize
+from milepost.world import codec
 
 
 def through_files(value):

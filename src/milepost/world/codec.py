@@ -24,6 +24,10 @@ _TAGS = {cls: tag for tag, cls in (_MAPPINGS | _COLLECTIONS).items()}
 _LONG = 256
 
 
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"  # Importing the class takes a second.
+
+
 class Fields(dict[str, Any]):
     """Stands in for a batch's own mapping class, such as a tokenizer's output."""
 
@@ -39,6 +43,7 @@ class Encoder:
 
     def __init__(self, tensors: MutableMapping[str, torch.Tensor], prefix: str = "", lenient: bool = False) -> None:
         self._tensors, self._prefix, self._lenient = tensors, prefix, lenient
+        self._sharded = 0
 
     def encode(self, value: Any, where: str) -> Any:
         kind = type(value)
@@ -103,6 +108,9 @@ class Encoder:
 
     def _put(self, tensor: torch.Tensor) -> str:
         name = f"{self._prefix}{len(self._tensors)}"
+        if is_sharded(tensor):  # Counted apart, so that every rank gives it one name whatever else it holds.
+            self._sharded += 1
+            name = f"{self._prefix}sharded{self._sharded}"
         self._tensors[name] = tensor
         return name
 
@@ -123,18 +131,18 @@ class Encoder:
         return {"$": tag, "name": self._put(data), "dtype": array.dtype.str, "shape": list(array.shape)}
 
 
-def decode(node: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Every tensor comes back in memory of its own."""
+def decode(node: Any, tensors: Mapping[str, torch.Tensor], copy: bool = True) -> Any:
+    """With `copy`, every tensor comes back in memory of its own."""
     if isinstance(node, list):
-        return [decode(item, tensors) for item in node]
+        return [decode(item, tensors, copy) for item in node]
     if not isinstance(node, dict):
         return node
-    inside = {key: decode(item, tensors) for key, item in node.items()}
+    inside = {key: decode(item, tensors, copy) for key, item in node.items()}
     match tag := inside.get("$"):
         case None:
             return inside
         case "tensor":
-            return tensors[inside["name"]].clone()
+            return tensors[inside["name"]].clone() if copy else tensors[inside["name"]]
         case "complex":
             return torch.view_as_complex(tensors[inside["name"]].clone())
         case "sparse":

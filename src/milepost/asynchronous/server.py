@@ -1,0 +1,104 @@
+"""The `ps` role: it holds some of the parameters with their optimizer state, and applies what the chief commits."""
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.asynchronous.link import Listener
+from milepost.asynchronous.news import News, reach_chief
+from milepost.notices import say, size_text
+from milepost.spec.specs import RunConfig, TrainSpec
+from milepost.spec.task import Task
+from milepost.state import proof, weights
+from milepost.state.tensor_files import Tensors
+from milepost.train.ema import Average
+from milepost.train.schedule import build_optimizers
+from milepost.world.placement import Placement
+from milepost.world.signals import StopSignals
+
+Updates = Sequence[tuple[Any, Tensors]]
+"""One step's gradients by name, for each optimizer that it updates, in order."""
+
+
+class Server:
+    """It reads nothing from the run directory: the chief, who has begun or resumed the run, hands it its part."""
+
+    def __init__(self, task: Task, spec: TrainSpec, name: str) -> None:
+        self._task, self._spec, self._name = task, spec, name
+        self._lock = threading.Lock()
+        self._staged: dict[str, Updates] = {}
+
+    def on_load(
+        self, shapes: Mapping[str, Any], own: Tensors, states: Mapping[Any, Any], ema: tuple[int, Tensors] | None
+    ) -> None:
+        self._model = model = proof.build_model(self._task)
+        named = weights.parameters_of(model)
+        for name, parameter in named.items():
+            if nn.parameter.is_lazy(parameter):
+                parameter.materialize(shapes[name])
+        self._optimizers = build_optimizers(self._task, model, self._spec)
+        for name, parameter in named.items():
+            parameter.data = own.get(name, parameter.new_empty(0))
+        self._own = {name: named[name] for name in own}
+        for key, optimizer in self._optimizers.items():
+            optimizer.state.clear()
+            optimizer.state.update({named[name]: state for name, state in states[key].items()})
+        self._average = None
+        if ema and self._spec.ema_decay is not None:
+            self._average = Average(model, self._spec.ema_decay, self._spec.ema_warmup)
+            self._average.restore(*ema)
+        say(f"{self._name} holds {len(own)} tensors, {size_text(sum(item.nbytes for item in own.values()))}")
+
+    def on_pull(self, names: Sequence[str]) -> list[torch.Tensor]:
+        with self._lock:  # Copies, so that a slow reader holds up no update.
+            return [self._own[name].detach().clone() for name in names]
+
+    def on_rows(self, name: str, rows: torch.Tensor) -> torch.Tensor:
+        with self._lock:
+            return self._own[name].detach().index_select(0, rows)
+
+    def on_stage(self, trainer: str, updates: Updates) -> None:
+        self._staged[trainer] = updates
+
+    def on_apply(
+        self, trainer: str, settings: Mapping[Any, Any], members: Mapping[Any, Any] | None, gone: Sequence[str]
+    ) -> None:
+        """The chief has the schedule and the hooks, so it says what the optimizers' groups and rates now are."""
+        with self._lock:
+            for key, groups in (members or {}).items():
+                own = ([self._own[name] for name in names if name in self._own] for names in groups)
+                self._optimizers[key].param_groups = [{"params": parameters} for parameters in own]
+            for key, gradients in self._staged.pop(trainer):
+                for group, values in zip(self._optimizers[key].param_groups, settings[key], strict=True):
+                    group.update(values)
+                for name, gradient in gradients.items():
+                    self._own[name].grad = gradient
+                if gradients:
+                    self._optimizers[key].step()
+                for name in gradients:
+                    self._own[name].grad = None
+            if self._average:
+                self._average.update()
+        for name in gone:
+            self._staged.pop(name, None)
+
+    def on_snapshot(self) -> tuple[Tensors, dict[Any, Any], Tensors]:
+        """No copies: the chief commits nothing until it has read this."""
+        states = {
+            key: {name: optimizer.state[item] for name, item in self._own.items() if item in optimizer.state}
+            for key, optimizer in self._optimizers.items()
+        }
+        return self._own, states, self._average.weights(self._own) if self._average else {}
+
+
+def serve(task: Task, config: RunConfig, spec: TrainSpec, place: Placement) -> None:
+    listener = Listener(place.servers[place.index], place.name, Server(task, spec, place.name))
+    with contextlib.closing(listener), StopSignals() as signals:
+        news = News(place, reach_chief(place, config, signals.check), signals)
+        while not news.over.wait(0.2):
+            pass
+        news.conclude()

@@ -1,0 +1,110 @@
+"""Summing gradients over the ranks, in flat buckets that leave while the backward pass is still running.
+
+torch's `DistributedDataParallel` lays its buckets out anew after a process's first step, so with three or more ranks
+the first step after a resume adds in another order than the unbroken run's did. This layout never changes.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from milepost.errors import ConfigError
+
+BUCKET_BYTES = 25 * 2**20
+
+
+class _Bucket:
+    def __init__(self, parameters: Sequence[torch.Tensor], dtype: torch.dtype, device: torch.device, more: int) -> None:
+        sizes = [parameter.numel() for parameter in parameters]
+        self.parameters, self.flat = parameters, torch.zeros(sum(sizes) + more, dtype=dtype, device=device)
+        *spans, self.rest = self.flat.split([*sizes, more])
+        # Fused optimizers walk raw memory, so a gradient must be laid out as its parameter is.
+        self.views = [
+            span.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+            for span, parameter in zip(spans, parameters, strict=True)
+        ]
+        self.awaited = 0
+
+    def send(self) -> Any:
+        views, gradients = [], []
+        for view, parameter in zip(self.views, self.parameters, strict=True):
+            if parameter.grad is None:
+                view.zero_()
+            else:
+                views.append(view)
+                gradients.append(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
+        if views:
+            torch._foreach_copy_(views, gradients)
+        return dist.all_reduce(self.flat, async_op=True)
+
+
+class Buckets:
+    """The last bucket also carries a few other sums, so that a small model's step takes a single collective."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor], device: torch.device, sums: int) -> None:
+        self.parameters, self._sums = parameters, sums
+        runs: list[list[torch.Tensor]] = [[]]
+        size = 0
+        for parameter in reversed(parameters):  # About the order in which a backward pass reaches them.
+            if runs[-1] and (size >= BUCKET_BYTES or parameter.dtype != runs[-1][0].dtype):
+                runs.append([])
+                size = 0
+            runs[-1].append(parameter)
+            size += parameter.nbytes
+        last = runs.pop() if not runs[-1] or runs[-1][0].dtype in (torch.float32, torch.float64) else []
+        self._early = [_Bucket(run, run[0].dtype, device, 0) for run in runs]
+        self._last = _Bucket(last, last[0].dtype if last else torch.float32, device, sums + len(parameters))
+        self._sent: list[Any] = []
+        self._armed = False
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, bucket))
+            for bucket in self._early
+            for parameter in bucket.parameters
+        ]
+
+    def arm(self) -> None:
+        """The coming backward pass is the update's last."""
+        self._armed = True
+        for bucket in self._early:
+            bucket.awaited = len(bucket.parameters)
+
+    def _arrived(self, bucket: _Bucket, _: torch.Tensor) -> None:
+        if not self._armed:
+            return
+        bucket.awaited -= 1
+        if bucket.awaited < 0:
+            raise ConfigError("a gradient arrived twice in one backward pass. Checkpoint with use_reentrant=False.")
+        # In one order on every rank, even where they have used different parameters.
+        while len(self._sent) < len(self._early) and not (following := self._early[len(self._sent)]).awaited:
+            self._sent.append(following.send())
+
+    def reduce(self, sums: torch.Tensor) -> torch.Tensor:
+        """Replace each gradient by its sum over the ranks. Returns the same of `sums`."""
+        sent, self._sent, self._armed = self._sent, [], False
+        unused = [index for index, parameter in enumerate(self.parameters) if parameter.grad is None]
+        totals, users = self._last.rest[: self._sums], self._last.rest[self._sums :]
+        totals.copy_(sums)
+        users.fill_(1)
+        if unused:
+            users[unused] = 0
+        for work in [*sent, *(bucket.send() for bucket in (*self._early[len(sent) :], self._last))]:
+            work.wait()
+        # What no rank has used keeps no gradient, so that the optimizer passes over it as it would in one process.
+        idle: Collection[int] = ()
+        if unused:
+            idle = {id(item) for item, count in zip(self.parameters, users.tolist(), strict=True) if not count}
+        for bucket in (*self._early, self._last):
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                parameter.grad = None if id(parameter) in idle else view
+        return torch.clone(totals)
+
+    def scale(self, factor: torch.Tensor) -> None:
+        for bucket in (*self._early, self._last):
+            bucket.flat.mul_(factor)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

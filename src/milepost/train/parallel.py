@@ -1,0 +1,191 @@
+"""One update from the gradients of several ranks. It is that of the whole batch in one process, within rounding."""
+
+import abc
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from milepost.errors import ConfigError, some
+from milepost.notices import say, warn
+from milepost.spec.task import Loss, as_sum
+from milepost.train.buckets import Buckets
+from milepost.train.update import LossFunction, Updater, at_least_something
+from milepost.world import sharding
+from milepost.world.group import Group
+
+_SUMS = 64
+"""The count, the loss, and room for its parts."""
+
+
+class _Parallel(Updater, abc.ABC):
+    def __init__(self, group: Group, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._group, self._merged = group, False
+        for optimizer in self.optimizers.values():
+            optimizer.register_step_pre_hook(self._refuse_unmerged)
+
+    def _refuse_unmerged(self, optimizer: Optimizer, *_: Any) -> None:
+        if not self._merged:
+            raise ConfigError("on several ranks, train_step must update through step.update, which merges gradients")
+
+    def update(self, loss: LossFunction, optimizer: Any = None, name: str = "loss") -> None:
+        self._merged = True
+        try:
+            super().update(loss, optimizer, name)
+        finally:
+            self._merged = False
+
+    def _gradients(self, function: LossFunction, name: str, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The global count arrives with the gradients. Until then each pass is scaled by a guess at it."""
+        sums: dict[str, Any] = {}
+        count: Any = 0
+        for index, (batch, examples) in enumerate(self._pieces, 1):
+            loss = self._loss(function, batch, examples)
+            if name not in self.guesses:
+                most = self._group.most(float(loss.count) * len(self._pieces) * self._group.size)[0]
+                self.guesses[name] = 2.0 ** round(math.log2(most or 1))  # A power of two changes no bit but the scale.
+            self._before_backward(name, parameters, loss.total, last=index == len(self._pieces))
+            self._backward(loss.total * (bool(examples) / self.guesses[name]))
+            count = count + loss.count * bool(examples)
+            for part, total in {name: loss.total, **loss.parts}.items():
+                sums[part] = sums.get(part, 0) + total.detach() * bool(examples)
+        names = [name, *sorted(sums.keys() - {name})][: _SUMS - 1]
+        own = torch.zeros(_SUMS, dtype=sums[name].dtype, device=self._device)
+        for index, value in enumerate([count, *(sums[part] for part in names)]):
+            own[index].fill_(value)
+        totals = self._merge(name, parameters, own)
+        count = at_least_something(totals[0])
+        self._scale(name, parameters, self.guesses[name] / count)
+        self._outputs.update(zip(names, totals[1 : len(names) + 1] / count, strict=True))
+        return torch.as_tensor(self._outputs[name])
+
+    def _loss(self, function: LossFunction, batch: Any, examples: int) -> Loss:
+        def work() -> tuple[torch.Tensor, Any, Mapping[str, torch.Tensor]]:
+            with self._autocast():
+                loss = as_sum(function(self._model, batch), examples or 1)
+            return loss.total, loss.count, loss.parts
+
+        return Loss(*sharding.call(self._model, work))
+
+    @abc.abstractmethod
+    def _before_backward(self, name: str, parameters: Sequence[torch.Tensor], loss: torch.Tensor, last: bool) -> None:
+        pass
+
+    @abc.abstractmethod
+    def _merge(self, name: str, parameters: Sequence[torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
+        """Finish summing the gradients over the ranks. Returns the same of `sums`."""
+
+    @abc.abstractmethod
+    def _scale(self, name: str, parameters: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+        pass
+
+
+class Replicated(_Parallel):
+    """Every rank holds the whole model."""
+
+    def __init__(self, group: Group, *arguments: Any) -> None:
+        super().__init__(group, *arguments)
+        self._buckets: dict[str, Buckets] = {}
+        self._sparse = {id(module.weight) for module in sparse_embeddings(self._model)}
+
+    def _before_backward(self, name: str, parameters: Sequence[torch.Tensor], loss: torch.Tensor, last: bool) -> None:
+        if not last:
+            return
+        dense = [item for item in parameters if item.requires_grad and id(item) not in self._sparse]
+        buckets = self._buckets.get(name)
+        if buckets is None or list(map(id, buckets.parameters)) != list(map(id, dense)):  # A hook may thaw a block.
+            if buckets:
+                buckets.close()
+            buckets = self._buckets[name] = Buckets(dense, self._device, _SUMS)
+        buckets.arm()
+
+    def _sparse_among(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [item for item in parameters if id(item) in self._sparse] if self._sparse else []
+
+    def _merge(self, name: str, parameters: Sequence[torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
+        if tables := self._sparse_among(parameters):
+            everyones = self._group.gather([table.grad for table in tables])
+            for table, gradients in zip(tables, zip(*everyones, strict=True), strict=True):
+                given = [gradient for gradient in gradients if gradient is not None]
+                table.grad = sum(given[1:], given[0]).to(self._device) if given else None
+        return self._buckets[name].reduce(sums)
+
+    def _scale(self, name: str, parameters: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+        self._buckets[name].scale(factor)
+        for table in self._sparse_among(parameters):
+            if table.grad is not None:
+                table.grad.mul_(factor)
+
+
+class Sharded(_Parallel):
+    """Every rank holds a shard of each parameter, and FSDP has left it the mean of the ranks' gradients for that."""
+
+    def _before_backward(self, name: str, parameters: Sequence[torch.Tensor], loss: torch.Tensor, last: bool) -> None:
+        if not loss.requires_grad:
+            raise ConfigError("under fsdp every loss must depend on the model. For no targets, multiply it by 0.")
+
+    def _merge(self, name: str, parameters: Sequence[torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(sums)
+        return sums
+
+    def _scale(self, name: str, parameters: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+        if gradients := [sharding.local(item.grad) for item in parameters if item.grad is not None]:
+            torch._foreach_mul_(gradients, factor * self._group.size)
+
+    def _norms(self, gradients: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        square = torch.stack(torch._foreach_norm(list(gradients))).float().square().sum()
+        dist.all_reduce(square)
+        return [square.sqrt()]
+
+
+def sparse_embeddings(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    """Those whose table nothing else uses, so that its gradient is sure to be sparse."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    sparse = [module for module in tables if module.sparse]
+    others = {id(item) for module in model.modules() if module not in sparse for item in module.parameters(False)}
+    return [module for module in sparse if id(module.weight) not in others]
+
+
+class _PlainBatchNorm(nn.SyncBatchNorm):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return nn.modules.batchnorm._BatchNorm.forward(self, input)
+
+
+def settle_batch_norm(model: nn.Module, wanted: bool, group: Group, device: torch.device) -> None:
+    """Classes are changed in place. torch's conversion makes new modules, which the task's references would miss."""
+    norms = {name: item for name, item in model.named_modules() if isinstance(item, nn.modules.batchnorm._BatchNorm)}
+    if device.type != "cuda":
+        if (wanted and norms) or any(isinstance(item, nn.SyncBatchNorm) for item in norms.values()):
+            say(f"sync_bn needs CUDA devices, so on {device.type} each process uses plain BatchNorm")
+        for module in norms.values():
+            if type(module) is nn.SyncBatchNorm and group.size > 1:
+                module.__class__ = _PlainBatchNorm
+    elif wanted and group.size > 1:
+        for module in norms.values():
+            if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                module.__class__, vars(module)["process_group"] = nn.SyncBatchNorm, None
+        if left := [name for name, module in norms.items() if not isinstance(module, nn.SyncBatchNorm)]:
+            warn(f"sync_bn leaves {some(left)} as it is: convert a subclass of BatchNorm in build_model")
+
+
+def copy_from_chief(model: nn.Module, group: Group) -> None:
+    """The seed gives every rank the same start, unless the task draws on something else."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        values = tensor.detach().cpu().contiguous()
+        dist.broadcast(values, 0, group=group.channel)
+        tensor.data.copy_(values)
+
+
+def check_replicas(model: nn.Module, group: Group) -> None:
+    """A hook that changes the weights on one rank only would otherwise go unseen."""
+    named = {name: item.detach() for name, item in model.named_parameters()}
+    found = torch.stack(torch._foreach_norm(list(named.values()))).double().cpu()
+    for rank, theirs in enumerate(group.collect(found)):
+        if apart := [name for name, same in zip(named, theirs.isclose(found, 1e-4, 0, True), strict=True) if not same]:
+            warn(f"{some(apart, 3)} on {group.names[rank]} is no longer the chief's, whose weights are the ones saved")
+            return
