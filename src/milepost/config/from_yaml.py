@@ -112,7 +112,8 @@ class Builder:
             if issubclass(cls, Settings):
                 _check_keys(entries, hints(cls))
                 settings = typed_entries(entries, hints(cls))
-                if hasattr(cls, "infer") and not user_code.names_code(train_set.path):
+                # A run's own config is complete, and inferring could fetch what it names.
+                if self._trusted and hasattr(cls, "infer") and not user_code.names_code(train_set.path):
                     settings = cls.infer(settings, train_set.path, **train_set.options)
                 task: Any = cls.from_mapping(settings)
                 settings = task.plain()
@@ -185,7 +186,7 @@ class Builder:
                 if key not in ("sets", "name") and (first or key not in _FIRST_SET_ONLY)
             }
         with self._section(f"eval.sets.{name}" if own else "eval", shared | own) as entries:
-            batching = {"batch_size": 256} | _take(entries, _EVAL_BATCHING)
+            batching = {"batch_size": defaults.get("eval_batch_size", 256)} | _take(entries, _EVAL_BATCHING)
             by_default = first and "exporters" not in entries
             exporters, exporter_settings = self._objects(entries, "exporters")
             hooks, hook_settings = self._objects(entries, "hooks")
