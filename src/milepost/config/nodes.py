@@ -10,6 +10,7 @@ from typing import Any
 
 from milepost.errors import ConfigError, SettingError
 from milepost.settings import IS_PATH, group_in, hints, parts
+from milepost.tasks import MAY_BE_FOLDER
 
 _SHORT_FOR = {"task": "kind", "optimizer": "name", "schedule": "name", "keep_best": "metric", "train": "path"}
 """`optimizer: sgd` is short for `optimizer: {name: sgd}`."""
@@ -76,7 +77,7 @@ def typed(node: Node, hint: Any = Any) -> Any:
     if isinstance(node.value, list):
         lists = [part for part in inside if typing.get_origin(part) in (Sequence, list)]
         return [typed(item, typing.get_args(lists[0])[0] if lists else Any) for item in node.value]
-    if IS_PATH in inside:
+    if IS_PATH in inside or (MAY_BE_FOLDER in inside and node.value and os.path.isdir(str(node.as_path()))):
         return node.as_path()
     if bool in inside and node.text:
         return _YES_OR_NO.get(node.text.lower(), node.value)

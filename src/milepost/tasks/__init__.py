@@ -3,8 +3,14 @@
 import importlib
 from typing import Any
 
-BUILT_IN = {"images": "milepost.tasks.images:ImageClassification"}
+BUILT_IN = {
+    "images": "milepost.tasks.images:ImageClassification",
+    "language": "milepost.tasks.language:LanguageModelling",
+}
 """The only classes that a run directory can name. They are imported when asked for."""
+
+MAY_BE_FOLDER = "name or folder"
+"""Annotates a setting that a config reads as a path where there is such a folder, and otherwise as a name."""
 
 
 def built_in(kind: str) -> Any:

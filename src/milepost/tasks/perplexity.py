@@ -1,0 +1,29 @@
+"""Perplexity, from each example's summed loss and count of tokens."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torchmetrics
+
+
+class Perplexity(torchmetrics.Metric):
+    """exp(loss per token). Its states are sums, so they merge across batches and ranks."""
+
+    higher_is_better = False
+    full_state_update = False
+    total: torch.Tensor
+    tokens: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        wide = torch.float32 if torch.backends.mps.is_available() else torch.float64  # MPS has no doubles.
+        self.add_state("total", torch.zeros((), dtype=wide), dist_reduce_fx="sum")
+        self.add_state("tokens", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, predictions: Mapping[str, torch.Tensor], targets: Any = None) -> None:
+        self.total += predictions["total_loss"].sum(dtype=self.total.dtype)
+        self.tokens += predictions["tokens"].sum()
+
+    def compute(self) -> torch.Tensor:
+        return (self.total / self.tokens).exp()
