@@ -4,11 +4,13 @@ import abc
 import contextlib
 import errno
 import os
+import re
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from milepost.errors import ConfigError
 
@@ -23,6 +25,8 @@ class Files(abc.ABC):
     """
 
     root: str
+    appends = True
+    """False where `append` has to write the whole file again."""
 
     def url(self, name: str = "") -> str:
         return f"{self.root}/{name}" if name else self.root
@@ -39,6 +43,34 @@ class Files(abc.ABC):
     def local_path(self, name: str = "") -> Path | None:
         return None
 
+    @contextlib.contextmanager
+    def local_copy(self, name: str, chunks: Iterable[bytes] | None = None) -> Iterator[Path]:
+        """The file itself on a local disk, and else a temporary download, from `chunks` if they are given."""
+        if path := self.local_path(name):
+            yield path
+            return
+        with tempfile.TemporaryDirectory(prefix="milepost-") as scratch:
+            path = Path(scratch, name.rpartition("/")[2])
+            with path.open("wb") as file:
+                file.writelines(self.chunks(name) if chunks is None else chunks)
+            yield path
+
+    def exists(self, name: str) -> bool:
+        """Asks for the file itself. A listing may be out of date, so nothing is deleted or claimed on its word."""
+        try:
+            self.open(name).close()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def exclusive(self) -> bool:
+        """Whether `create` has one winner even in a race. Finding out may write to the store."""
+        return True
+
+    def fenced(self, fence: Callable[[], None]) -> "Files":
+        """The same folder, for a writer who has just passed `fence`. A change that had to wait passes it again."""
+        return self
+
     @abc.abstractmethod
     def open(self, name: str) -> BinaryIO: ...
 
@@ -51,7 +83,7 @@ class Files(abc.ABC):
 
     @abc.abstractmethod
     def create(self, name: str, data: bytes, *, durable: bool = True) -> bool:
-        """Publish a whole file unless it exists. Of several callers, exactly one gets True."""
+        """Publish a whole file unless it exists. Of several callers, exactly one gets True: see `exclusive`."""
 
     @abc.abstractmethod
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
@@ -160,65 +192,14 @@ def _flush_folder(path: str) -> None:
         os.close(descriptor)
 
 
-class RemoteFiles(Files):
-    """An object store, where an upload appears whole or not at all."""
-
-    def __init__(self, url: str) -> None:
-        import fsspec
-
-        self.root = url.rstrip("/")
-        try:
-            self._fs, self._path = fsspec.url_to_fs(self.root, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise ConfigError(f"{url} cannot be opened: {error}") from error
-
-    def _at(self, name: str) -> str:
-        return f"{self._path}/{name}".rstrip("/")
-
-    def open(self, name: str) -> BinaryIO:
-        return cast(BinaryIO, self._fs.open(self._at(name), "rb"))
-
-    def read(self, name: str) -> bytes:
-        return bytes(self._fs.cat_file(self._at(name)))
-
-    def list(self, folder: str = "") -> list[str]:
-        try:
-            paths = self._fs.ls(self._at(folder), detail=False)
-        except FileNotFoundError:
-            return []
-        return [path.rstrip("/").rpartition("/")[2] for path in paths if path.rstrip("/") != self._at(folder)]
-
-    def write(self, name: str, chunks: Iterable[Chunk]) -> None:
-        with self._fs.open(self._at(name), "wb") as file:
-            for chunk in chunks:
-                file.write(chunk)
-
-    def create(self, name: str, data: bytes, *, durable: bool = True) -> bool:
-        try:
-            self._fs.pipe_file(self._at(name), data, mode="create")
-        except OSError:
-            if not self._fs.exists(self._at(name)):  # Stores disagree on which error a conflict is.
-                raise
-            return False
-        return True
-
-    def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        self._fs.pipe_file(self._at(name), data)
-
-    def append(self, name: str, data: bytes) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            data = self.read(name) + data
-        self.replace(name, data)
-
-    def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._fs.rm_file(self._at(name))
-
-    def remove_folder(self, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._fs.rm(self._at(folder), recursive=True)
-
-
 def open_files(location: str | os.PathLike[str]) -> Files:
     url = os.fspath(location).removeprefix("file://")
-    return RemoteFiles(url) if "://" in url else LocalFiles(url)
+    if "://" in url:
+        from milepost.store.remote import RemoteFiles
+
+        return RemoteFiles(url)
+    if mangled := re.match(r"(s3a?|gc?s|abfs|az|sftp|hdfs|memory):/", url):
+        raise ConfigError(
+            f"{mangled[0]}... is a URL that has lost a slash. Give it as text, and not as a pathlib.Path."
+        )
+    return LocalFiles(url)
