@@ -4,10 +4,12 @@ One protocol holds on every store. To commit, write the data, flush it, and crea
 remove the manifest first. A folder without a manifest does not exist for any reader.
 """
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -98,6 +100,14 @@ class Checkpoint:
     def read(self, file: str) -> bytes:
         return b"".join(self.chunks(file))
 
+    @contextlib.contextmanager
+    def on_disk(self, file: str) -> Iterator[Path]:
+        """The verified file: itself on a local disk, and else a temporary download. A mapping of it outlives this."""
+        if self.store.local_path():
+            self.verify(file)
+        with self.store.local_copy(self.name_of(file), self.chunks(file)) as path:
+            yield path
+
     def verify(self, *only: str) -> None:
         """Check the named files, or all of them, against the manifest."""
         if self.damage:
@@ -131,21 +141,24 @@ def commit(
 ) -> Checkpoint:
     """Write a folder and publish it. `fence` raises if the writer has lost its right to do so."""
     fence()
-    if MANIFEST in store.list(folder):
+    writer = store.fenced(fence)
+    if store.exists(f"{folder}/{MANIFEST}"):
         raise StoreError(f"{store.url(folder)} is already committed, and is never overwritten")
-    store.remove_folder(folder)  # What a killed writer left.
+    writer.remove_folder(folder)  # What a killed writer left.
     files = {}
     try:
         for name, chunks in contents.items():
             tally = _Tally()
-            store.write(f"{folder}/{name}", tally.through(chunks))
+            writer.write(f"{folder}/{name}", tally.through(chunks))
             files[name] = tally.entry()
     except Exception:
-        store.remove_folder(folder)  # On a full disk, the space is needed to record the failure.
+        with contextlib.suppress(OSError, StoreError):  # The first error is the one that matters.
+            if not store.exists(f"{folder}/{MANIFEST}"):
+                writer.remove_folder(folder)  # On a full disk, the space is needed to record the failure.
         raise
     fence()
     manifest = {**facts, "created": time.time(), "files": files}
-    if not store.create(f"{folder}/{MANIFEST}", documents.dump(manifest, sealed=True)):
+    if not writer.create(f"{folder}/{MANIFEST}", documents.dump(manifest, sealed=True)):
         raise StoreError(f"{store.url(folder)} was committed by another process")
     return Checkpoint(store=store, folder=folder, **manifest)
 
@@ -192,14 +205,19 @@ class Shelf:
     def _steps(self) -> list[int]:
         return sorted(int(name) for name in self._store.list(self._folder) if name.isdecimal())
 
+    def forget(self, step: int) -> None:
+        self._known.pop(step, None)
+
     def get(self, step: int) -> Checkpoint | None:
         """The checkpoint as it is now, whatever was read before."""
-        self._known.pop(step, None)
+        self.forget(step)
         return open_checkpoint(self._store, self.folder_of(step), step)
 
-    def all(self) -> dict[int, Checkpoint]:
-        """By step, oldest first."""
-        found = {step: self._known.get(step) or self.get(step) for step in self._steps()}
+    def all(self, expected: Iterable[int] = ()) -> dict[int, Checkpoint]:
+        """By step, oldest first. A listing may be stale, so the `expected` and those seen before are asked for too."""
+        known, listed = dict(self._known), set(self._steps())
+        steps = sorted({*listed, *known, *expected})
+        found = {step: (known.get(step) if step in listed else None) or self.get(step) for step in steps}
         committed = {step: checkpoint for step, checkpoint in found.items() if checkpoint}
         self._known = {step: checkpoint for step, checkpoint in committed.items() if not checkpoint.damage}
         return committed

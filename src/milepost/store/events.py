@@ -10,6 +10,8 @@ from typing import Any
 from milepost.store.files import Files
 
 _PREFIX = "events.out.tfevents."
+_REWRITTEN_BYTES = 2**16
+"""Where appending writes the whole file again, a new file begins at this size. TensorBoard reads them in turn."""
 
 
 class EventLog:
@@ -20,12 +22,14 @@ class EventLog:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._store, self._folder, self._protos = store, folder, event_pb2
-        self._file = f"{_PREFIX}{time.time():.6f}.{uuid.uuid4().hex[:8]}"
         self._pending = io.BytesIO()
         self._writer = RecordWriter(self._pending)
-        self._written = 0
         self._earlier: dict[str, int] = {}
-        self._add(event_pb2.Event(file_version="brain.Event:2"))
+        self._begin_file()
+
+    def _begin_file(self) -> None:
+        self._file, self._written = f"{_PREFIX}{time.time():.6f}.{uuid.uuid4().hex[:8]}", 0
+        self._add(self._protos.Event(file_version="brain.Event:2"))
 
     def _add(self, event: Any) -> None:
         event.wall_time = time.time()
@@ -44,6 +48,9 @@ class EventLog:
             self._written += len(data)
             self._pending.seek(0)
             self._pending.truncate()
+            if not self._store.appends and self._written >= _REWRITTEN_BYTES:
+                self._earlier[self._file] = self._written
+                self._begin_file()
 
     def position(self) -> dict[str, int]:
         """The length of each file so far, for a checkpoint to hold."""

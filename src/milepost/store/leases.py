@@ -1,7 +1,8 @@
 """Expiring claims. They keep two processes from doing the same work; create-once files keep the run correct.
 
 A claim is the file `leases/<name>.<generation>.json`, and the highest generation holds. Taking a claim over means
-creating the next generation, which only one process can do, and which the old holder can see.
+creating the next generation, which only one process can do, and which the old holder can see. A listing may be stale,
+so it only suggests generations: each is asked for by name, with the first and the next.
 """
 
 import contextlib
@@ -88,8 +89,19 @@ class Leases:
         holder = self.read(name, max(generations)) if generations else None
         return holder if holder and holder.alive(self.clock()) else None
 
+    def present(self, name: str, above: int = 0) -> list[int]:
+        """The generations of a claim that are really there."""
+        listed = {generation for generation in self.generations().get(name, []) if generation > above}
+        found, asked = [], {above + 1, *listed, *(generation + 1 for generation in listed)}
+        while asked:
+            asked.remove(generation := min(asked))
+            if self.store.exists(_file(name, generation)):
+                found.append(generation)
+                asked.add(generation + 1)
+        return found
+
     def holder(self, name: str) -> Holder | None:
-        return self._living(name, self.generations().get(name, []))
+        return self._living(name, self.generations().get(name, [])) or self._living(name, self.present(name))
 
     def live(self) -> dict[str, Holder]:
         holders = {name: self._living(name, found) for name, found in self.generations().items()}
@@ -97,7 +109,7 @@ class Leases:
 
     def acquire(self, name: str, **note: Any) -> "Lease | None":
         """The claim, or None if a living process holds it. Use it in a `with` block, which keeps it renewed."""
-        older = self.generations().get(name, [])
+        older = self.present(name)
         if self._living(name, older):
             return None
         lease = Lease(self, name, max(older, default=0) + 1, note)
@@ -145,7 +157,8 @@ class Lease:
         return documents.dump(dataclasses.asdict(holder))
 
     def held(self) -> bool:
-        if max(self._leases.generations().get(self.name, [0])) != self.generation:
+        """Expiry alone loses nothing: after an outage of any length, the claim holds unless another has taken it."""
+        if self._leases.present(self.name, above=self.generation):
             return False
         holder = self._leases.read(self.name, self.generation)
         return holder is not None and holder.token == self._holder.token
@@ -159,17 +172,19 @@ class Lease:
 
     def renew(self) -> None:
         if self.held():
-            self._leases.store.replace(self.file, self.document(), durable=False)
+            self._leases.store.fenced(self.fence).replace(self.file, self.document(), durable=False)
 
     def _keep_renewed(self) -> None:
         while not self._done.wait(RENEW_SECS):
-            with contextlib.suppress(OSError, MemoryError):  # The next renewal may work, and `fence` has the last word.
+            # The next renewal may work, and `fence` has the last word.
+            with contextlib.suppress(OSError, StoreError, MemoryError):
                 self.renew()
 
     def release(self) -> None:
-        with contextlib.suppress(OSError):  # It expires by itself, and an error here would hide the one that matters.
+        # It expires by itself, and an error here would hide the one that matters.
+        with contextlib.suppress(OSError, StoreError):
             if self.held():
-                self._leases.store.remove(self.file)
+                self._leases.store.fenced(self.fence).remove(self.file)
 
     def __enter__(self) -> Self:
         self._renewer.start()

@@ -27,7 +27,7 @@ def locate(location: str | os.PathLike[str], default: Literal["best", "latest"] 
     path = store.local_path()
     if path and not path.is_dir():
         raise ConfigError(f"{store.url()} {'is a file, not a folder' if path.exists() else 'does not exist'}")
-    if inside := Shelf(open_files(parent or "/"), last).all():
+    if not parent.endswith(":/") and (inside := Shelf(open_files(parent or "/"), last).all()):
         return inside[max(inside)]
     raise ConfigError(f"{store.url()} is not a Milepost run, checkpoint or export: it has no run.json or manifest.json")
 

@@ -124,6 +124,8 @@ class Records:
     def __init__(self, store: Files) -> None:
         self._store = store
         self._known: dict[str, dict[str, Record | None]] = {}
+        self._unlisted: set[str] = set()
+        """Added here, and not yet seen in a listing. A stale one must not have the work done again and again."""
 
     def names(self) -> list[str]:
         return sorted(self._store.list("results"))
@@ -131,7 +133,9 @@ class Records:
     def add(self, record: Record) -> bool:
         """False if it was already there, and the first one stands."""
         data = documents.dump({"kind": record.kind, **dataclasses.asdict(record)}, sealed=True)
-        if self._store.create(record.file(), data, durable=not isinstance(record, Exported)):
+        created = self._store.create(record.file(), data, durable=not isinstance(record, Exported))
+        self._unlisted.add(record.file())
+        if created:
             return True
         if self._read(record.file()):
             return False
@@ -145,6 +149,11 @@ class Records:
         """Oldest first."""
         known = self._known.get(name, {})
         files = [file for file in self._store.list(f"results/{name}") if file[0].isdigit() and file.endswith(".json")]
+        self._unlisted.difference_update([f"results/{name}/{file}" for file in files])
+        for path in self._unlisted.copy():
+            folder, _, file = path.rpartition("/")
+            if folder == f"results/{name}" and self._store.exists(path):
+                files.append(file)
         found = {file: known.get(file) or self._read(f"results/{name}/{file}", file not in known) for file in files}
         self._known[name] = found
         return sorted((record for record in found.values() if record), key=lambda record: record.created)

@@ -87,7 +87,7 @@ class Run:
             retention = Retention.from_mapping(header.get("retention", {}))
         except (SettingError, AttributeError, TypeError) as error:
             raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
-        on_disk, digests = self.checkpoints.all(), digests or {}
+        on_disk, digests = self.checkpoints.all([ending.step] if ending else []), digests or {}
         standings, superseded = {}, {}
         for name in dict.fromkeys([*declared, *digests, *self.records.names()]):
             records, digest = self.records.of(name), digests.get(name) or self.records.current(name)
@@ -173,8 +173,10 @@ class Run:
                 in_use |= keep()  # After the ledger, so that it knows of every checkpoint in it.
                 for step in ledger.deletable():
                     if step not in in_use:
-                        lease.fence()
+                        if not lease.held():  # The store or this process stalled, and another has taken over.
+                            return False
                         checkpoints.delete(ledger.checkpoints[step])
+                        self.checkpoints.forget(step)
                 self.checkpoints.sweep()
             return True
 
