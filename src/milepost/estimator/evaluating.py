@@ -9,7 +9,7 @@ from torch import nn
 
 from milepost.errors import ConfigError, EvaluationError, some
 from milepost.evaluate.evaluator import Evaluator
-from milepost.evaluate.follow import drain, follow
+from milepost.evaluate.follow import admitted, drain, follow
 from milepost.evaluate.station import Station
 from milepost.export.publish import publish
 from milepost.notices import say
@@ -143,9 +143,10 @@ def evaluate_run(
                 await_run(run, timeout, signals.check)
                 follow(evaluator, timeout, signals.check)
             else:
-                drain(evaluator, signals.check, deferred=False)
-                if run.ending() or not run.leases.holder(TRAINER):
-                    drain(evaluator, signals.check, deferred=True)
+                with admitted(evaluator):
+                    drain(evaluator, signals.check, deferred=False)
+                    if run.ending() or not run.leases.holder(TRAINER):
+                        drain(evaluator, signals.check, deferred=True)
         finally:
             close(evaluator)
     loaders = {station.name: station.loader for station in evaluator.stations}

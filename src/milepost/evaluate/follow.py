@@ -1,18 +1,54 @@
 """Keeping an evaluator at work beside a trainer, until the run has ended and its backlog is empty."""
 
+import contextlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from milepost.errors import RunBusyError
 from milepost.evaluate.evaluator import Evaluator
+from milepost.store.leases import LIFETIME_SECS
 from milepost.store.run import TRAINER
 from milepost.store.waiting import Patience
+
+_ONLY = "only-evaluator"
+
+
+def _refusal(evaluator: Evaluator, rival: object) -> RunBusyError:
+    return RunBusyError(
+        f"{evaluator.run} is on a store without conditional writes, which allows only one evaluator, and {rival} "
+        f"evaluates it already. Stop that one, or use a store that has them. A dead evaluator's claim ends within "
+        f"{LIFETIME_SECS:.0f} s."
+    )
+
+
+@contextlib.contextmanager
+def admitted(evaluator: Evaluator) -> Iterator[Callable[[], None]]:
+    """Refuse a second evaluator where two could both win a claim. Gives a check to repeat while the work lasts."""
+    run = evaluator.run
+    if run.store.exclusive():
+        yield lambda: None
+        return
+    if (lease := run.leases.acquire(_ONLY)) is None:
+        raise _refusal(evaluator, run.leases.holder(_ONLY) or "another process")
+
+    def check() -> None:
+        if not lease.held():  # Two that started together both got the claim, and the later write stands.
+            raise _refusal(evaluator, run.leases.holder(_ONLY) or "another process")
+        specs = (run.header() or {}).get("settings", {}).get("eval", {})
+        places = {specs.get(station.name, {}).get("when") for station in evaluator.stations}
+        if places & {"inline", "after"} and (trainer := run.leases.holder(TRAINER)):
+            raise _refusal(evaluator, f"its trainer, {trainer},")
+
+    with lease:
+        check()
+        yield check
 
 
 def drain(evaluator: Evaluator, interrupt: Callable[[], None], *, deferred: bool) -> None:
     """Work until what is now on disk is done, waiting for the part that other evaluators have claimed."""
     run, stations = evaluator.run, evaluator.stations
-    last = max(run.checkpoints.all(), default=0)
+    last = max(run.ledger().checkpoints, default=0)
     while True:
         evaluator.round(stations, deferred=deferred)
         ledger = evaluator.ledger()
@@ -28,7 +64,7 @@ def follow(evaluator: Evaluator, timeout: float, interrupt: Callable[[], None], 
     run, patience = evaluator.run, Patience(timeout)
     presence = run.leases.acquire(f"evaluator.{uuid.uuid4().hex[:8]}")
     assert presence is not None
-    with presence:
+    with presence, admitted(evaluator) as check_alone:
         while run.ending() is None:
             evaluator.round(evaluator.due(evaluator.stations))
             if run.leases.holder(TRAINER) or run.ending():
@@ -39,6 +75,7 @@ def follow(evaluator: Evaluator, timeout: float, interrupt: Callable[[], None], 
                     patience.wait_for(f"a trainer of {run}: the run has not ended, and nobody is training it")
             interrupt()
             time.sleep(run.poll_secs)
+            check_alone()
         drain(evaluator, interrupt, deferred=False)
         if deferred:
             drain(evaluator, interrupt, deferred=True)

@@ -1,8 +1,9 @@
 """Predictions, streamed to disk as one line of JSON per example."""
 
 import json
+import tempfile
 import uuid
-from typing import Any
+from typing import Any, BinaryIO
 
 from milepost.data import nested
 from milepost.store.documents import strict
@@ -18,6 +19,8 @@ class PredictionFile:
         self._store, self._folder, self._prefix = store, f"predictions/{evaluation}/{step}", f"{digest[:8]}-"
         self.name = f"{self._folder}/{self._prefix}{uuid.uuid4().hex[:8]}.jsonl"
         self._buffer, self._rows = bytearray(), nested.Rows()
+        self._spool: BinaryIO | None = None
+        """For a store that cannot append, the lines wait on the local disk and are uploaded once."""
         self._index = 0
 
     def add(self, predictions: Any, examples: int) -> None:
@@ -27,13 +30,29 @@ class PredictionFile:
             self._buffer += json.dumps(line).encode() + b"\n"
             self._index += 1
             if len(self._buffer) >= _BUFFER_BYTES:
-                self.flush()
+                self._spill()
 
-    def flush(self) -> None:
-        self._store.append(self.name, bytes(self._buffer))
+    def _spill(self) -> None:
+        if self._store.appends:
+            self._store.append(self.name, bytes(self._buffer))
+        else:
+            self._spool = self._spool or tempfile.TemporaryFile(prefix="milepost-")  # noqa: SIM115
+            self._spool.write(self._buffer)
         self._buffer.clear()
 
+    def flush(self) -> None:
+        """Complete the file, after the last prediction."""
+        self._spill()
+        if spool := self._spool:
+            with spool:
+                self._spool = None
+                spool.seek(0)
+                self._store.write(self.name, iter(lambda: spool.read(_BUFFER_BYTES), b""))
+
     def discard(self) -> None:
+        if self._spool:
+            self._spool.close()
+            self._spool = None
         self._store.remove(self.name)
         self._buffer.clear()
         self._index = 0

@@ -15,6 +15,7 @@ from milepost.errors import ConfigError, require
 from milepost.state import weights
 from milepost.state.tensor_files import read_tensors
 from milepost.store.checkpoints import MANIFEST, Checkpoint
+from milepost.store.files import open_files
 from milepost.store.locate import locate
 
 WeightsLike = str | os.PathLike[str] | nn.Module | Mapping[str, Any] | Checkpoint
@@ -39,6 +40,10 @@ def read_weights(source: WeightsLike, kind: str = "auto", *, hub: bool = False) 
         return weights.flatten(source)
     if hub and isinstance(source, str) and is_hub_name(source) and not Path(source).parent.is_dir():
         return _from_hub(source.removeprefix("hf:"))
+    if isinstance(source, str) and _is_remote_file(source):
+        folder, _, name = source.rpartition("/")
+        with open_files(folder).local_copy(name) as copy:
+            return _from_file(copy)
     if not isinstance(source, Checkpoint) and (file := _file_at(os.fspath(source))):
         return _from_file(file)
     checkpoint = source if isinstance(source, Checkpoint) else locate(source)
@@ -49,8 +54,12 @@ def read_weights(source: WeightsLike, kind: str = "auto", *, hub: bool = False) 
 def as_checkpoint(source: WeightsLike) -> Checkpoint | None:
     """None for weights in memory, and for another tool's files."""
     if isinstance(source, str | os.PathLike):
-        return None if _file_at(os.fspath(source)) else locate(source)
+        return None if _is_remote_file(os.fspath(source)) or _file_at(os.fspath(source)) else locate(source)
     return source if isinstance(source, Checkpoint) else None
+
+
+def _is_remote_file(location: str) -> bool:
+    return "://" in location and location.endswith(_SUFFIXES)
 
 
 def _file_at(location: str) -> Path | None:
