@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench test-gpu test-install
+.PHONY: demo test test-slow test-cluster lint bench test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -14,10 +14,14 @@ demo: .venv/.examples
 	$(BIN)/milepost status runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m slow
+
+# Needs root for the network namespaces, iproute2, and SeaweedFS's `weed` on PATH or in MILEPOST_WEED.
+test-cluster: .venv/.dev .venv/.ray
+	$(BIN)/pytest -m cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	for name in step save evaluation proof; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in step save evaluation proof cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu

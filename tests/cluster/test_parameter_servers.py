@@ -75,11 +75,11 @@ def check_tallies(run):
 def mustered(folder, count):
     """Holds every trainer's first step until all have joined, and counts each one's steps."""
 
-    def start(ctx):
+    def muster(ctx):
         (folder / f"joined-{ctx.rank}").touch()
         wait_until(lambda: len(list(folder.glob("joined-*"))) >= count)
 
-    hook = Call(start=start, after_step=lambda ctx: hook.steps.append(ctx.step), steps=[])
+    hook = Call(before_step=muster, after_step=lambda ctx: hook.steps.append(ctx.step), steps=[])
     return hook
 
 

@@ -36,6 +36,7 @@ class Coordinator:
         self._listeners: set[int] = set()
         self._untold = set(range(len(place.servers)))
         self._outcome: dict[str, Any] = {}
+        self._over = threading.Event()
         self._failure: Exception | None = None
         self.gone: list[str] = []
         """Tokens whose gradients the servers may drop."""
@@ -100,6 +101,7 @@ class Coordinator:
                 self._outcome = {"signal": int(error.signal)}
             else:
                 self._outcome = {"error": error and f"{self.place.name} failed: {explain(error)}"}
+            self._over.set()
             self._changed.notify_all()
             patience = _FAREWELL_SECS if error or self._welcome else self._config.join_timeout_secs
             if not self._changed.wait_for(lambda: not self._untold, patience) and not error:
@@ -111,14 +113,16 @@ class Coordinator:
         return bool(self._changed.wait_for(lambda: self._outcome or condition(), self._poll_secs)) and not self._outcome
 
     def on_news(self, server: int | None, signal: int | None) -> dict[str, Any]:
+        """It takes no lock until the end, so that a server which holds up a commit does not silence the chief."""
+        self._listeners.add(threading.get_ident())
+        if signal:
+            self._signals.received = signal
+        if not self._over.wait(self._poll_secs):
+            return {}
         with self._changed:
-            self._listeners.add(threading.get_ident())
-            self._signals.received = self._signals.received or signal
-            self._await(lambda: False)
-            if self._outcome and server is not None:
-                self._untold.discard(server)
-                self._changed.notify_all()
-            return self._outcome
+            self._untold -= {server}
+            self._changed.notify_all()
+        return self._outcome
 
     def on_join(self, name: str, token: str) -> dict[str, Any] | None:
         with self._changed:

@@ -10,7 +10,7 @@ from torch import nn
 
 from milepost.errors import ConfigError, EvaluationError, some
 from milepost.evaluate.evaluator import Evaluator
-from milepost.evaluate.follow import drain, follow
+from milepost.evaluate.follow import admitted, drain, follow
 from milepost.evaluate.station import Station
 from milepost.evaluate.together import SharedStation
 from milepost.export.publish import newest_export, publish
@@ -202,7 +202,8 @@ def evaluate_run(
         if follow_run:
             await_run(run, timeout, interrupt)
             follow(evaluator, timeout, interrupt)
-        else:
+            return
+        with admitted(evaluator):
             drain(evaluator, interrupt, deferred=False)
             if run.ending() or not run.leases.holder(TRAINER):
                 drain(evaluator, interrupt, deferred=True)

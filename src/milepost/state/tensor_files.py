@@ -66,10 +66,8 @@ def read_tensors(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:
 
 
 def _read(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:
-    if path := checkpoint.store.local_path(checkpoint.name_of(file)):
-        checkpoint.verify(file)
+    with checkpoint.on_disk(file) as path:
         return safetensors.torch.load_file(path)
-    return safetensors.torch.load(checkpoint.read(file))
 
 
 def read_state(checkpoint: Checkpoint, part: str, *, copy: bool = True) -> Any:

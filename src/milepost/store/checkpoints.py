@@ -4,11 +4,13 @@ One protocol holds on every store. To commit, write the data, flush it, and crea
 remove the manifest first. A folder without a manifest does not exist for any reader.
 """
 
+import contextlib
 import dataclasses
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -112,6 +114,14 @@ class Checkpoint:
     def read(self, file: str) -> bytes:
         return b"".join(self.chunks(file))
 
+    @contextlib.contextmanager
+    def on_disk(self, file: str) -> Iterator[Path]:
+        """The verified file: itself on a local disk, and else a temporary download. A mapping of it outlives this."""
+        if self.store.local_path():
+            self.verify(file)
+        with self.store.local_copy(self.name_of(file), self.chunks(file)) as path:
+            yield path
+
     def verify(self, *only: str) -> None:
         """Check the named files, or all of them, against the manifest."""
         if self.damage:
@@ -135,6 +145,48 @@ class _Tally:
         return {"size": self._size, "xxh3_128": self._hash.hexdigest()}
 
 
+class Draft:
+    """A folder on its way to being committed. Several processes may write to it, and one of them does the rest."""
+
+    def __init__(self, store: Files, folder: str, fence: Callable[[], None] = lambda: None) -> None:
+        """`fence` raises if the writer has lost its right to publish."""
+        self._store, self._folder, self._fence, self._writer = store, folder, fence, store.fenced(fence)
+        self._manifest = f"{folder}/{MANIFEST}"
+
+    def open(self) -> None:
+        self._fence()
+        if self._store.exists(self._manifest):
+            raise StoreError(f"{self._store.url(self._folder)} is already committed, and is never overwritten")
+        self._writer.remove_folder(self._folder)  # What a killed writer left.
+
+    def write(self, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, dict[str, Any]]:
+        """Returns the manifest's entries for these files."""
+        files = {}
+        for name, chunks in contents.items():
+            tally = _Tally()
+            self._writer.write(f"{self._folder}/{name}", tally.through(chunks))
+            files[name] = tally.entry()
+        return files
+
+    @contextlib.contextmanager
+    def removed_on_failure(self) -> Iterator[None]:
+        """On a full disk, the space is needed to record the failure."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(OSError, StoreError):  # The first error is the one that matters.
+                if not self._store.exists(self._manifest):
+                    self._writer.remove_folder(self._folder)
+            raise
+
+    def seal(self, files: Mapping[str, Any], **facts: Any) -> Checkpoint:
+        self._fence()
+        manifest = {**facts, "created": time.time(), "files": files}
+        if not self._writer.create(self._manifest, documents.dump(manifest, sealed=True)):
+            raise StoreError(f"{self._store.url(self._folder)} was committed by another process")
+        return Checkpoint(store=self._store, folder=self._folder, **manifest)
+
+
 def commit(
     store: Files,
     folder: str,
@@ -143,38 +195,11 @@ def commit(
     fence: Callable[[], None] = lambda: None,
     **facts: Any,
 ) -> Checkpoint:
-    """Write a folder and publish it. `fence` raises if the writer has lost its right to do so."""
-    clear(store, folder, fence)
-    return seal(store, folder, write_files(store, folder, contents), fence, **facts)
-
-
-def clear(store: Files, folder: str, fence: Callable[[], None]) -> None:
-    fence()
-    if MANIFEST in store.list(folder):
-        raise StoreError(f"{store.url(folder)} is already committed, and is never overwritten")
-    store.remove_folder(folder)  # What a killed writer left.
-
-
-def write_files(store: Files, folder: str, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, dict[str, Any]]:
-    """Several writers may each add their own. Returns the manifest's entries."""
-    files = {}
-    try:
-        for name, chunks in contents.items():
-            tally = _Tally()
-            store.write(f"{folder}/{name}", tally.through(chunks))
-            files[name] = tally.entry()
-    except Exception:
-        store.remove_folder(folder)  # On a full disk, the space is needed to record the failure.
-        raise
-    return files
-
-
-def seal(store: Files, folder: str, files: Mapping[str, Any], fence: Callable[[], None], **facts: Any) -> Checkpoint:
-    fence()
-    manifest = {**facts, "created": time.time(), "files": files}
-    if not store.create(f"{folder}/{MANIFEST}", documents.dump(manifest, sealed=True)):
-        raise StoreError(f"{store.url(folder)} was committed by another process")
-    return Checkpoint(store=store, folder=folder, **manifest)
+    draft = Draft(store, folder, fence)
+    draft.open()
+    with draft.removed_on_failure():
+        files = draft.write(contents)
+    return draft.seal(files, **facts)
 
 
 def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Checkpoint | None:
@@ -219,14 +244,19 @@ class Shelf:
     def _steps(self) -> list[int]:
         return sorted(int(name) for name in self._store.list(self._folder) if name.isdecimal())
 
+    def forget(self, step: int) -> None:
+        self._known.pop(step, None)
+
     def get(self, step: int) -> Checkpoint | None:
         """The checkpoint as it is now, whatever was read before."""
-        self._known.pop(step, None)
+        self.forget(step)
         return open_checkpoint(self._store, self.folder_of(step), step)
 
-    def all(self) -> dict[int, Checkpoint]:
-        """By step, oldest first."""
-        found = {step: self._known.get(step) or self.get(step) for step in self._steps()}
+    def all(self, expected: Iterable[int] = ()) -> dict[int, Checkpoint]:
+        """By step, oldest first. A listing may be stale, so the `expected` and those seen before are asked for too."""
+        known, listed = dict(self._known), set(self._steps())
+        steps = sorted({*listed, *known, *expected})
+        found = {step: (known.get(step) if step in listed else None) or self.get(step) for step in steps}
         committed = {step: checkpoint for step, checkpoint in found.items() if checkpoint}
         self._known = {step: checkpoint for step, checkpoint in committed.items() if not checkpoint.damage}
         return committed

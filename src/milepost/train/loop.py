@@ -231,7 +231,7 @@ class Trainer:
         self._progress.flush()
         self._note_verdict(self._hear_results())
         now = self._pulse.now()
-        self._next_poll = now + max(self._run.poll_secs, 200 * (now - began))  # Looking never costs over 0.5%.
+        self._next_poll = now + max(self._run.poll_secs, min(200 * (now - began), 60))  # It costs 0.5% at most.
         return now
 
     def _hear_results(self) -> str | None:

@@ -1,5 +1,6 @@
 """A save is a copy into reused buffers and a probe, in the loop, and then a write in the background."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -100,18 +101,18 @@ class Saver:
         self, snapshot: Snapshot, step: int, fence: Callable[[], None], facts: Mapping[str, Any]
     ) -> Checkpoint | None:
         run, writers = self._run, self._writers.background
-        folder = run.checkpoints.folder_of(step)
+        draft = checkpoints.Draft(run.store, run.checkpoints.folder_of(step), fence)
         try:
             files, fingerprints = snapshot.contents(self._may_be_infinite)
             with writers.agreeing():
                 if writers.chief:
-                    checkpoints.clear(run.store, folder, fence)
-            with writers.agreeing():
-                own = checkpoints.write_files(run.store, folder, files)
+                    draft.open()
+            with draft.removed_on_failure() if writers.chief else contextlib.nullcontext(), writers.agreeing():
+                own = draft.write(files)
             written = {name: entry for entries in writers.collect(own) for name, entry in entries.items()}
             if not writers.chief:
                 return None
-            saved = checkpoints.seal(run.store, folder, written, fence, step=step, fingerprints=fingerprints, **facts)
+            saved = draft.seal(written, step=step, fingerprints=fingerprints, **facts)
         except NonFiniteError as error:
             raise NonFiniteError(f"by step {step}, {error}. That step was not saved.") from None
         except OSError as error:
