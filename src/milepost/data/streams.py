@@ -135,6 +135,8 @@ class Stream(Source):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state["epoch"] and not state.get("batches"):  # The start, which `sample` has left as it was.
+            return
         self.epoch, self._done = state["epoch"], state.get("batches", 0)
         self._usual = state.get("usual", 0)
         self._ahead.clear()

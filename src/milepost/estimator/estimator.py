@@ -29,6 +29,7 @@ from milepost.store.checkpoints import Checkpoint
 from milepost.store.files import open_files
 from milepost.store.locate import Which, choose
 from milepost.store.records import Failure, Result
+from milepost.store.retries import without_secrets
 from milepost.store.run import Run, claim_name
 from milepost.world import devices, joining, randomness
 from milepost.world.placement import Placement, find_placement
@@ -48,7 +49,7 @@ class Estimator:
         if not isinstance(config, RunConfig):
             raise ConfigError(f"config must be a RunConfig, not {type(config).__name__}")
         if model_dir and config.model_dir and str(model_dir) != str(config.model_dir):
-            raise ConfigError(f"model_dir is given twice, as {model_dir} and as {config.model_dir}")
+            raise ConfigError(without_secrets(f"model_dir is given twice, as {model_dir} and as {config.model_dir}"))
         if not (location := model_dir or config.model_dir or find_placement().model_dir):
             location = f"{tempfile.gettempdir()}/milepost-{uuid.uuid4().hex[:12]}"
         self.task, self.config = task, dataclasses.replace(config, model_dir=open_files(location).url())
