@@ -20,9 +20,9 @@ from milepost.world.sockets import free_port
 
 from timing import interleaved, report, scratch
 
-ROUNDS, WARM_UP = 9, 5
+ROUNDS, WARM_UP = 9, 3
 # The widths of an MLP, the batch over both ranks, and the steps that are timed.
-WORK = [((64, 128, 10), 64, 400), ((784, 1024, 1024, 10), 512, 40)]
+WORK = [((64, 128, 10), 64, 150), ((784, 1024, 1024, 10), 512, 15)]
 
 
 class Work(mp.Task):

@@ -5,8 +5,7 @@ the first step after a resume adds in another order than the unbroken run's did.
 """
 
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,8 @@ import torch.distributed as dist
 from milepost.errors import ConfigError
 
 BUCKET_BYTES = 25 * 2**20
+_ONE_ROUND_BYTES = 2**20
+"""Up to this much in all, gloo is several times as fast sending a bucket to every rank as reducing it round a ring."""
 
 
 class _Bucket:
@@ -28,7 +29,8 @@ class _Bucket:
         ]
         self.awaited = 0
 
-    def send(self) -> Any:
+    def send(self) -> Callable[[], object]:
+        """Returns a function that waits for the sums."""
         views, gradients = [], []
         for view, parameter in zip(self.views, self.parameters, strict=True):
             if parameter.grad is None:
@@ -38,7 +40,11 @@ class _Bucket:
                 gradients.append(parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad)
         if views:
             torch._foreach_copy_(views, gradients)
-        return dist.all_reduce(self.flat, async_op=True)
+        flat, ranks = self.flat, dist.get_world_size()
+        if not flat.is_cpu or flat.nbytes * ranks > _ONE_ROUND_BYTES:
+            return dist.all_reduce(flat, async_op=True).wait  # type: ignore[union-attr]
+        dist.all_to_all_single(rows := flat.new_empty((ranks, len(flat))), flat.repeat(ranks, 1))
+        return functools.partial(torch.sum, rows, 0, out=flat)
 
 
 class Buckets:
@@ -57,7 +63,7 @@ class Buckets:
         last = runs.pop() if not runs[-1] or runs[-1][0].dtype in (torch.float32, torch.float64) else []
         self._early = [_Bucket(run, run[0].dtype, device, 0) for run in runs]
         self._last = _Bucket(last, last[0].dtype if last else torch.float32, device, sums + len(parameters))
-        self._sent: list[Any] = []
+        self._sent: list[Callable[[], object]] = []
         self._armed = False
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._arrived, bucket))
@@ -90,8 +96,8 @@ class Buckets:
         users.fill_(1)
         if unused:
             users[unused] = 0
-        for work in [*sent, *(bucket.send() for bucket in (*self._early[len(sent) :], self._last))]:
-            work.wait()
+        for wait in [*sent, *(bucket.send() for bucket in (*self._early[len(sent) :], self._last))]:
+            wait()
         # What no rank has used keeps no gradient, so that the optimizer passes over it as it would in one process.
         idle: Collection[int] = ()
         if unused:
@@ -102,6 +108,8 @@ class Buckets:
         return torch.clone(totals)
 
     def scale(self, factor: torch.Tensor) -> None:
+        if factor.is_cpu and factor == 1:
+            return
         for bucket in (*self._early, self._last):
             bucket.flat.mul_(factor)
 

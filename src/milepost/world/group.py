@@ -55,9 +55,13 @@ class Group:
         """The largest of each number over the ranks."""
         if self.size == 1:
             return list(numbers)
-        values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        self._run(dist.all_reduce, values, dist.ReduceOp.MAX)
-        return list(values.tolist())
+        return list(self._exchange(torch.tensor(numbers, dtype=torch.float64, device="cpu")).amax(0).tolist())
+
+    def _exchange(self, own: torch.Tensor) -> torch.Tensor:
+        """A row from each rank. gloo's all-to-all is one round, and its other collectives go round a ring."""
+        rows = own.new_empty((self.size, len(own)))
+        self._run(dist.all_to_all_single, rows, own.repeat(self.size, 1))
+        return rows
 
     def barrier(self) -> None:
         self.most(0)
@@ -67,15 +71,11 @@ class Group:
         if self.size == 1:
             return [value]
         data = b"".join(wire.pack(value))
-        frames = self._all_gather(len(data).to_bytes(8, "little") + data[:_FRAME], 8 + _FRAME)
-        longest = max(int.from_bytes(frame[:8], "little") for frame in frames)
-        found = self._all_gather(data, longest) if longest > _FRAME else [frame[8:] for frame in frames]
-        return [wire.unpack(item) for item in found]
-
-    def _all_gather(self, data: bytes, length: int) -> list[memoryview]:
-        rows = torch.empty((self.size, length), dtype=torch.uint8, device="cpu")
-        self._run(dist.all_gather, list(rows), _padded(data, length))
-        return [row.numpy().data for row in rows]
+        frames = self._exchange(_framed(data))
+        rows = frames[:, 8:]
+        if (longest := max(map(_length, frames))) > _FRAME:
+            self._run(dist.all_gather, list(rows := frames.new_empty((self.size, longest))), _padded(data, longest))
+        return [wire.unpack(row.numpy().data) for row in rows]
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on the chief. The others get an empty list."""
@@ -92,10 +92,9 @@ class Group:
         if self.size == 1:
             return value
         data = b"".join(wire.pack(value)) if self.chief else b""
-        frame = _padded(len(data).to_bytes(8, "little") + data[:_FRAME], 8 + _FRAME)
-        self._run(dist.broadcast, frame, 0)
+        self._run(dist.broadcast, frame := _framed(data), 0)
         body = frame[8:]
-        if (length := int.from_bytes(frame.numpy().data[:8], "little")) > _FRAME:
+        if (length := _length(frame)) > _FRAME:
             self._run(dist.broadcast, body := _padded(data, length), 0)
         return value if self.chief else wire.unpack(body.numpy().data)
 
@@ -167,6 +166,14 @@ ALONE = Group()
 
 def _padded(data: bytes, length: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(data).ljust(length, b"\0"), dtype=torch.uint8)
+
+
+def _framed(data: bytes) -> torch.Tensor:
+    return _padded(len(data).to_bytes(8, "little") + data[:_FRAME], 8 + _FRAME)
+
+
+def _length(frame: torch.Tensor) -> int:
+    return int.from_bytes(frame.numpy().data[:8], "little")
 
 
 def _described(error: Exception) -> tuple[str, str]:
