@@ -36,3 +36,16 @@ def test_an_evaluation_stays_within_its_limit_and_gives_the_memory_back(run):
     hook = Call(after_step=lambda ctx: sizes.append(len(ctx.batch[0])))
     estimator(run, task, **CUDA).evaluate(eval_data(301, 128), memory_limit="400MB", hooks=[hook])
     assert max(sizes) == 16 and results(run)[0]["examples"] == 301 and torch.cuda.memory_reserved() <= before
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a card for each rank")
+@pytest.mark.parametrize("distribute", ["ddp", "fsdp"])
+def test_two_cards_with_sync_bn_match_one(run, other, jobs, distribute):
+    def program(path):
+        task = task_with(build_model=lambda _: nn.Sequential(nn.Linear(8, 3, bias=False), nn.BatchNorm1d(3)))
+        for steps in (7, 20):
+            config = {**CUDA, "train_distribute": distribute}
+            metrics, _ = train(path, task, steps, mp.EvalSpec(eval_data()), config=config, sync_bn=True, ema_decay=0.9)
+        return metrics
+
+    assert jobs.run(2, lambda: program(run))[0] == pytest.approx(program(other), abs=1e-4)
