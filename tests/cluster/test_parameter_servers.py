@@ -265,3 +265,36 @@ def test_a_role_without_its_peers_names_them(run, jobs, alone, missing):
     layout = cluster(chief=1, worker=1, ps=1)
     process = jobs.role(layout, alone, 0, lambda: train(run, config={"join_timeout_secs": 0.5}))
     assert process.wait() == 1 and f"waiting for {missing}" in process.output and layout[missing][0] in process.output
+
+
+def test_a_program_may_train_in_a_loop_and_then_evaluate_in_every_role(run, jobs):
+    def program():
+        own = estimator(run, Tally(), join_timeout_secs=20)
+        for steps in (10, 20, 30):
+            own.train(rows, steps)
+        return own.evaluate(rows).result.step
+
+    assert succeeded(jobs.roles(cluster(chief=1, worker=1, ps=2, evaluator=1), program).values()) == [30] * 5
+    check_tallies(run)
+
+
+def test_a_count_that_an_optimizer_keeps_in_its_groups_is_resumed(run, other, jobs):
+    class Slowing(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups:
+                group["count"] = group.get("count", 0) + 1
+                for parameter in group["params"]:
+                    parameter.data.sub_(parameter.grad / group["count"])
+
+    task = task_with(build_optimizer=lambda _, model: Slowing(model.parameters()))
+    train(other, task, 14)
+    for steps in (7, 14):
+        succeeded(jobs.roles(cluster(chief=1, ps=2), lambda steps=steps: train(run, task, steps)).values())
+    assert close(read_weights(locate(run)), read_weights(locate(other)))
+
+
+def test_a_change_to_the_weights_that_the_servers_would_lose_is_refused(run, jobs):
+    clamp = Call(after_step=lambda ctx: ctx.model[0].weight.data.clamp_(-0.1, 0.1))
+    roles = jobs.roles(cluster(chief=1, ps=1), lambda: train(run, hooks=[clamp]))
+    assert [process.wait() for process in roles.values()] == [2, 1]
+    assert "0.weight was changed outside the optimizer" in roles[CHIEF].output

@@ -369,3 +369,61 @@ def test_a_process_group_of_the_programs_own_is_used(run, other, jobs, tmp_path)
     train(other)
     jobs.run(2, program)
     assert close(weights(run), weights(other))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(8, 3), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return torch.stack([(self.left if row[0] > 0 else self.right)(row) for row in x])
+
+
+def test_sharded_ranks_may_use_different_parameters(run, other, jobs):
+    task = task_with(Counted, build_model=lambda _: Experts(), loss=Plain.loss)
+    train(other, task, data=train_data(2))
+    jobs.run(2, lambda: train(run, task, data=train_data(2), config={"train_distribute": "fsdp"}))
+    assert close(weights(run), weights(other))
+
+
+def test_sharded_ranks_that_call_different_blocks_are_told_so(run, jobs):
+    def loss(self, model, batch):
+        return model.blocks[rank() * model.training](model.first(batch[0])).square().mean()
+
+    for process in jobs.ranks(
+        2, lambda: train(run, task_with(Counted, loss=loss), config={"train_distribute": "fsdp"})
+    ):
+        assert process.wait() == 2 and "they are at `blocks.0`, `blocks.1`" in process.output
+
+
+def test_a_ready_batch_that_cannot_be_cut_is_not(run, other, jobs):
+    x, y = points(24).tensors
+    owners = torch.tensor([0, 0, 3, 5, 7])
+    data = lambda: [(x[at : at + 8], owners, y[at + owners]) for at in (0, 8, 16)]  # noqa: E731
+    task = task_with(loss=lambda _, model, batch: F.cross_entropy(model(batch[0])[batch[1]], batch[2]))
+    train(other, task, data=data, config={"probe_examples": 0})
+    ranks = jobs.ranks(2, lambda: train(run, task, data=data))
+    succeeded(ranks)
+    assert close(weights(run), weights(other)) and "cannot be cut" in ranks[0].output
+
+
+def test_the_data_ends_only_when_every_ranks_own_stream_has(run, jobs):
+    def program():
+        batches = list(zip(*(column.split(4) for column in points(12).tensors), strict=True))
+        stream = iter(batches) if rank() else batches
+        train(run, data=lambda: mp.Batches(stream, None, per_rank=True))
+
+    jobs.run(2, program)
+    assert mp.status(run)["ending"]["reason"] == "max_steps"
+
+
+def test_every_rank_may_evaluate_from_a_hook_and_export_afterwards(run, jobs, tmp_path):
+    def program():
+        lazy = task_with(build_model=lambda _: nn.LazyLinear(3))
+        own = estimator(run, lazy, eval_distribute="fsdp")
+        hook = at_step(7, lambda _: own.evaluate(eval_data(), name="hooked"))
+        mp.train_and_evaluate(own, mp.TrainSpec(train_data(), 10, [hook]), mp.EvalSpec(eval_data()))
+        return [mp.fingerprint(mp.load(own.export(output), lazy)) for output in (None, tmp_path / "out")]
+
+    assert jobs.run(3, program) == [[final(run)[1][0]] * 2] * 3 and len(results(run, "hooked")) == 1

@@ -120,11 +120,13 @@ class ChiefLearner(Client):
             self.ctx.stop_request = self._coordinator.stop_request
 
     def state_to_save(self) -> dict[str, Any]:
-        for own, states, averaged in self._control.ask_all("snapshot"):
+        for own, states, groups, averaged in self._control.ask_all("snapshot"):
             for name, value in own.items():
                 self.parameters[name].data.copy_(value)
             for key, state in states.items():
                 self.schedule.optimizers[key].state.update({self.parameters[name]: it for name, it in state.items()})
+            for (key, index), values in groups.items():
+                self.schedule.optimizers[key].param_groups[index].update(values)
             if self.average:
                 self.average.restore(self.step, averaged)
         return self.state_dict()

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from milepost.asynchronous.servers import Servers
 from milepost.data.source import Piece
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, some
+from milepost.spec.task import overrides
 from milepost.state import weights
 from milepost.state.tensor_files import Tensors
 from milepost.train.learner import Learner
@@ -73,6 +74,24 @@ class Client(Learner):
     def _before_update(self) -> None:
         learning = {name: item for name, item in self.parameters.items() if item.requires_grad}
         self.servers.pull({name: item for name, item in learning.items() if name not in self._tables})
+        self._pulled = self._norms()
+
+    def _norms(self) -> dict[str, float]:
+        """Only where the user's code has had a chance to write to the parameters."""
+        named = {name: item.detach() for name, item in self.parameters.items() if name not in self._tables}
+        if not named or not (self._before or self._after or overrides(self.task, "train_step")):
+            return {}
+        return dict(zip(named, torch.stack(torch._foreach_norm(list(named.values()))).tolist(), strict=True))
+
+    def advance(self, stopping: Callable[[], bool] = lambda: False) -> bool:
+        if not super().advance(stopping):
+            return False
+        if changed := [name for name, norm in self._norms().items() if abs(norm - self._pulled[name]) > 0]:
+            raise ConfigError(
+                f"{some(changed)} was changed outside the optimizer, and parameter servers would lose that change. "
+                "Keep such a tensor in a buffer, or train without cluster.ps."
+            )
+        return True
 
     def _stage(self, pieces: Sequence[Piece]) -> str | None:
         """Leave this batch's gradients with the servers. Returns what to commit, or None for a skipped update."""

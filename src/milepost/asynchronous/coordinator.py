@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -36,7 +37,7 @@ class Coordinator:
         self._listeners: set[int] = set()
         self._untold = set(range(len(place.servers)))
         self._outcome: dict[str, Any] = {}
-        self._over = threading.Event()
+        self._over, self._call = threading.Event(), uuid.uuid4().hex
         self._failure: Exception | None = None
         self.gone: list[str] = []
         """Tokens whose gradients the servers may drop."""
@@ -122,7 +123,10 @@ class Coordinator:
         with self._changed:
             self._untold -= {server}
             self._changed.notify_all()
-        return self._outcome
+        return {**self._outcome, "call": self._call}
+
+    def on_call(self) -> str:
+        return self._call
 
     def on_join(self, name: str, token: str) -> dict[str, Any] | None:
         with self._changed:

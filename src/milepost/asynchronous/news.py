@@ -1,29 +1,43 @@
 """How servers and workers learn that the job is over, which is what lets every role exit by itself."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from milepost.asynchronous.link import Link
+from milepost.asynchronous.link import Link, LostError
 from milepost.errors import Interrupted, PeerError
 from milepost.spec.specs import RunConfig
 from milepost.world import sockets
 from milepost.world.placement import Placement
 from milepost.world.signals import StopSignals
 
+_ended: set[str] = set()
+"""The chief's calls that this process has seen end. In a program that trains again, it may still be in the last one."""
+
 
 def reach_chief(place: Placement, config: RunConfig, check: Callable[[], None]) -> Link:
     assert place.chief
     deadline = sockets.Deadline(config.join_timeout_secs, place.name)
-    connection = sockets.connect(place.chief, place.trainers[0], deadline, check)
-    return Link(connection, place.trainers[0], config.peer_timeout_secs)
+    while True:
+        connection = sockets.connect(place.chief, place.trainers[0], deadline, check)
+        link = Link(connection, place.trainers[0], config.peer_timeout_secs)
+        with contextlib.suppress(LostError):
+            if link.ask("call") not in _ended:
+                return link
+        link.close()
+        check()
+        deadline.wait_for(f"{place.trainers[0]} to start training")
 
 
 class News:
     """Keeps a question open with the chief, who answers it about once a second. Silence means that it is lost."""
 
-    def __init__(self, place: Placement, link: Link, signals: StopSignals) -> None:
-        self._place, self._link, self._signals = place, link, signals
+    def __init__(
+        self, place: Placement, link: Link, signals: StopSignals, leave: Callable[[], None] = lambda: None
+    ) -> None:
+        """`leave` is done before the chief can go on to its next call."""
+        self._place, self._link, self._signals, self._leave = place, link, signals, leave
         self._outcome: dict[str, Any] = {}
         self.over = threading.Event()
         threading.Thread(target=self._listen, name="milepost-news", daemon=True).start()
@@ -34,8 +48,10 @@ class News:
         try:
             while not self._outcome:
                 self._outcome = self._link.ask("news", server, None if server is None else self._signals.received)
+            _ended.add(self._outcome["call"])
         except PeerError as error:
             self._outcome = {"error": str(error)}
+        self._leave()
         self._link.close()
         self.over.set()
 

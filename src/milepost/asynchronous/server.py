@@ -16,7 +16,8 @@ from milepost.spec.task import Task
 from milepost.state import proof, weights
 from milepost.state.tensor_files import Tensors
 from milepost.train.ema import Average
-from milepost.train.schedule import build_optimizers
+from milepost.train.schedule import build_optimizers, settings_of
+from milepost.world import codec
 from milepost.world.placement import Placement
 from milepost.world.signals import StopSignals
 
@@ -31,6 +32,8 @@ class Server:
         self._task, self._spec, self._name = task, spec, name
         self._lock = threading.Lock()
         self._staged: dict[str, Updates] = {}
+        self._told: dict[tuple[Any, int], Mapping[str, Any]] = {}
+        """The settings that the chief last gave each group. Some optimizers keep a count of their own among them."""
 
     def on_load(
         self, shapes: Mapping[str, Any], own: Tensors, states: Mapping[Any, Any], ema: tuple[int, Tensors] | None
@@ -70,11 +73,14 @@ class Server:
         """The chief has the schedule and the hooks, so it says what the optimizers' groups and rates now are."""
         with self._lock:
             for key, groups in (members or {}).items():
-                own = ([self._own[name] for name in names if name in self._own] for names in groups)
-                self._optimizers[key].param_groups = [{"params": parameters} for parameters in own]
+                known = self._optimizers[key].param_groups
+                known += [{} for _ in groups[len(known) :]]
+                for group, names in zip(known, groups, strict=True):
+                    group["params"] = [self._own[name] for name in names if name in self._own]
             for key, gradients in self._staged.pop(trainer):
-                for group, values in zip(self._optimizers[key].param_groups, settings[key], strict=True):
-                    group.update(values)
+                for index, values in enumerate(settings[key]):
+                    self._optimizers[key].param_groups[index].update(_new(values, self._told.get((key, index), {})))
+                    self._told[key, index] = values
                 for name, gradient in gradients.items():
                     self._own[name].grad = gradient
                 if gradients:
@@ -86,19 +92,27 @@ class Server:
         for name in gone:
             self._staged.pop(name, None)
 
-    def on_snapshot(self) -> tuple[Tensors, dict[Any, Any], Tensors]:
+    def on_snapshot(self) -> tuple[Tensors, dict[Any, Any], dict[Any, Any], Tensors]:
         """No copies: the chief commits nothing until it has read this."""
         states = {
             key: {name: optimizer.state[item] for name, item in self._own.items() if item in optimizer.state}
             for key, optimizer in self._optimizers.items()
         }
-        return self._own, states, self._average.weights(self._own) if self._average else {}
+        groups = {at: _new(settings_of(self._optimizers[at[0]])[at[1]], told) for at, told in self._told.items()}
+        return self._own, states, groups, self._average.weights(self._own) if self._average else {}
+
+
+def _new(now: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:
+    def same(key: str) -> bool:
+        return codec.same(now[key], then[key]) if torch.is_tensor(now[key]) else bool(now[key] == then[key])
+
+    return {key: value for key, value in now.items() if key not in then or not same(key)}
 
 
 def serve(task: Task, config: RunConfig, spec: TrainSpec, place: Placement) -> None:
     listener = Listener(place.servers[place.index], place.name, Server(task, spec, place.name))
     with contextlib.closing(listener), StopSignals() as signals:
-        news = News(place, reach_chief(place, config, signals.check), signals)
+        news = News(place, reach_chief(place, config, signals.check), signals, listener.close)
         while not news.over.wait(0.2):
             pass
         news.conclude()

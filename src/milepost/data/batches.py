@@ -110,7 +110,7 @@ def adopt(loader: Any) -> Batches | None:
         return None
     batching, dataset = loader.batch_sampler, loader.dataset
     sampler: Any = batching.sampler
-    weights = None
+    weights, replicas = None, 1
     if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
         return None
     if hasattr(dataset, "__getitems__") and len(dataset) and not isinstance(dataset.__getitems__([0]), list):
@@ -124,7 +124,7 @@ def adopt(loader: Any) -> Batches | None:
     elif type(sampler) is torch_data.WeightedRandomSampler and whole and sampler.replacement:
         shuffle, weights = True, sampler.weights
     elif type(sampler) is torch_data.DistributedSampler:
-        shuffle = sampler.shuffle
+        shuffle, replicas = sampler.shuffle, sampler.num_replicas  # Its batch size is one rank's.
     elif type(sampler) is torch_data.SubsetRandomSampler:
         shuffle, dataset = True, torch_data.Subset(dataset, sampler.indices)
     else:
@@ -132,7 +132,7 @@ def adopt(loader: Any) -> Batches | None:
     generator = getattr(sampler, "generator", None)
     return Batches(
         dataset,
-        batching.batch_size,
+        batching.batch_size * replicas,
         shuffle=shuffle,
         workers=loader.num_workers,
         collate_fn=None if loader.collate_fn is torch_data.default_collate else loader.collate_fn,

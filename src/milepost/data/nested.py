@@ -96,9 +96,19 @@ def take(batch: Any, start: int, stop: int, size: int) -> Any:
     return _remade(batch, {key: _take_field(field, start, stop, size) for key, field in inside.items()})
 
 
+def _per_example(field: Any, size: int) -> bool:
+    return isinstance(field, list | tuple) and len(field) == size and not hasattr(field, "_fields")
+
+
 def _take_field(field: Any, start: int, stop: int, size: int) -> Any:
-    per_example = isinstance(field, list | tuple) and len(field) == size and not hasattr(field, "_fields")
-    return field[start:stop] if per_example else take(field, start, stop, size)
+    return field[start:stop] if _per_example(field, size) else take(field, start, stop, size)
+
+
+def divides(batch: Any, size: int) -> bool:
+    """Whether `take` would cut every array, and leave none that may hold the boxes or edges of all the examples."""
+    if (inside := children(batch)) is None:
+        return len(batch) == size if _is_array(batch) else not hasattr(batch, "to") or torch.is_tensor(batch)
+    return all(_per_example(field, size) or divides(field, size) for field in inside.values())
 
 
 class Rows:

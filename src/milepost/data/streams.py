@@ -40,6 +40,7 @@ class Stream(Source):
         self._reading = (0, 0)
         """The epoch and batch that the stream itself is at."""
         self._restored = False
+        self._cuts, self._dry = True, False
         self._usual = 0
         """The largest batch so far."""
         self._number: Callable[[], int] | None = None
@@ -91,10 +92,21 @@ class Stream(Source):
         while piece := self._take():
             self._passed += 1
             if self._passed > self._wanted:
-                usual = self.batch_size or self._usual
-                return _divided(piece, usual, self._batches.micro_batches, self._group.rank, self._group.size)
+                return self._share(piece)
         self._end_epoch()
         return None
+
+    def _share(self, piece: Piece) -> list[Piece]:
+        group, parts = self._group, self._batches.micro_batches
+        if group.size == 1 or (self._cuts and nested.divides(piece.batch, piece.examples)):
+            return _divided(piece, self.batch_size or self._usual, parts, group.rank, group.size)
+        if self._cuts:
+            self._cuts = False  # A later batch may fit by chance, with as many boxes as images.
+            warn(
+                f"a batch of {self._role} has fields of unequal lengths and cannot be cut, so one rank takes it. "
+                "Use mp.Batches over an indexable dataset, or give each rank its own stream with per_rank=True."
+            )
+        return [Piece(batch, count * group.chief) for batch, count in _divided(piece, 0, parts, 0, 1)]
 
     def _take(self) -> Piece | None:
         if piece := self._ahead.popleft() if self._ahead else self._read():
@@ -108,7 +120,8 @@ class Stream(Source):
         """An epoch lasts until the longest rank's stream has ended. The others run fillers meanwhile."""
         piece = self._take()
         own = _divided(piece, 0, self._batches.micro_batches, 0, 1) if piece else []
-        passes, alive = self._group.most(len(own), not self.exhausted)
+        self._dry, self.exhausted = self._dry or self.exhausted, False  # Only all ranks together can end the run.
+        passes, alive = self._group.most(len(own), not self._dry)
         if not passes:
             self.exhausted = not alive
             self._end_epoch()
@@ -119,7 +132,10 @@ class Stream(Source):
 
     def compare_ranks(self) -> None:
         self._filler = self.sample(2)
-        if not self._batches.per_rank and len(set(self._group.gather(digest_data([self._filler.batch])))) > 1:
+        if self._batches.per_rank:
+            return
+        say(f"every rank reads all of {self._role}, and takes its part of each batch along the first dimension")
+        if len(set(self._group.gather(digest_data([self._filler.batch])))) > 1:
             warn(f"{self._role} {_DIFFERS}")
 
     def deal(self, number: Callable[[], int]) -> None:
@@ -127,7 +143,7 @@ class Stream(Source):
             self._number, self._wanted, self._passed = number, -1, 0
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"epoch": self.epoch, "batches": self._done, "usual": self._usual}
+        state: dict[str, Any] = {"epoch": self.epoch, "batches": self._done, "usual": self._usual, "cuts": self._cuts}
         if self._stateful:
             state["stream"] = self._batches.dataset.state_dict()
         elif self._done and self._last:
@@ -138,7 +154,7 @@ class Stream(Source):
         if not state["epoch"] and not state.get("batches"):  # The start, which `sample` has left as it was.
             return
         self.epoch, self._done = state["epoch"], state.get("batches", 0)
-        self._usual = state.get("usual", 0)
+        self._usual, self._cuts = state.get("usual", 0), state.get("cuts", True)
         self._ahead.clear()
         self._coming = None
         if self._stateful and "stream" in state:
@@ -180,6 +196,8 @@ class Stream(Source):
             self._ahead.append(self._read())
         if (piece := next(filter(None, self._ahead), self._last)) is None:
             raise ConfigError(f"{self._role} is empty")
+        if self._group.size > 1 and not nested.divides(piece.batch, piece.examples):
+            return piece
         parts = self._batches.micro_batches * (1 if self._batches.per_rank else self._group.size)
         return _slice(piece, 0, min(examples, -(-piece.examples // parts)))
 

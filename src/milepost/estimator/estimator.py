@@ -25,7 +25,7 @@ from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state import preserve
 from milepost.state.proof import Loader, Proof
-from milepost.store.checkpoints import Checkpoint
+from milepost.store.checkpoints import Checkpoint, open_checkpoint
 from milepost.store.files import open_files
 from milepost.store.locate import Which, choose
 from milepost.store.records import Failure, Result
@@ -185,15 +185,25 @@ class Estimator:
         """Write the best checkpoint's model, or else the latest's, where `mp.load` can open it. Returns the path."""
         source, _, proof = self._load(checkpoint, weights)
         target = open_files(output or f"{self.model_dir}/export/manual/{source.step}")
-        if output and target.list():
-            raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
-        ledger = Run(self.model_dir).ledger()
+        run = Run(self.model_dir)
+        ledger = run.ledger()
         results = [
             item for name in sorted(ledger.standings) for item in ledger.results(name) if item.step == source.step
         ]
         result = next((item for item in results if item.fingerprint == proof.fingerprint), None)
         parent, _, folder = target.url().rpartition("/")
-        return write_export(open_files(parent or "/"), folder, source, proof.weights, result).path
+        # Every process of a job may come here at once. The first writes, and the rest find it done.
+        with run.turn("manual-export") if find_placement().source else contextlib.nullcontext():
+            there = open_checkpoint(target, "")
+            if (
+                there
+                and (there.step, there.fingerprint) == (source.step, proof.fingerprint)
+                and find_placement().source
+            ):
+                return there.path
+            if output and target.list():
+                raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
+            return write_export(open_files(parent or "/"), folder, source, proof.weights, result).path
 
 
 def _chosen(output: Any, keys: Sequence[str] | None) -> Any:

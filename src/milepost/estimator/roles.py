@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import math
 import time
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 from milepost.errors import ConfigError, MilepostError
 from milepost.estimator import evaluating, job, training
 from milepost.estimator.training import Plan
+from milepost.evaluate.evaluator import Evaluator
+from milepost.evaluate.follow import follow
 from milepost.notices import say
 from milepost.spec.specs import EvalSpec, TrainSpec
 from milepost.store.run import TRAINER
@@ -102,11 +106,9 @@ def _goes_on(plan: Plan) -> bool:
 
 def _evaluate(plan: Plan, signals: StopSignals) -> None:
     """The evaluator role. It meets the others only in the run directory."""
-    if not plan.eval_specs:
-        return
     run, config = plan.run(), plan.config
     run.check_place()
-    timeout = max(spec.timeout_secs for spec in plan.eval_specs)
+    timeout = max((spec.timeout_secs for spec in plan.eval_specs), default=math.inf)
     presence = run.leases.acquire(f"{evaluating.CLUSTER_EVALUATOR}{uuid.uuid4().hex[:8]}")
     assert presence is not None
     with presence, signals:
@@ -125,6 +127,8 @@ def _evaluate(plan: Plan, signals: StopSignals) -> None:
             time.sleep(run.poll_secs)
         # A cluster is restarted as a whole, so its evaluator gives a lost chief no longer than the other roles do.
         timeout = min(timeout, config.peer_timeout_secs)
-        evaluating.evaluate_run(
-            run, plan.task, config, plan.eval_specs, signals, follow_run=True, step=None, timeout=timeout, retry=False
-        )
+        if plan.eval_specs:
+            settings: dict[str, Any] = {"follow_run": True, "step": None, "timeout": timeout, "retry": False}
+            evaluating.evaluate_run(run, plan.task, config, plan.eval_specs, signals, **settings)
+        else:  # The program may go on to use the trained model.
+            follow(Evaluator(run, [], lambda *_: None, signals.check), timeout, signals.check)

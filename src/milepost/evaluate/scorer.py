@@ -202,7 +202,7 @@ class Scorer:
         ctx.batch = piece.batch if self.device.type == "cpu" else nested.to_device(piece.batch, self.device)
         for hook in self._own(hooks):
             hook.before_step(ctx)
-        output = self._forward(ctx.model, ctx.batch, bool(hooks))
+        output = self.forward(ctx.model, ctx.batch, bool(hooks))
         self._counting = True
         self._tally.add(output, piece.examples)
         if file:
@@ -213,7 +213,7 @@ class Scorer:
         ctx.batch, ctx.outputs = None, {}
         return output
 
-    def _forward(self, model: nn.Module, batch: Any, watched: bool) -> EvalOutput:
+    def forward(self, model: nn.Module, batch: Any, watched: bool) -> EvalOutput:
         runner = self._compile(model) if self.spec.compile else model
         with self._autocast():
             return sharding.call(model, lambda: self._ask_task(runner, batch, watched))

@@ -16,7 +16,7 @@ from milepost.notices import warn
 from milepost.spec.hooks import Hook
 from milepost.state.proof import Proof
 from milepost.store.checkpoints import Checkpoint
-from milepost.world import sharding, wire
+from milepost.world import randomness, sharding, wire
 from milepost.world.resources import out_of_memory, release_memory
 
 
@@ -106,7 +106,7 @@ class SharedScorer(Scorer):
                     packed = wire.pack((output.predictions, output.targets, piece.examples), "a prediction or target")
                     return torch.frombuffer(bytearray().join(packed), dtype=torch.uint8), None
             elif filler is not None:
-                self._forward(ctx.model, nested.to_device(filler, self.device), bool(hooks))
+                self.forward(ctx.model, nested.to_device(filler, self.device), bool(hooks))
         except Exception as error:
             if filler is None:
                 return None, error
@@ -132,6 +132,10 @@ class SharedStation(Station):
         super().__init__(*arguments, **settings)
         self._file: PredictionFile | None = None
         self._group.jobs |= {f"score {self.name}": self._own_part, f"inherit {self.name}": super().inherit_memory}
+        for model in {self.loader.trained, self.loader.model} if self._sharded else ():
+            if any(map(torch.nn.parameter.is_lazy, model.parameters())):  # Shapes must be known before sharding.
+                with torch.no_grad(), self.loader.bound(), randomness.borrowed():
+                    self.scorer.forward(model, self.scorer.source.sample(2).batch, False)
 
     def inherit_memory(self) -> None:
         self._group.together(f"inherit {self.name}")

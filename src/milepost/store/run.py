@@ -136,6 +136,12 @@ class Run:
             raise RunBusyError(f"{self} was just claimed by another trainer")
         return lease
 
+    def turn(self, name: str) -> Lease:
+        """The claim, once it is free."""
+        while (lease := self.leases.acquire(name)) is None:
+            time.sleep(self.poll_secs)
+        return lease
+
     def wipe(self) -> None:
         """Remove all that Milepost wrote here, and nothing else. The caller holds the trainer's claim."""
         self.reopen()

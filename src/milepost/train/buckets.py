@@ -6,6 +6,7 @@ the first step after a resume adds in another order than the unbroken run's did.
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,8 +44,9 @@ class _Bucket:
         flat, ranks = self.flat, dist.get_world_size()
         if not flat.is_cpu or flat.nbytes * ranks > _ONE_ROUND_BYTES:
             return dist.all_reduce(flat, async_op=True).wait  # type: ignore[union-attr]
-        dist.all_to_all_single(rows := flat.new_empty((ranks, len(flat))), flat.repeat(ranks, 1))
-        return functools.partial(torch.sum, rows, 0, out=flat)
+        rows = flat.new_empty((ranks, len(flat)))
+        work: Any = dist.all_to_all_single(rows, flat.repeat(ranks, 1), async_op=True)
+        return lambda: (work.wait(), torch.sum(rows, 0, out=flat))
 
 
 class Buckets:

@@ -125,13 +125,29 @@ class Replicated(_Parallel):
 class Sharded(_Parallel):
     """Every rank holds a shard of each parameter, and FSDP has left it the mean of the ranks' gradients for that."""
 
+    def __init__(self, group: Group, *arguments: Any) -> None:
+        super().__init__(group, *arguments)
+        if any("adafactor" in type(optimizer).__name__.lower() for optimizer in self.optimizers.values()):
+            raise ConfigError(
+                "Adafactor's state cannot be sharded as its parameters are. Use ddp, or another optimizer."
+            )
+
     def _before_backward(self, name: str, parameters: Sequence[torch.Tensor], loss: torch.Tensor, last: bool) -> None:
         if not loss.requires_grad:
             raise ConfigError("under fsdp every loss must depend on the model. For no targets, multiply it by 0.")
 
     def _merge(self, name: str, parameters: Sequence[torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(sums)
-        return sums
+        used, learning = sharding.take_used(self._model), [item for item in parameters if item.requires_grad]
+        own = [id(item) in used for item in learning]
+        dist.all_reduce(
+            totals := torch.cat([sums, torch.tensor(own, dtype=sums.dtype).to(sums.device, non_blocking=True)])
+        )
+        for parameter, users in zip(learning, () if all(own) else totals[_SUMS:].tolist(), strict=False):
+            if not users:  # As in one process, the optimizer passes over it.
+                parameter.grad = None
+            elif users < self._group.size and not sharding.fills_unused():
+                raise ConfigError("the ranks have used different parameters, which this torch's fsdp cannot merge")
+        return totals[:_SUMS]
 
     def _scale(self, name: str, parameters: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
         if gradients := [sharding.local(item.grad) for item in parameters if item.grad is not None]:

@@ -22,6 +22,8 @@ from milepost.world.placement import Address, Placement, find_placement, rank_na
 
 _FOREVER = timedelta(days=20)
 """The heartbeat decides when a wait is in vain."""
+_STEP = timedelta(minutes=30)
+"""For the collectives inside a step. Ranks that are all alive and wait this long are waiting for each other."""
 _FROM_A_COLLECTIVE = re.compile(r"gloo|nccl|closed by peer|reset by peer", re.IGNORECASE)
 
 
@@ -91,7 +93,7 @@ class _Meeting:
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
                 self._client(f"{call}", join_secs),
             )
-            dist.init_process_group(backend, store=store, rank=place.index, world_size=place.ranks, timeout=_FOREVER)
+            dist.init_process_group(backend, store=store, rank=place.index, world_size=place.ranks, timeout=_STEP)
             self._owns_default = True
         group, background = (
             Group(place.index, place.trainers, dist.new_group(backend="gloo", timeout=_FOREVER)) for _ in range(2)
@@ -124,6 +126,7 @@ def joined(place: Placement, device: torch.device, join_secs: float, peer_secs: 
     heartbeat = meeting.open(join_secs, peer_secs)
     try:
         group = meeting.formed(device)
+        outer, group.jobs = group.jobs, {}  # A hook may evaluate in the middle of training.
         with notices.muted(not group.chief):
             yield group
         group.barrier()
@@ -137,7 +140,7 @@ def joined(place: Placement, device: torch.device, join_secs: float, peer_secs: 
         raise cause from None
     finally:
         heartbeat.stop()
-    group.jobs.clear()
+    group.jobs = outer
     group.barrier()  # The store may go with the chief, and no heartbeat may be using it then.
 
 

@@ -1,6 +1,7 @@
 """A model whose parameters are divided among the ranks by FSDP2, behind functions that also take a whole one."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 _ROOT = "_milepost_root"
 _LARGE = 2**20
 """A lone layer with fewer values than this is not worth a collective of its own."""
+_CHECKED_CALLS = 20
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -50,9 +52,41 @@ class _Root(nn.Module):
     def __init__(self, model: nn.Module, group: Group, relaid: bool) -> None:
         super().__init__()
         self.model, self.group, self.relaid = model, group, relaid
+        self.used: set[int] = set()
+        """By id, the shards of the parameters that have had a gradient on this rank."""
+        self._watched: set[int] = set()
+        self._trained = 0
 
     def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+        outcome = work()
+        self._check_step("the end of the loss")
+        self._trained += torch.is_grad_enabled()
+        return outcome
+
+    def watch(self, unit: nn.Module, name: str) -> None:
+        unit.register_forward_pre_hook(lambda *_: self._check_step(name), prepend=True)
+        unit.register_forward_pre_hook(functools.partial(self._note_use, dict(unit.named_parameters())))
+
+    def _check_step(self, place: str) -> None:
+        """FSDP would hang, or hand one block another's weights. Asking costs a collective, so it soon stops."""
+        if (
+            self._trained < _CHECKED_CALLS
+            and torch.is_grad_enabled()
+            and len(set(places := self.group.gather(place))) > 1
+        ):
+            raise ConfigError(
+                f"under fsdp every rank must call the same blocks in one order, and they are at {some(places)}. "
+                "Leave blocks that are chosen by chance or by the data out of Task.shard_units."
+            )
+
+    def _note_use(self, shards: dict[str, nn.Parameter], unit: nn.Module, _: Any) -> None:
+        for name, gathered in unit.named_parameters():
+            if gathered.requires_grad and not is_sharded(gathered) and id(gathered) not in self._watched:
+                self._watched.add(id(gathered))
+                gathered.register_post_accumulate_grad_hook(functools.partial(self._mark, shards[name]))
+
+    def _mark(self, shard: nn.Parameter, _: torch.Tensor) -> None:
+        self.used.add(id(shard))
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
@@ -86,9 +120,27 @@ def shard(model: nn.Module, units: Sequence[nn.Module] | None, group: Group, dev
     for parameter in strided:
         parameter.data = parameter.data.contiguous()
     mesh, root = init_device_mesh(device.type, (group.size,)), _Root(model, group, bool(strided))
+    names = {module: f"`{name}`" for name, module in model.named_modules()}
     for module in (*(blocks(model) if units is None else units), root):
         fully_shard(module, mesh=mesh)
+        root.watch(module, names.get(module, "the start of the loss"))
+    if fills_unused():
+        root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
     vars(model)[_ROOT] = root  # Not by `setattr`, which would make it a part of the model.
+
+
+def fills_unused() -> bool:
+    """Older FSDP packs only the gradients that a rank has, so ranks that used different parameters mix theirs up."""
+    from torch.distributed.fsdp import FSDPModule
+
+    return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+
+
+def take_used(model: nn.Module) -> set[int]:
+    """By id, the parameters that have had a gradient on this rank since the last call."""
+    root: _Root = vars(model)[_ROOT]
+    used, root.used = root.used, set()
+    return used
 
 
 def group_of(model: nn.Module) -> Group:
