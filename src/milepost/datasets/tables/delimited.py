@@ -1,0 +1,94 @@
+"""A CSV file, or other delimited text, as blocks of strings."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from milepost.datasets.tables.cells import BLOCK_CELLS, Block, polars, stripped
+from milepost.datasets.tables.decoding import line_blocks
+from milepost.datasets.tables.headers import shape_of
+from milepost.datasets.tables.names import Names
+from milepost.datasets.tables.options import TableOptions
+from milepost.datasets.tables.records import Records, after_line, records
+from milepost.errors import ConfigError
+
+
+class Delimited:
+    def __init__(
+        self, path: Path, name: str, options: TableOptions, expect: Sequence[str], layout: Sequence[Sequence[str]]
+    ) -> None:
+        self.name, self._path, self._options = name, path, options
+        skipped, head = options.skip_rows or 0, b""
+        for count, block in enumerate(self._lines(skipped)):
+            head += block
+            if count == 2 or head.count(b"\n") > 20:
+                break
+        self._shape = shape_of(head, skipped + 1, name, options, expect, layout)
+        self.separator: str | None = self._shape.separator
+        self.names = Names([column for column in self._shape.names if column], name)
+
+    def _lines(self, skipped: int) -> Iterator[bytes]:
+        return after_line(line_blocks(self._path, self.name, self._options.encoding), skipped)
+
+    def _place(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
+        shape = self._shape
+        found = records(self._lines(shape.first_line - 1), shape.separator, self.name, shape.first_line)
+        step = max(1, BLOCK_CELLS // len(shape.names))
+        for rows in _without_last(map(self._without_headers, found), self._options.skip_footer):
+            for start in range(0, len(rows), step):
+                yield self._parsed(rows[start : start + step], columns)
+
+    def _without_headers(self, rows: Records) -> Records:
+        """Files that were joined repeat their header."""
+        header = self._shape.header
+        if header is None or len(self._shape.names) == 1 or header not in rows.data:
+            return rows
+        repeats = [found.start() for found in re.finditer(re.escape(header), rows.data)]
+        return rows[~np.isin(rows.starts, repeats)]
+
+    def _parsed(self, rows: Records, columns: Sequence[str]) -> Block:
+        pl, names = polars(), self._shape.names
+        if len(ragged := np.flatnonzero(rows.widths != len(names))):
+            raise self._ragged(rows, int(ragged[0]))
+        position = {name: index for index, name in enumerate(names)}
+        unnamed = [index for index, name in enumerate(names) if name is None]
+        wanted = sorted({*(position[name] for name in columns), *unnamed}) or [0]
+        # A header of our own keeps polars from taking a first row for a blank line or for a compressed file.
+        header = self._shape.separator.join(f"c{index}" for index in range(len(names)))
+        frame = pl.read_csv(
+            f"{header}\n".encode() + rows.joined(), separator=self.separator, columns=wanted, infer_schema=False
+        )
+        for index in unnamed:
+            if len(used := (stripped(frame[f"c{index}"]) != "").arg_true()):
+                raise ConfigError(
+                    f"{self._place(rows.lines[used[0]])}, has {frame[f'c{index}'][used[0]]!r:.80} in field "
+                    f"{index + 1}, which has no name. Quote a value that holds {self.separator!r}, or name the column."
+                )
+        return Block({name: frame[f"c{position[name]}"] for name in columns}, rows.lines, self._place)
+
+    def _ragged(self, rows: Records, index: int) -> ConfigError:
+        width, wanted = int(rows.widths[index]), len(self._shape.names)
+        if width > wanted:
+            hint = f"Put quotes around a value that holds {self.separator!r}, or set `separator` if that is not it."
+        else:
+            hint = "Complete or delete the row. For notes below the table, set `skip_footer`."
+        text = rows.row(index)[:400].decode(errors="ignore").rstrip("\n")
+        return ConfigError(
+            f"{self._place(rows.lines[index])}, has {width} field{'s' * (width != 1)} where the table has {wanted}: "
+            f"{text[:100]!r}. {hint}"
+        )
+
+
+def _without_last(blocks: Iterable[Records], count: int) -> Iterator[Records]:
+    held: list[Records] = []
+    for block in blocks:
+        held.append(block)
+        while held and sum(map(len, held[1:])) >= count:
+            yield held.pop(0)
+    if held:
+        yield held[0][: max(0, sum(map(len, held)) - count)]

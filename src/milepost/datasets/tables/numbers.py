@@ -1,0 +1,187 @@
+"""Numbers as people write them. Whether a comma is a decimal mark is decided from the whole file, never guessed."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from milepost.datasets.tables.cells import Block, Cells, Part, Texts, Typed, polars, stripped
+from milepost.datasets.tables.options import TableOptions
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_FEW = 256
+_EITHER = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:e-2)?$"
+_CURRENCY = "[$€£¥₹]"
+_SIGNS = {"\u2212": "-", "\u2013": "-", "\u2019": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "}
+_PLAIN = _SIGNS | {chr(ord(mark) + 0xFEE0): mark for mark in "0123456789.,+-%"}
+
+
+def _grammar(point: str, group: str) -> str:
+    grouped = "|".join(f"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+" for mark in (group, " ", "'"))
+    indian = "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if group == "," else ""
+    return f"^[+-]?(?:(?:[0-9]+|{grouped}{indian})(?:[{point}][0-9]*)?|[{point}][0-9]+)(?:[eE][+-]?[0-9]+)?$"
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+
+
+@dataclass(frozen=True)
+class Parsed:
+    values: NDArray[np.float64]
+    """NaN where a cell is missing or refused."""
+    refused: NDArray[np.bool_]
+    doubtful: NDArray[np.bool_]
+    """The refused cells that are numbers of some kind."""
+    cells: Cells
+
+    def complaint(self, block: Block, column: str, among: NDArray[np.bool_] | None = None) -> str:
+        row, entry = map(int, np.argwhere(self.refused if among is None else among)[0])
+        if isinstance(self.cells, Typed):
+            text = str(self.cells.values[row, entry])
+        else:
+            text = self.cells.values[self.cells.codes[row, entry]] if isinstance(self.cells, Texts) else self.cells[row]
+        start = f"{block.where(row)}, column {column!r}: {text.strip()!r:.80}"
+        if not self.doubtful[row, entry]:
+            return f"{start} is not a number. Correct it, or list it under `missing`."
+        if "," not in text and ("." not in text or "e" in text.lower()):
+            return f"{start} is not finite. Correct it, or list it under `missing`."
+        return (
+            f"{start} is one number with a decimal point and another, or none, with a decimal comma. "
+            "Set `decimal` to '.' or ',', and write all numbers that way."
+        )
+
+
+class NumberReader:
+    """Reads the numbers of one file."""
+
+    def __init__(self, part: Part, options: TableOptions) -> None:
+        self._part, self._options = part, options
+        self._sentinels = []
+        for marker in options.missing or ():
+            with contextlib.suppress(ValueError):
+                self._sentinels.append(float(marker))
+
+    def parse(self, cells: Cells, column: str, markers: frozenset[str]) -> Parsed:
+        def mark() -> str | None:
+            return self._options.decimal or self._mark(column)
+
+        if isinstance(cells, Typed):
+            values = np.where(cells.absent, np.nan, cells.values.astype(np.float64))
+            refused = doubtful = np.zeros(values.shape, bool)
+        elif isinstance(cells, Texts):
+            found = self._few(cells.values) or self._many(
+                polars().Series(cells.values, dtype=polars().String), markers, mark
+            )
+            values = np.append(found[0], np.nan)[cells.codes]
+            refused, doubtful = (np.append(flags, False)[cells.codes] for flags in found[1:])
+        else:
+            values, refused, doubtful = (array[:, None] for array in self._many(cells, markers, mark))
+        if self._sentinels:
+            values = np.where(np.isin(values, self._sentinels), np.nan, values)
+        if (infinite := np.isinf(values)).any():
+            return Parsed(np.where(infinite, np.nan, values), refused | infinite, doubtful | infinite, cells)
+        return Parsed(values, refused, doubtful, cells)
+
+    def _few(self, texts: list[str]) -> tuple[NDArray[Any], ...] | None:
+        """A small batch of plain numbers, which polars would take longer to start on than this takes."""
+        if len(texts) > _FEW or self._options.decimal == "," or any(text.strip("0123456789.-") for text in texts):
+            return None
+        try:
+            values = np.array([float(text or "nan") for text in texts if "_" not in text])
+        except ValueError:
+            return None
+        return (values, *np.zeros((2, len(texts)), bool)) if len(values) == len(texts) else None
+
+    def _many(
+        self, series: "pl.Series", markers: frozenset[str], decide: Callable[[], str | None]
+    ) -> tuple[NDArray[Any], ...]:
+        texts = stripped(series)
+        present = ~texts.is_in(list(markers)).fill_null(True).to_numpy()
+        values = np.where(present, _floats(texts), np.nan)
+        nothing = np.zeros(len(texts), bool)
+        if not (present & np.isnan(values)).any() and self._is_plain(texts):
+            return values, nothing, nothing
+        texts = _undressed(texts)
+        point, comma = (np.where(present, _read(texts, mark), np.nan) for mark in ".,")
+        numeric = ~(np.isnan(point) & np.isnan(comma))
+        agreed = np.where(point == comma, point, np.where(np.isinf(values), values, np.nan))
+        mark = decide() if (numeric & (point != comma)).any() else None
+        values = agreed if mark is None else np.where(np.isinf(values), values, point if mark == "." else comma)
+        refused = present & np.isnan(values)
+        return values, refused, refused & numeric
+
+    def _is_plain(self, texts: "pl.Series") -> bool:
+        """Whether numbers that a program would read need no look at the rest of the file."""
+        if self._options.decimal == ".":
+            return True
+        dotted = texts.filter(texts.str.contains(".", literal=True))
+        return not len(dotted) or (self._options.decimal is None and not dotted.str.contains(_EITHER).all())
+
+    def _mark(self, column: str) -> str | None:
+        """The column's own evidence comes first, then the other columns'."""
+        own, anywhere = self._evidence
+        if votes := own[column]["."] + own[column][","]:
+            # The few that disagree with the rest are then the ones that an error names.
+            return "." if 2 * own[column]["."] >= votes else ","
+        if anywhere:
+            return next(iter(anywhere)) if len(anywhere) == 1 else None
+        # Nothing but values such as 1.234. That is how programs write, except where semicolons hint at another custom.
+        return None if own[column]["commas"] or self._part.separator == ";" else "."
+
+    @functools.cached_property
+    def _evidence(self) -> tuple[dict[str, Counter[str]], set[str]]:
+        pl, columns = polars(), self._part.names.names
+        markers = list(self._options.markers(defaults=True))
+        own: dict[str, Counter[str]] = {column: Counter() for column in columns}
+        for block in self._part.blocks(columns):
+            for column, cells in block.cells.items():
+                if isinstance(cells, Typed):
+                    continue
+                texts = stripped(pl.Series(cells.values, dtype=pl.String) if isinstance(cells, Texts) else cells)
+                texts = texts.filter(~texts.is_in(markers))
+                marked = _undressed(texts.filter(texts.str.contains("[.,\uff0e\uff0c]")))
+                point, comma = (marked.str.contains(grammar) for grammar in _GRAMMARS.values())
+                own[column].update(
+                    {
+                        ".": int((point & ~comma).sum()),
+                        ",": int((comma & ~point).sum()),
+                        "commas": int((point & comma & marked.str.contains(",")).sum()),
+                        "words": int((~texts.str.contains("[0-9\uff10-\uff19]")).sum() + (~point & ~comma).sum()),
+                        "cells": len(texts),
+                    }
+                )
+        numeric = [seen for seen in own.values() if 10 * seen["words"] <= seen["cells"]]
+        return own, {mark for mark in ".," for seen in numeric if seen[mark]}
+
+
+def _floats(texts: "pl.Series") -> NDArray[np.float64]:
+    return texts.cast(polars().Float64, strict=False).to_numpy()
+
+
+def _undressed(texts: "pl.Series") -> "pl.Series":
+    """Without what a spreadsheet's number formats add."""
+    if not texts.str.contains("[^0-9.,-]").any():
+        return texts
+    return (
+        texts.str.replace_many(list(_PLAIN), list(_PLAIN.values()))
+        .str.replace(f"^([-+(]?){_CURRENCY} ?| ?{_CURRENCY}$", "${1}")
+        .str.replace(r"^\(([0-9][^()]*)\)$", "-${1}")
+        .str.replace(r" ?%$", "e-2")
+        .str.replace("^(?i)true$", "1")
+        .str.replace("^(?i)false$", "0")
+    )
+
+
+def _read(texts: "pl.Series", mark: str) -> NDArray[np.float64]:
+    fits = texts.str.contains(_GRAMMARS[mark]).fill_null(False).to_numpy()
+    if not fits.any():
+        return np.full(len(texts), np.nan)
+    bare = texts.str.replace_many([" ", "'", "," if mark == "." else ".", mark], ["", "", "", "."])
+    return np.where(fits, _floats(bare), np.nan)

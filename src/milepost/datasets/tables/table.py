@@ -1,0 +1,144 @@
+"""One interface over every source of rows."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from milepost.datasets.tables.cells import Block, Part, Texts, to_texts
+from milepost.datasets.tables.decoding import opened
+from milepost.datasets.tables.delimited import Delimited
+from milepost.datasets.tables.numbers import NumberReader, Parsed
+from milepost.datasets.tables.options import TableOptions, uniform
+from milepost.datasets.tables.typed import Parquet, in_memory
+from milepost.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: int
+    numbers: dict[str, NDArray[np.float64]]
+    """Of the shape (rows, width), with NaN where a value is missing."""
+    texts: dict[str, Texts]
+    place: Callable[[int], str]
+    """Where one of the chunk's rows came from, such as "adult.test, line 7"."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some rows whose columns can still be read either way. `names` maps the caller's names to the file's."""
+
+    block: Block
+    names: dict[str, str]
+    reader: NumberReader
+    markers: dict[bool, frozenset[str]]
+
+    def numbers(self, name: str, verbatim: bool) -> Parsed:
+        return self.reader.parse(self.block.cells[self.names[name]], self.names[name], self.markers[verbatim])
+
+    def texts(self, name: str, verbatim: bool) -> Texts:
+        return to_texts(self.block.cells[self.names[name]], self.markers[verbatim], verbatim=verbatim)
+
+
+class Table:
+    def __init__(self, name: str, parts: Sequence[Part], options: TableOptions) -> None:
+        self.name, self.options = name, options
+        self.columns: list[str] = list(parts[0].names.names)
+        self._parts = [(part, NumberReader(part, options)) for part in parts]
+
+    def find(self, name: str) -> str | None:
+        """The column of that name, or else the one that differs only in letter case and spacing."""
+        return self._parts[0][0].names.find(name)
+
+    def read(
+        self, numbers: Sequence[str] = (), texts: Sequence[str] = (), verbatim: Sequence[str] = ()
+    ) -> Iterator[Chunk]:
+        """The rows in order. In the columns named in `verbatim`, text stays as written and `NA` is a value."""
+        kept = self.found(verbatim)
+        stretches = self.stretches([*numbers, *texts])
+        return (_chunk(rows, numbers, texts, lambda name: self.find(name) in kept) for rows in stretches)
+
+    def found(self, names: Sequence[str]) -> set[str]:
+        return {column for name in names if (column := self.find(name)) is not None}
+
+    def stretches(self, names: Sequence[str]) -> Iterator[Stretch]:
+        # Outside the generator, so that a column which the last file lacks is reported before any is read.
+        return self._stretches([{name: part.names.need(name) for name in names} for part, _ in self._parts])
+
+    def _stretches(self, names: list[dict[str, str]]) -> Iterator[Stretch]:
+        options, seen, empty = self.options, 0, True
+        for (part, reader), own in zip(self._parts, names, strict=True):
+            markers = {kept: options.markers(defaults=not kept and bool(part.separator)) for kept in (False, True)}
+            for block in part.blocks(list(dict.fromkeys(own.values()))):
+                start, seen = seen, seen + len(block.positions)
+                if options.split is not None:
+                    draws = uniform(options.split_seed, start, seen - start)
+                    block = block.only((options.split[0] <= draws) & (draws < options.split[1]))
+                if len(block.positions):
+                    empty = False
+                    yield Stretch(block, own, reader, markers)
+        if empty:
+            among = f" in the split {list(options.split or ())}, of {seen} in all" if seen else ""
+            raise ConfigError(f"{self.name} has no rows{among}")
+
+
+def _chunk(rows: Stretch, numbers: Sequence[str], texts: Sequence[str], verbatim: Callable[[str], bool]) -> Chunk:
+    values = {}
+    for name in numbers:
+        parsed = rows.numbers(name, verbatim(name))
+        if parsed.refused.any():
+            raise ConfigError(parsed.complaint(rows.block, rows.names[name]))
+        values[name] = parsed.values
+    places = Block({}, rows.block.positions, rows.block.place)  # A chunk that is kept must not keep the raw cells.
+    return Chunk(
+        len(places.positions), values, {name: rows.texts(name, verbatim(name)) for name in texts}, places.where
+    )
+
+
+def open_table(
+    source: Any,
+    options: TableOptions | None = None,
+    *,
+    expect: Sequence[str] = (),
+    layout: Sequence[Sequence[str]] = (),
+) -> Table:
+    """A path or glob, a pandas or polars DataFrame, or a dict of columns. Only the start of each file is read.
+
+    `expect` names columns that help to find the header. A file with no header takes the order in `layout` that fits.
+    """
+    options = options or TableOptions()
+    if not isinstance(source, str | os.PathLike):
+        part = in_memory(source)
+        return Table(part.name, [part], options)
+    paths = _paths(os.fspath(source))
+    short = len({path.name for path in paths}) == len(paths)
+    parts: list[Part] = []
+    for path in paths:
+        name = path.name if short else str(path)
+        with opened(path, name) as file:
+            start = file.read(5)
+        is_parquet = start.startswith(b"PAR1") and (start[4:] < b" " or path.suffix == ".parquet")
+        parts.append(Parquet(path, name) if is_parquet else Delimited(path, name, options, expect, layout))
+    return Table(parts[0].name if len(parts) == 1 else Path(source).name, parts, options)
+
+
+def _paths(pattern: str) -> list[Path]:
+    path = Path(os.path.expanduser(pattern))
+    if os.path.isfile(path):
+        return [path]
+    if os.path.isdir(path):
+        raise ConfigError(f"{pattern} is a folder. Name a file, or several with a pattern such as {path / '*.csv'}")
+    if os.path.exists(path):
+        raise ConfigError(f"{pattern} is not a regular file. A table is read more than once, so save it to one.")
+    # A folder that exists is taken by its name, even with brackets in it.
+    root = next((parent for parent in path.parents if os.path.isdir(parent)), Path())
+    found = [root / match for match in glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)]
+    if files := [match for match in found if match.is_file()]:
+        return sorted(files)
+    raise ConfigError(f"no file matches {pattern}" if re.search(r"[*?[]", pattern) else f"{pattern} does not exist")
