@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import inspecting, predicting, running
+from milepost.cli import data, inspecting, predicting, running
 from milepost.errors import MilepostError, explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,7 @@ for command in (
     predicting.predict,
     inspecting.verify,
     inspecting.diff,
+    data.data,
 ):
     app.command()(command)
 
