@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from milepost import feature_column as feature_column
     from milepost.data.batches import Batches as Batches
     from milepost.errors import ConfigError as ConfigError
     from milepost.errors import DamagedError as DamagedError
@@ -47,6 +48,12 @@ if TYPE_CHECKING:
     from milepost.store.rules import EarlyStopping as EarlyStopping
     from milepost.store.rules import KeepBest as KeepBest
     from milepost.store.status import status as status
+    from milepost.tasks.tabular.estimators import DNNClassifier as DNNClassifier
+    from milepost.tasks.tabular.estimators import DNNLinearCombinedClassifier as DNNLinearCombinedClassifier
+    from milepost.tasks.tabular.estimators import DNNLinearCombinedRegressor as DNNLinearCombinedRegressor
+    from milepost.tasks.tabular.estimators import DNNRegressor as DNNRegressor
+    from milepost.tasks.tabular.estimators import LinearClassifier as LinearClassifier
+    from milepost.tasks.tabular.estimators import LinearRegressor as LinearRegressor
 
 _NAMES = {
     "data.batches": "Batches",
@@ -67,6 +74,8 @@ _NAMES = {
     "store.records": "Result",
     "store.rules": "EarlyStopping KeepBest",
     "store.status": "status",
+    "tasks.tabular.estimators": "DNNClassifier DNNLinearCombinedClassifier DNNLinearCombinedRegressor DNNRegressor "
+    "LinearClassifier LinearRegressor",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
@@ -76,10 +85,12 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("milepost")
+        if name == "feature_column":
+            return importlib.import_module("milepost.feature_column")
         if name not in _HOMES:
             raise AttributeError(f"module 'milepost' has no attribute {name!r}")
         globals()[name] = value = getattr(importlib.import_module(f"milepost.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_HOMES})
+        return sorted({*globals(), *_HOMES, "feature_column"})

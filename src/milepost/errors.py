@@ -75,8 +75,9 @@ class Interrupted(SystemExit):
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A hint with the nearest choice, or with all of them if none is near."""
     known = sorted(choices)
-    if near := difflib.get_close_matches(word, known, n=1):
-        return f"Did you mean {prefix}{near[0]}?"
+    lowered = {choice.lower(): choice for choice in known}
+    if near := difflib.get_close_matches(word.lower(), lowered, n=1):
+        return f"Did you mean {prefix}{lowered[near[0]]}?"
     return f"Choose from: {', '.join(known)}." if known else ""
 
 

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from milepost.asynchronous.servers import Servers
 from milepost.data.source import Piece
 from milepost.errors import ConfigError, some
+from milepost.spec.optimizers import sparse_embeddings
 from milepost.spec.task import overrides
 from milepost.state import weights
 from milepost.state.tensor_files import Tensors
 from milepost.train.learner import Learner
-from milepost.train.parallel import sparse_embeddings
 from milepost.train.update import Updater
 
 

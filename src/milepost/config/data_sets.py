@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -12,9 +12,7 @@ from milepost.config.nodes import Node, typed
 from milepost.data.batches import Batches
 from milepost.datasets.arrays import read_arrays
 from milepost.errors import ConfigError, SettingError, did_you_mean
-from milepost.spec.task import Task, overrides
-
-Role = Literal["train", "eval", "predict"]
+from milepost.spec.task import Role, Task, overrides
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,10 @@ from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.estimator.estimator import Estimator
 from milepost.estimator.hooks import DumpParameters
-from milepost.settings import Settings, hints
+from milepost.notices import say
+from milepost.settings import Settings, hints, validate
 from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
+from milepost.spec.optimizers import Decay
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state.sources import is_hub_name
@@ -37,6 +39,8 @@ class Builder:
     def __init__(self, config: Node, name: str, *, trusted: bool) -> None:
         """A config that came out of a run directory is not `trusted`, and may name no code."""
         self._config, self._name, self._trusted = config, name, trusted
+        if data := config.get("data"):
+            self._config = dataclasses.replace(config, value={**config.value, "data": data.expanded("train")})
         self._resolved: dict[str, Any] = {}
 
     @contextlib.contextmanager
@@ -125,7 +129,7 @@ class Builder:
 
     def _data(self, task: type[Task]) -> tuple[DataSet, dict[str, DataSet]]:
         with self._section("data") as entries:
-            _check_keys(entries, ("train", "eval"))
+            _check_keys(entries, ("train", "eval", "eval_fraction"))
             if (train := self._config.get("data", "train")) is None:
                 raise SettingError("train", "is required")
             train_set, node = data_set(train, "data.train", task), self._config.get("data", "eval")
@@ -133,10 +137,14 @@ class Builder:
             if node and isinstance(node.value, dict) and "path" not in node.value:
                 if name:
                     raise ConfigError(f"eval.name cannot be set where data.eval's keys name the sets ({name.place})")
+                self._held_out(entries, task, train_set, named=True)
                 named = {key: item for key, item in node.value.items() if item.value is not None}
                 eval_sets = {key: data_set(item, f"data.eval.{key}", task) for key, item in named.items()}
             else:
-                eval_sets = {str(name.as_text()) if name else "eval": data_set(node, "data.eval", task)} if node else {}
+                lone = data_set(node, "data.eval", task) if node else None
+                if held := self._held_out(entries, task, train_set, named=bool(node)):
+                    train_set, lone = held
+                eval_sets = {str(name.as_text()) if name else "eval": lone} if lone else {}
         if not eval_sets and (section := self._config.get("eval")) and section.value:
             raise ConfigError(f"eval has settings, and data.eval names no set to evaluate on ({section.place})")
         if self._trusted:  # The command line may narrow a run's own config to fewer sets.
@@ -150,6 +158,24 @@ class Builder:
         self._resolved["eval"] = {"name": next(iter(sets))} if len(sets) == 1 else {}
         return train_set, eval_sets
 
+    def _held_out(
+        self, entries: Mapping[str, Node], task: type[Task], whole: DataSet, *, named: bool
+    ) -> tuple[DataSet, DataSet] | None:
+        """The training set in two parts, where `eval_fraction` or the task's default asks for that."""
+        splits = "split" in getattr(task, "data_options", ()) and "split" not in whole.options
+        splits = splits and not user_code.names_code(whole.path)
+        if (node := entries.get("eval_fraction")) is None or node.value is None:
+            by_default = splits and not named and self._trusted and "eval" not in entries
+            if not (share := getattr(task, "eval_fraction", 0) * by_default):
+                return None
+            say(f"data names no eval set, so {share:.0%} of the rows are held out for one (data.eval_fraction)")
+        elif not (share := validate("eval_fraction", Decay, node.value)):
+            return None
+        elif named or not splits:
+            raise SettingError("eval_fraction", "needs one whole table or text as data.train, and no data.eval")
+        train, held = ({**whole.options, "split": part} for part in ([0, 1 - share], [1 - share, 1]))
+        return DataSet(whole.path, train), DataSet(whole.path, held)
+
     def _train(self, task: Task, source: DataSet, defaults: Mapping[str, Any]) -> TrainSpec:
         self._allow(source.path, "training data")
         with self._section("train") as entries:
@@ -161,7 +187,7 @@ class Builder:
                 settings["pretrain_weights"] = weights.value
             if not settings.keys() & {"max_steps", "max_epochs", "max_secs"}:
                 settings["max_epochs"] = defaults.get("max_epochs", 10)
-            check_replacements(task, entries, settings)
+            check_replacements(task, entries, {key: item for key, item in settings.items() if key not in defaults})
             if "optimizer" in defaults:
                 settings["optimizer"] = _over_default(defaults["optimizer"], settings.get("optimizer"))
             if "schedule" in defaults and any(

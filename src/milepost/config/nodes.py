@@ -12,7 +12,14 @@ from milepost.errors import ConfigError, SettingError
 from milepost.settings import IS_PATH, group_in, hints, parts
 from milepost.tasks import MAY_BE_FOLDER
 
-_SHORT_FOR = {"task": "kind", "optimizer": "name", "schedule": "name", "keep_best": "metric", "train": "path"}
+_SHORT_FOR = {
+    "task": "kind",
+    "optimizer": "name",
+    "schedule": "name",
+    "keep_best": "metric",
+    "data": "train",
+    "train": "path",
+}
 """`optimizer: sgd` is short for `optimizer: {name: sgd}`."""
 _ONE_OF = {"save_checkpoints_steps", "save_checkpoints_secs", "save_checkpoints_epochs"}
 _YES_OR_NO = {"yes": True, "on": True, "no": False, "off": False}
@@ -71,6 +78,8 @@ def merge(base: Node, over: Node, key: str = "") -> Node:
 def typed(node: Node, hint: Any = Any) -> Any:
     """A node as plain values, read the way that the setting's annotation asks."""
     if isinstance(node.value, dict):
+        if tables := [part for part in parts(hint) if typing.get_origin(part) is dict]:
+            return {key: typed(item, typing.get_args(tables[0])[1]) for key, item in node.value.items()}
         group = group_in(hint)
         return typed_entries(node.value, hints(group) if group else {})
     inside = list(parts(hint))

@@ -40,6 +40,8 @@ class Reader:
         self._columns = batches.columns()
         self.tensors = None if batches.collate_fn else _as_tensors(batches)
         """Plain tensors, which are gathered a batch at a time and need no seeding."""
+        self._take = self._gather if self.tensors is not None else getattr(batches.dataset, "take_batch", None)
+        self.gathers = self._take is not None and not batches.collate_fn
 
     def __getitem__(self, order: Order) -> list[Piece]:
         if order.shares is None:
@@ -50,8 +52,8 @@ class Reader:
         ]
 
     def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
-        if self.tensors is not None:
-            return self._gather(indices)
+        if self._take and self.gathers:
+            return self._take(indices)
         examples = []
         with randomness.borrowed():
             for position, index in enumerate(indices.tolist(), offset):
@@ -171,7 +173,7 @@ class Indexed(Source):
             yield Order(epoch, start, indices, divide(len(indices)) if parts * group.size > 1 else None)
 
     def _read(self, orders: Iterable[Order]) -> Iterator[list[Piece]]:
-        if not self._batches.workers or self._reader.tensors is not None:  # A gather is quicker than a worker's pipe.
+        if not self._batches.workers or self._reader.gathers:  # A gather is quicker than a worker's pipe.
             return map(self._reader.__getitem__, orders)
         self._sampler.orders = orders
         if self._loader is None:

@@ -19,10 +19,10 @@ from milepost.estimator.training import Plan
 from milepost.evaluate.scorer import EvaluationContext, Scorer
 from milepost.evaluate.station import Station
 from milepost.export.write import write_export
-from milepost.settings import Location
+from milepost.settings import Count, Location, validate
 from milepost.spec.hooks import Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
-from milepost.spec.task import Task
+from milepost.spec.task import Task, prepared
 from milepost.state import preserve
 from milepost.state.proof import Loader, Proof
 from milepost.store.checkpoints import Checkpoint, open_checkpoint
@@ -67,9 +67,15 @@ class Estimator:
         input_fn: Callable[[], Any],
         max_steps: int | None = None,
         hooks: Sequence[Hook] | None = (),
+        *,
+        steps: int | None = None,
         **settings: Any,
     ) -> Self:
-        """Train without evaluating. `settings` are `TrainSpec`'s."""
+        """Train without evaluating, up to `max_steps` or for `steps` more. `settings` are `TrainSpec`'s."""
+        if steps is not None:
+            if max_steps is not None:
+                raise ConfigError("give steps or max_steps, not both")
+            max_steps = max(Run(self.model_dir).checkpoints.all(), default=0) + validate("steps", Count, steps)
         spec = TrainSpec.from_mapping({"input_fn": input_fn, "max_steps": max_steps, "hooks": hooks, **settings})
         roles.play(Plan(self.task, self.config, spec))
         return self
@@ -161,7 +167,9 @@ class Estimator:
         Where the task predicts a dictionary, `keys` chooses among its entries.
         """
         _, loader, proof = self._load(checkpoint, weights)
-        source = open_source(input_fn, seed=self.config.seed, role="the data to predict on")
+        source = open_source(
+            prepared(self.task, input_fn, "predict"), seed=self.config.seed, role="the data to predict on"
+        )
         wanted = [keys] if isinstance(keys, str) else keys
 
         def predictions() -> Iterator[Any]:

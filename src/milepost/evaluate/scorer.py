@@ -19,7 +19,7 @@ from milepost.notices import warn
 from milepost.spec.exporters import BestExporter
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec
-from milepost.spec.task import EvalOutput, Task, evaluate_batch
+from milepost.spec.task import EvalOutput, Task, evaluate_batch, prepared
 from milepost.state import preserve
 from milepost.state.proof import description_of
 from milepost.state.tensor_files import Tensors
@@ -68,7 +68,8 @@ class Scorer:
         self._task, self.spec, self.device, self._seed, self._interrupt = task, spec, device, seed, interrupt
         self._autocast = devices.autocast(device, spec.precision)
         role = f"the data of the evaluation `{spec.label}`"
-        self.source = open_source(spec.input_fn, seed=seed, role=role, pin=device.type == "cuda", group=group)
+        input_fn = prepared(task, spec.input_fn, "predict" if spec.save_prediction_only else "eval")
+        self.source = open_source(input_fn, seed=seed, role=role, pin=device.type == "cuda", group=group)
         self.group = group
         with randomness.borrowed(seed, device):
             self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only)

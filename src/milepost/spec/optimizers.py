@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
@@ -15,6 +16,14 @@ from milepost.settings import Count, NonNegative, Positive, Settings, Whole
 
 Fraction = Annotated[float, Ge(0), Le(1)]
 Decay = Annotated[float, Ge(0), Lt(1)]
+
+
+def sparse_embeddings(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    """Those whose table nothing else uses, so that its gradient is sure to be sparse."""
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    sparse = [module for module in tables if module.sparse]
+    others = {id(item) for module in model.modules() if module not in sparse for item in module.parameters(False)}
+    return [module for module in sparse if id(module.weight) not in others]
 
 
 def _optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
@@ -38,6 +47,7 @@ class OptimizerSpec(Settings):
     nesterov: bool | None = None
     betas: Sequence[Decay] | None = None
     eps: Positive | None = None
+    initial_accumulator_value: NonNegative | None = None
     fused: bool | None = None
 
     def check(self) -> None:
@@ -57,9 +67,26 @@ class OptimizerSpec(Settings):
         given = {key: value for key, value in self.plain("name").items() if value is not None}
         return {key: tuple(map(float, value)) if key == "betas" else value for key, value in given.items()}
 
-    def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        try:  # Frozen parameters too: they cost nothing, and a hook may thaw them.
-            return _optimizer_classes()[self.name.lower()](model.parameters(), **self._arguments())
+    @property
+    def takes_sparse(self) -> bool:
+        return self.name.lower() in ("sgd", "adagrad", "adam", "adamw", "sparseadam")
+
+    def build(self, model: nn.Module) -> torch.optim.Optimizer | list[torch.optim.Optimizer]:
+        """Sparse embeddings get a second optimizer, without weight decay, and for Adam it is `SparseAdam`."""
+        name, arguments, classes = self.name.lower(), self._arguments(), _optimizer_classes()
+        tables = {id(module.weight): module.weight for module in sparse_embeddings(model)}
+        if tables and not self.takes_sparse:
+            raise SettingError("optimizer", f"{self.name} cannot update sparse embeddings", "Use adagrad, adam or sgd.")
+        # Frozen parameters too: they cost nothing, and a hook may thaw them.
+        dense = [parameter for parameter in model.parameters() if id(parameter) not in tables]
+        try:
+            built = [classes[name](dense, **arguments)] if dense or not tables else []
+            if tables:
+                # torch's own optimizers set this off, and it tells a user nothing.
+                warnings.filterwarnings("ignore", "Sparse invariant checks", module="torch.optim")
+                own = {key: value for key, value in arguments.items() if key not in ("weight_decay", "fused")}
+                built.append(classes["sparseadam" if "adam" in name else name](list(tables.values()), **own))
+            return built if len(built) > 1 else built[0]
         except (ValueError, RuntimeError) as error:
             raise SettingError("optimizer", f"{self.name} does not suit this model or device: {error}") from error
 

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 from milepost.errors import ConfigError
 
+Role = Literal["train", "eval", "predict"]
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -103,13 +105,21 @@ class Task(abc.ABC):
         loss, predictions = loss_and_predictions(self, model, batch)
         return EvalOutput(loss, predictions, self.targets(batch))
 
-    def read_data(self, path: str, role: Literal["train", "eval", "predict"], **options: Any) -> Any:
+    def prepare_input(self, data: Any, role: Role) -> Any:
+        """What an `input_fn` has returned, as it is to be read: the place to encode raw data once."""
+        return data
+
+    def read_data(self, path: str, role: Role, **options: Any) -> Any:
         """The dataset at a path that a YAML config or `milepost predict` names."""
         raise NotImplementedError
 
     def describe(self) -> Mapping[str, Any]:
         """JSON facts that travel with every checkpoint and export, such as `labels` and `preprocessing`."""
         return {}
+
+
+def prepared(task: Task, input_fn: Callable[[], Any], role: Role) -> Callable[[], Any]:
+    return lambda: task.prepare_input(input_fn(), role)
 
 
 def inputs_of(batch: Any) -> Any:

@@ -234,10 +234,16 @@ def description_of(task: Task) -> dict[str, Any]:
 
 
 def check_labels(task: Task, saved: Mapping[str, Any], source: str) -> None:
-    then, now = saved.get("labels"), description_of(task).get("labels")
+    description = description_of(task)
+    then, now = saved.get("labels"), description.get("labels")
     if then is not None and now is not None and then != now:
         raise MismatchError(
             f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
+        )
+    if "fitted" in saved and description.get("fitted", saved["fitted"]) != saved["fitted"]:
+        raise MismatchError(
+            f"{source} was trained with other feature columns, vocabularies or scaling than the task has now. If the "
+            "training data has changed, the run's resolved.yaml is a config that keeps the ones that were fitted"
         )
 
 

@@ -43,7 +43,7 @@ class _Bucket:
             torch._foreach_copy_(views, gradients)
         flat, ranks = self.flat, dist.get_world_size()
         if not flat.is_cpu or flat.nbytes * ranks > _ONE_ROUND_BYTES:
-            return dist.all_reduce(flat, async_op=True).wait  # type: ignore[union-attr]
+            return dist.all_reduce(flat, async_op=True).wait
         rows = flat.new_empty((ranks, len(flat)))
         work: Any = dist.all_to_all_single(rows, flat.repeat(ranks, 1), async_op=True)
         return lambda: (work.wait(), torch.sum(rows, 0, out=flat))

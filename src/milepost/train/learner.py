@@ -17,7 +17,7 @@ from milepost.errors import ConfigError, MilepostError, MismatchError, did_you_m
 from milepost.notices import warn
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
-from milepost.spec.task import Task, check_loss, overrides
+from milepost.spec.task import Task, check_loss, overrides, prepared
 from milepost.state import preserve, proof, weights
 from milepost.state.losses import per_example_losses
 from milepost.state.tensor_files import read_state, read_tensors
@@ -70,7 +70,11 @@ class Learner:
             if hasattr(owner, "state_dict") != hasattr(owner, "load_state_dict"):
                 raise ConfigError(f"{type(owner).__name__} must define both state_dict and load_state_dict, or neither")
         self.source = open_source(
-            spec.input_fn, seed=config.seed, role="the training data", pin=self.device.type == "cuda", group=group
+            prepared(task, spec.input_fn, "train"),
+            seed=config.seed,
+            role="the training data",
+            pin=self.device.type == "cuda",
+            group=group,
         )
         randomness.seed_all(config.seed, self.device)
         self.model = proof.build_model(task)

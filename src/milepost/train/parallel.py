@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
+from milepost.spec.optimizers import sparse_embeddings
 from milepost.spec.task import Loss, as_sum
 from milepost.train.buckets import Buckets
 from milepost.train.update import LossFunction, Updater, at_least_something
@@ -157,14 +158,6 @@ class Sharded(_Parallel):
         square = torch.stack(torch._foreach_norm(list(gradients))).float().square().sum()
         dist.all_reduce(square)
         return [square.sqrt()]
-
-
-def sparse_embeddings(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
-    """Those whose table nothing else uses, so that its gradient is sure to be sparse."""
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    sparse = [module for module in tables if module.sparse]
-    others = {id(item) for module in model.modules() if module not in sparse for item in module.parameters(False)}
-    return [module for module in sparse if id(module.weight) not in others]
 
 
 class _PlainBatchNorm(nn.SyncBatchNorm):

@@ -1,0 +1,364 @@
+"""Feature columns: how a table's values become numbers and ids. They are plain data, so a run can keep them.
+
+A categorical column gives each category an id from 1. The id 0 stands for no category, which the network reads as
+all zeros: a missing value, an unknown one with no bucket of its own, or the padding of a list.
+"""
+
+import abc
+import functools
+import hashlib
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from milepost.datasets.tables import Chunk
+from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.settings import Count, Positive, Settings, Whole
+
+Array = np.ndarray[Any, Any]
+
+_WHOLE = re.compile(r"(-?\d+)\.0+")
+_MOST_IDS = 2**31 - 1
+
+
+def as_text(value: Any) -> str:
+    """A category as a table's reader spells it."""
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return unicodedata.normalize("NFC", (value.decode() if isinstance(value, bytes) else str(value)).strip())
+
+
+def plainest(text: str) -> str:
+    """One value that tools spell differently, such as 3 and 3.0, or True and TRUE."""
+    if whole := _WHOLE.fullmatch(text):
+        return whole[1]
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def text_hash(text: str) -> int:
+    """The first 8 bytes of BLAKE2b, little-endian. Checkpoints depend on it, so it never changes."""
+    return int.from_bytes(hashlib.blake2b(plainest(text).encode(), digest_size=8).digest(), "little")
+
+
+def looked_up(chunk: Chunk, key: str, lookup: Callable[[str], int], dtype: Any = np.int64, missing: int = 0) -> Array:
+    """`lookup` is asked once for each distinct value."""
+    texts = chunk.texts[key]
+    return np.array([*map(lookup, texts.values), missing], dtype=dtype)[texts.codes]  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Column(Settings, abc.ABC):
+    kind: ClassVar[str]
+
+    def sources(self) -> Sequence["Column"]:
+        return ()
+
+    def parts(self) -> Iterator["Column"]:
+        """It, and every column that it is made from."""
+        yield self
+        for source in self.sources():
+            yield from source.parts()
+
+    def plain(self, *without: str) -> dict[str, Any]:
+        return {"kind": self.kind, **super().plain(*without)}
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True)
+class Numeric(Column):
+    kind = "numeric"
+
+    key: str
+    width: Count = 1
+    _: KW_ONLY
+    default_value: float | None = None
+    """For a missing value. By default it takes the place of `mean`."""
+    mean: float = 0.0
+    std: Positive = 1.0
+    flag_missing: bool = False
+    """Give the network a second input, which is 1 where the value was missing."""
+    normalizer_fn: Callable[..., Any] | None = None
+
+    @property
+    def size(self) -> int:
+        return self.width * (1 + self.flag_missing)
+
+    def values(self, chunk: Chunk) -> Array:
+        """Before `mean` and `std`. What is missing and has no default is NaN."""
+        values = chunk.numbers[self.key]
+        if values.shape[1] != self.width:
+            raise ConfigError(
+                f"{self.key} has {values.shape[1]} values in a row, and its column's shape has {self.width}"
+            )
+        if self.default_value is not None:
+            values = np.where(np.isnan(values), self.default_value, values)
+        return values if self.normalizer_fn is None else np.asarray(self.normalizer_fn(values), dtype=np.float64)
+
+    def numbers(self, chunk: Chunk) -> Array:
+        scaled = (self.values(chunk) - self.mean) / self.std
+        absent = np.isnan(chunk.numbers[self.key])
+        scaled[absent & np.isnan(scaled)] = 0
+        if (bad := ~(np.abs(scaled) <= np.finfo(np.float32).max)).any():
+            row = int(bad.any(1).argmax())
+            raise ConfigError(f"{self.key} becomes {scaled[bad][0]}, which a network cannot take ({chunk.place(row)})")
+        return np.hstack([scaled, absent]) if self.flag_missing else scaled
+
+
+@dataclass(frozen=True)
+class Categorical(Column):
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The number of categories."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def ids(self, chunk: Chunk) -> Array:
+        """Of the shape (rows, values in a row)."""
+
+    def check(self) -> None:
+        if self.size > _MOST_IDS:
+            raise SettingError(self.name, f"has {self.size:,} categories, and the limit is {_MOST_IDS:,}")
+
+
+@dataclass(frozen=True)
+class Keyed(Categorical):
+    key: str
+
+    @property
+    def name(self) -> str:
+        return self.key
+
+
+@dataclass(frozen=True)
+class Hashed(Keyed):
+    kind = "hashed"
+
+    hash_bucket_size: Count
+
+    @property
+    def size(self) -> int:
+        return self.hash_bucket_size
+
+    def ids(self, chunk: Chunk) -> Array:
+        return looked_up(chunk, self.key, lambda text: text_hash(text) % self.hash_bucket_size + 1)
+
+
+@dataclass(frozen=True)
+class Vocabulary(Keyed):
+    kind = "vocabulary"
+
+    vocabulary: Any
+    _: KW_ONLY
+    default_value: int = -1
+    """The position that an unknown value takes. With -1 it has no category."""
+    num_oov_buckets: Whole = 0
+
+    def check(self) -> None:
+        if isinstance(self.vocabulary, str | bytes) or not isinstance(self.vocabulary, Iterable):
+            raise SettingError("vocabulary", f"of {self.key} must be a list, not {self.vocabulary!r:.80}")
+        words = list(map(as_text, self.vocabulary))
+        # A set has another order in every process.
+        self._set("vocabulary", tuple(sorted(words) if isinstance(self.vocabulary, set | frozenset) else words))
+        if not words or len(set(words)) < len(words):
+            raise SettingError("vocabulary", f"of {self.key} must have one or more values, all different")
+        if not -1 <= self.default_value < len(words) or (self.num_oov_buckets and self.default_value != -1):
+            raise SettingError("default_value", f"must be from -1 to {len(words) - 1}, and -1 beside num_oov_buckets")
+        super().check()
+
+    @property
+    def size(self) -> int:
+        return len(self.vocabulary) + self.num_oov_buckets
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        exact = {word: position for position, word in enumerate(self.vocabulary)}
+        return {plainest(word): position for word, position in exact.items()} | exact
+
+    def position(self, text: str) -> int | None:
+        return self._positions.get(text, self._positions.get(plainest(text)))
+
+    def _id(self, text: str) -> int:
+        if (position := self.position(text)) is not None:
+            return position + 1
+        if self.num_oov_buckets:
+            return len(self.vocabulary) + text_hash(text) % self.num_oov_buckets + 1
+        return self.default_value + 1
+
+    def ids(self, chunk: Chunk) -> Array:
+        return looked_up(chunk, self.key, self._id)
+
+
+@dataclass(frozen=True)
+class Identity(Keyed):
+    kind = "identity"
+
+    num_buckets: Count
+    default_value: Whole | None = None
+    """For a value out of range, which is otherwise an error."""
+
+    def check(self) -> None:
+        if (self.default_value or 0) >= self.num_buckets:
+            raise SettingError("default_value", f"must be less than num_buckets, which is {self.num_buckets}")
+        super().check()
+
+    @property
+    def size(self) -> int:
+        return self.num_buckets
+
+    def ids(self, chunk: Chunk) -> Array:
+        values = np.nan_to_num(chunk.numbers[self.key], nan=-1)
+        if (bad := (values < -1) | (values >= self.num_buckets) | (values != np.floor(values))).any():
+            if self.default_value is None:
+                raise ConfigError(
+                    f"{self.key} is {values[bad][0]:g} ({chunk.place(int(bad.any(1).argmax()))}), and its column takes "
+                    f"whole numbers from 0 to {self.num_buckets - 1}. Raise num_buckets, or set default_value."
+                )
+            values[bad] = self.default_value
+        return values.astype(np.int64) + 1
+
+
+@dataclass(frozen=True)
+class Bucketized(Categorical):
+    kind = "bucketized"
+
+    source: Any
+    boundaries: Any
+
+    def check(self) -> None:
+        self._set("source", column_of(self.source, "the source of a bucketized column", Numeric))
+        try:
+            edges = tuple(map(float, self.boundaries))
+        except (TypeError, ValueError):
+            edges = ()
+        if not edges or not np.isfinite(edges).all() or any(low >= high for low, high in itertools.pairwise(edges)):
+            raise SettingError("boundaries", f"must be rising numbers, not {self.boundaries!r:.80}")
+        self._set("boundaries", edges)
+
+    def sources(self) -> Sequence[Column]:
+        return (self.source,)
+
+    @property
+    def name(self) -> str:
+        return f"{self.source.key}_bucketized"
+
+    @property
+    def size(self) -> int:
+        return (len(self.boundaries) + 1) * int(self.source.width)
+
+    def ids(self, chunk: Chunk) -> Array:
+        values = self.source.values(chunk)
+        firsts = np.arange(self.source.width) * (len(self.boundaries) + 1) + 1
+        return np.where(np.isnan(values), 0, np.searchsorted(self.boundaries, values, "right") + firsts)
+
+
+@dataclass(frozen=True)
+class _Text(Keyed):
+    """A column's raw text as a part of a cross."""
+
+    kind = "text"
+
+    @property
+    def size(self) -> int:
+        return 0
+
+    def ids(self, chunk: Chunk) -> Array:
+        return looked_up(chunk, self.key, lambda text: text_hash(text) or 1, np.uint64)
+
+
+@dataclass(frozen=True)
+class Crossed(Categorical):
+    kind = "crossed"
+
+    keys: Any
+    hash_bucket_size: Count
+
+    def check(self) -> None:
+        if not isinstance(self.keys, list | tuple) or len(self.keys) < 2:
+            raise SettingError("keys", f"must be a list of two or more names or columns, not {self.keys!r:.80}")
+        parts = (
+            _Text(key) if isinstance(key, str) else column_of(key, "a crossed key", Categorical) for key in self.keys
+        )
+        self._set("keys", tuple(parts))
+        super().check()
+
+    def sources(self) -> Sequence[Column]:
+        return tuple(self.keys)
+
+    @property
+    def name(self) -> str:
+        return "_X_".join(key.name for key in self.keys)
+
+    @property
+    def size(self) -> int:
+        return self.hash_bucket_size
+
+    def ids(self, chunk: Chunk) -> Array:
+        """Every combination of a row's values. Each part is added to the hash so far, which is then mixed."""
+        mixed, present = np.zeros((chunk.rows, 1), np.uint64), np.ones((chunk.rows, 1), bool)
+        for key in self.keys:
+            ids = key.ids(chunk).astype(np.uint64)[:, None, :]
+            mixed = _split_mix(mixed[:, :, None] + ids).reshape(chunk.rows, -1)
+            present = (present[:, :, None] & (ids != 0)).reshape(chunk.rows, -1)
+        return np.where(present, (mixed % np.uint64(self.hash_bucket_size)).astype(np.int64) + 1, 0)
+
+
+def _split_mix(values: Array) -> Array:
+    """SplitMix64's finalizer. Checkpoints depend on it, so it never changes."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values ^ (values >> np.uint64(31))  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Indicator(Column):
+    kind = "indicator"
+
+    source: Any
+
+    def check(self) -> None:
+        self._set("source", column_of(self.source, f"the source of an {self.kind} column", Categorical))
+
+    def sources(self) -> Sequence[Column]:
+        return (self.source,)
+
+
+@dataclass(frozen=True)
+class Embedding(Indicator):
+    kind = "embedding"
+
+    dimension: Count
+    combiner: Literal["mean", "sum", "sqrtn"] = "mean"
+    trainable: bool = True
+
+
+_KINDS = {
+    cls.kind: cls for cls in (Numeric, Hashed, Vocabulary, Identity, Bucketized, _Text, Crossed, Indicator, Embedding)
+}
+
+
+def column_of(value: Any, what: str, wanted: type[Column] = Column) -> Any:
+    """A column, from itself or from its plain form."""
+    if isinstance(value, Mapping):
+        if not isinstance(kind := value.get("kind"), str) or kind not in _KINDS:
+            raise ConfigError(f"{what} needs a known `kind`. {did_you_mean(str(kind), _KINDS)}")
+        value = _KINDS[kind].from_mapping({key: item for key, item in value.items() if key != "kind"})
+    if not isinstance(value, wanted):
+        found = f"a {value.kind} column" if isinstance(value, Column) else f"{value!r:.80}"
+        raise ConfigError(
+            f"{what} must be a {'feature' if wanted is Column else wanted.__name__.lower()} column, not {found}"
+        )
+    return value

@@ -1,0 +1,161 @@
+"""Choosing columns, vocabularies and scaling from the training data, and from nothing else."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from milepost.datasets.tables import ColumnProfile, Table, profile
+from milepost.errors import ConfigError, SettingError, did_you_mean, some
+from milepost.notices import say, warn
+from milepost.tasks.tabular.columns import (
+    Bucketized,
+    Column,
+    Embedding,
+    Hashed,
+    Indicator,
+    Numeric,
+    Vocabulary,
+    plainest,
+)
+
+TYPES = ("number", "category", "hashed", "ignore")
+
+_MOST_WORDS = 10_000
+_MOST_FOR_AN_INDICATOR = 64
+_MOST_NUMBERED_CLASSES = 20
+_MOST_CLASSES = 10_000
+_ROWS_PER_BUCKET, _MOST_BUCKETS = 500, 32
+_LEAST_ROWS_FOR_AN_ID = 50
+
+
+def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str]) -> dict[str, Any]:
+    """The task's settings: those given, and the rest from the table."""
+    label = _column(table, "label", given["label"])
+    weight = _column(table, "weight", given["weight"]) if given.get("weight") else None
+    types = {_column(table, "types", name): kind for name, kind in (given.get("types") or {}).items()}
+    for name, kind in types.items():
+        if kind not in TYPES:
+            raise SettingError("types", f"cannot make {name} {kind!r}", did_you_mean(str(kind), TYPES))
+    objective = given.get("objective")
+    found = profile(table, verbatim=[label])
+    if not found.rows:
+        raise ConfigError(f"{table.name} has no rows")
+    if objective == "regression" or (
+        objective is None and "classes" not in given and _is_measured(found.columns[label])
+    ):
+        chosen = _regression(label, found.columns[label])
+    else:
+        chosen = {"classes": given.get("classes") or _classes(label, found.columns[label], label_map)}
+    lines = [f"{table.name} has {found.rows:,} rows. To change a column's type, set task.types."]
+    lines.append(
+        f"  {label}: the label, "
+        + (f"with the classes {some(chosen['classes'], 8)}" if "classes" in chosen else "a number")
+    )
+    if "deep" not in given and "wide" not in given:
+        columns: list[Column] = []
+        for name in sorted(found.columns.keys() - {label, weight}, key=lambda name: name.casefold()):
+            own, meaning = _columns(name, found.columns[name], types.get(name), found.rows)
+            columns += own
+            lines.append(f"  {name}: {meaning}")
+        if not columns:
+            raise ConfigError(f"{table.name} has no column to learn from:\n" + "\n".join(lines[1:]))
+        model = given.get("model", "dnn")
+        wide = [column.source if isinstance(column, Indicator) else column for column in columns]
+        chosen |= {"deep": columns * (model != "linear"), "wide": wide * (model != "dnn")}
+    say("\n".join(lines))
+    for problem in found.problems:
+        warn(problem)
+    return {**chosen, "layout": list(table.columns), "rows": found.rows, **given}
+
+
+def _column(table: Table, setting: str, name: Any) -> str:
+    if (found := table.find(str(name))) is None:
+        raise SettingError(
+            setting, f"names {name!r}, and {table.name} has no such column", did_you_mean(str(name), table.columns)
+        )
+    return found
+
+
+def _is_measured(label: ColumnProfile) -> bool:
+    return label.kind == "number" and (not label.whole or len(label.counts) > _MOST_NUMBERED_CLASSES)
+
+
+def _regression(name: str, label: ColumnProfile) -> dict[str, Any]:
+    if label.kind != "number":
+        raise ConfigError(f"the label {name} is not a number, which regression needs: it has {some(label.counts)}")
+    return {"label_mean": _rounded(label.mean), "label_std": _rounded(label.std) or 1.0, "label_dimension": label.width}
+
+
+def _classes(name: str, label: ColumnProfile, label_map: Mapping[str, str]) -> list[str]:
+    spellings = {plainest(text): text for text in sorted({label_map.get(text, text) for text in label.counts} - {""})}
+    classes = list(spellings.values())
+    if not 2 <= len(classes) <= _MOST_CLASSES:
+        raise ConfigError(
+            f"the label {name} has {len(classes):,} values ({some(classes)}), and must have 2 to {_MOST_CLASSES:,}"
+        )
+    if len({text.casefold() for text in classes}) < len(classes):
+        warn(f"some classes of {name} differ only in letter case. The option label_map joins them.")
+    return sorted(classes, key=lambda text: (int(text), text)) if all(map(_is_integer, classes)) else classes
+
+
+def _is_integer(text: str) -> bool:
+    return text.removeprefix("-").isdecimal()
+
+
+def _rounded(value: float) -> float:
+    """The last bits of a sum depend on how the file was read, and must not make it another model."""
+    return float(f"{value:.12g}")
+
+
+def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int) -> tuple[list[Column], str]:
+    """The feature columns for one of the table's, and what they are in words."""
+    if reason := "as task.types says" if kind == "ignore" else None if kind else _useless(column, rows):
+        return [], f"left out, {reason}"
+    missing = f", {column.missing:,} missing" if column.missing else ""
+    if kind == "number" or (kind is None and column.kind == "number"):
+        if column.kind != "number":
+            raise ConfigError(f"task.types makes {name} a number, and it has {some(map(repr, column.counts), 3)}")
+        mean, std = _rounded(column.mean), _rounded(column.std) or 1.0
+        numeric = Numeric(name, column.width, mean=mean, std=std, flag_missing=bool(column.missing))
+        edges = _boundaries(column, rows) if column.width == 1 else []
+        buckets = f", and in {len(edges) + 1} buckets" if edges else ""
+        meaning = f"a number, scaled by its mean {mean:.4g} and deviation {std:.4g}{buckets}{missing}"
+        return [numeric, *([Bucketized(numeric, edges)] if edges else [])], meaning
+    if kind == "hashed":
+        size = min(max(4 * len(column.counts), 1000), 2**20)
+        return [Embedding(Hashed(name, size), 16)], f"hashed into {size:,} buckets, and embedded{missing}"
+    if not column.counts:
+        return [], "left out, since it is empty"
+    ranked = sorted(column.counts, key=lambda word: (-column.counts[word], word))
+    if len(ranked) <= _MOST_FOR_AN_INDICATOR:
+        return [Indicator(Vocabulary(name, sorted(ranked)))], f"{len(ranked)} categories{missing}"
+    # The rare values share a bucket, which so learns what to make of the ones that training never saw.
+    words = sorted(word for word in ranked[:_MOST_WORDS] if column.counts[word] > 1) or ranked[:1]
+    source, dimension = Vocabulary(name, words, num_oov_buckets=1), min(round(1.6 * len(words) ** 0.4), 32)
+    return [Embedding(source, dimension)], f"{len(words):,} categories and one for the rest, embedded{missing}"
+
+
+def _useless(column: ColumnProfile, rows: int) -> str | None:
+    if column.kind == "empty":
+        return "since it is empty"
+    if len(column.counts) == 1 and not column.missing:
+        return "since it never changes"
+    if rows < _LEAST_ROWS_FOR_AN_ID:
+        return None
+    if column.kind == "number":
+        return "since it counts the rows" if column.whole and column.ascending else None
+    repeated = sum(count for count in column.counts.values() if count > 1)
+    rare = len(column.counts) > _MOST_FOR_AN_INDICATOR and repeated * 10 < rows - column.missing
+    return "since its values hardly ever repeat" if rare else None
+
+
+def _boundaries(column: ColumnProfile, rows: int) -> list[float]:
+    """Quantiles of the values, and of the distinct values too, which resolve the tail of a column of mostly zeros."""
+    count = min(rows // _ROWS_PER_BUCKET, _MOST_BUCKETS) // 2
+    sample = np.asarray(column.sample)
+    if count < 2 or len(distinct := np.unique(sample)) < 3:
+        return []
+    shares = np.arange(1, count) / count
+    edges = np.unique([np.quantile(values, shares, method="higher") for values in (sample, distinct)])
+    return [float(edge) for edge in edges if edge > distinct[0]]

@@ -1,0 +1,252 @@
+"""The `tabular` task: classification or regression over feature columns."""
+
+import copy
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from milepost.data import nested
+from milepost.datasets.tables import Chunk, Table, TableOptions, open_table
+from milepost.errors import ConfigError, SettingError, did_you_mean, some
+from milepost.notices import warn
+from milepost.settings import Count, Positive, Settings, Whole, hints
+from milepost.spec.optimizers import Decay
+from milepost.spec.task import EvalOutput, Loss, Role, Task
+from milepost.store.documents import digest
+from milepost.tasks.tabular import columns, inference, inputs, labels
+from milepost.tasks.tabular.features import Features, Strangers
+from milepost.tasks.tabular.network import ACTIVATIONS, Deep, Network, Wide
+from milepost.tasks.tabular.recipe import Recipe
+from milepost.tasks.tabular.records import Encoded, Records, as_batch
+
+_LABELS = "the labels"
+"""The column that holds labels which came apart from their features."""
+_EVAL_BATCH = 1024
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tabular(Settings, Task):
+    """A batch is a dictionary of encoded features, the labels, and the weights if there are any."""
+
+    label: str | None = None
+    weight: str | None = None
+    classes: Sequence[str] | None = None
+    """None for regression."""
+    deep: Sequence[Any] = ()
+    wide: Sequence[Any] = ()
+    """The feature columns of the deep network, and of the linear model."""
+    hidden_units: Sequence[Count] = (256, 128)
+    activation: Any = "relu"
+    dropout: Decay = 0.1
+    batch_norm: bool = False
+    sparse: bool | None = False
+    """Whether embeddings have sparse gradients. None gives them to the large ones."""
+    label_dimension: Count = 1
+    label_mean: float = 0.0
+    label_std: Positive = 1.0
+    # What a config says to guide inference, and what inference saw.
+    model: Literal["dnn", "linear", "wide_and_deep"] = "dnn"
+    objective: Literal["classification", "regression"] | None = None
+    types: dict[str, str] | None = None
+    layout: Sequence[str] = ()
+    rows: Whole = 0
+
+    data_options: ClassVar[Mapping[str, Any]] = {**hints(TableOptions), "label_map": dict[str, str | None]}
+    eval_fraction: ClassVar[float] = 0.2
+    """What a config that names no evaluation set holds out."""
+    recipe: ClassVar[Recipe] = Recipe()
+
+    def check(self) -> None:
+        for side in ("deep", "wide"):
+            own = [columns.column_of(item, "each feature column") for item in getattr(self, side)]
+            object.__setattr__(self, side, tuple(dict.fromkeys(own)))
+        if not self.deep and not self.wide:
+            raise SettingError("deep", "or wide must have a feature column")
+        for column in self.deep:
+            if isinstance(column, columns.Categorical) and not isinstance(column, columns.Bucketized):
+                raise ConfigError(f"a deep network needs {column.name} in an embedding_column or an indicator_column")
+        if embedded := [item.source.name for item in self.wide if isinstance(item, columns.Embedding)]:
+            raise ConfigError(f"a linear model takes {some(embedded)} as it is, without an embedding_column")
+        if self.classes is not None and (len(self.classes) < 2 or len(set(self.classes)) < len(self.classes)):
+            raise SettingError("classes", f"must be two or more different names, not {some(self.classes) or 'none'}")
+        if not callable(self.activation) and str(self.activation) not in ACTIVATIONS:
+            hint = did_you_mean(str(self.activation), ACTIVATIONS)
+            raise SettingError("activation", f"cannot be {self.activation!r:.80}", hint)
+        if self.label in (*self.features.number_keys, *self.features.text_keys):
+            raise SettingError("label", f"is {self.label}, which a feature column reads too")
+
+    @functools.cached_property
+    def features(self) -> Features:
+        return Features([*self.deep, *self.wide])
+
+    def trained_by(self, recipe: Recipe) -> Self:
+        object.__setattr__(task := copy.copy(self), "recipe", recipe)
+        return task
+
+    @classmethod
+    def infer(cls, given: Mapping[str, Any], path: str, label_map: Any = None, **options: Any) -> dict[str, Any]:
+        """`given`, with whatever it leaves out taken from the training data."""
+        given = {key: value for key, value in given.items() if value is not None or key == "sparse"}
+        if "label" not in given:
+            raise SettingError("label", "is required", "It names the column to predict.")
+        if "rows" in given:  # The config that a run keeps.
+            return dict(given)
+        table = open_table(path, TableOptions.from_mapping(options), expect=[given["label"]])
+        return inference.infer(given, table, labels.checked_map(label_map))
+
+    def defaults(self) -> dict[str, Any]:
+        """The recipe that a config gets where it is silent."""
+        return {
+            "max_epochs": 10,
+            "batch_size": min(max(2 ** (self.rows // 64).bit_length(), 16), 256),
+            "eval_batch_size": _EVAL_BATCH,
+            "in_pairs": self.batch_norm,
+            "optimizer": {"name": "adamw", "lr": 3e-3 if self.deep else 3e-2, "weight_decay": 0.1, "fused": True},
+            "schedule": {"name": "cosine", "warmup_fraction": 0.05},
+            "metric": "loss" if self.classes is None else "auc" if len(self.classes) == 2 else "accuracy",
+        }
+
+    def build_model(self) -> nn.Module:
+        outputs = self.label_dimension if self.classes is None else 1 if len(self.classes) == 2 else len(self.classes)
+        settings = {name: getattr(self, name) for name in ("activation", "dropout", "batch_norm", "sparse")}
+        deep = Deep(self.features, self.deep, [*self.hidden_units, outputs], **settings) if self.deep else None
+        wide = Wide(self.features, self.wide, outputs, self.sparse) if self.wide else None
+        return Network(deep, wide, self.label_mean, self.label_std)
+
+    def build_optimizer(self, model: Any) -> Any:
+        return self.recipe.optimizers(model)
+
+    def initialize(self, model: Any) -> None:
+        self.recipe.initialize(model)
+
+    def _losses(self, output: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if self.classes is None:
+            return (output.float() - targets).square().mean(1)
+        if len(self.classes) == 2:
+            return F.binary_cross_entropy_with_logits(output[:, 0].float(), targets.float(), reduction="none")
+        return F.cross_entropy(output.float(), targets, reduction="none")
+
+    def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
+        losses = self._losses(model(batch[0]), batch[1])
+        return losses * batch[2] if self.weight else losses
+
+    def _predictions(self, output: torch.Tensor) -> dict[str, Any]:
+        output = output.float()
+        if self.classes is None:
+            return {"predictions": output[:, 0] if self.label_dimension == 1 else output}
+        both = torch.cat([torch.zeros_like(output), output], 1) if len(self.classes) == 2 else output
+        ids = both.argmax(1)
+        names = [self.classes[index] for index in ids.tolist()]
+        return {"classes": names, "class_ids": ids, "probabilities": both.softmax(1), "logits": output}
+
+    def predict(self, model: Any, batch: Any) -> dict[str, Any]:
+        return self._predictions(model(batch[0]))
+
+    def eval_step(self, model: Any, batch: Any) -> EvalOutput:
+        output, weights = model(batch[0]), batch[2] if self.weight else None
+        losses = self._losses(output, batch[1])
+        weighted = losses if weights is None else losses * weights
+        return EvalOutput(weighted, self._predictions(output), (batch[1], weights, losses))
+
+    def build_metrics(self) -> dict[str, Any]:
+        from milepost.tasks.tabular import metrics
+
+        if self.classes is None:
+            return {"scores": metrics.Values(self.label_mean)}
+        return {"scores": metrics.TwoClasses() if len(self.classes) == 2 else metrics.Classes()}
+
+    def read_data(self, path: Any, role: Role, label_map: Any = None, **options: Any) -> Records:
+        """`path` may also be a DataFrame or a dictionary of arrays."""
+        return self._records(path, None, role, labels.checked_map(label_map), TableOptions.from_mapping(options))
+
+    def prepare_input(self, data: Any, role: Role) -> Any:
+        def one(features: Any, given: Any) -> Any:
+            parts = list(map(as_batch, self._encoded(*self._table(features, given, role), {}, report=False)))
+            if len(parts) != 1:
+                raise ConfigError("a batch is empty, or too large to encode at once. Return the whole table instead.")
+            return parts[0]
+
+        training, size = role == "train", self.recipe.batch_size
+        batching = {"batch_size": size if training else max(size, _EVAL_BATCH), "shuffle": training}
+        whole = functools.partial(self._records, role=role, label_map={})
+        return inputs.as_batches(data, whole, one, in_pairs=training and self.batch_norm, **batching)
+
+    def _records(
+        self, features: Any, given: Any, role: Role, label_map: Mapping[str, str], options: TableOptions | None = None
+    ) -> Records:
+        table, label = self._table(features, given, role, options)
+        return Records(table.name, lambda: self._encoded(table, label, label_map, report=True))
+
+    def _table(
+        self, source: Any, given: Any, role: Role, options: TableOptions | None = None
+    ) -> tuple[Table, str | None]:
+        """The table, and its column of labels if `role` needs one."""
+        keys = list(dict.fromkeys([*self.features.number_keys, *self.features.text_keys]))
+        label = None if role == "predict" else self.label if given is None else _LABELS
+        if role != "predict" and label is None:
+            raise ConfigError("the input_fn must return (features, labels), or `label` must name a column")
+        if isinstance(source, np.ndarray | torch.Tensor):
+            if len(keys) != 1:
+                raise ConfigError(
+                    f"the features are one array, and must be a dictionary or DataFrame with {some(keys)}"
+                )
+            source = {keys[0]: source}
+        if label == _LABELS:
+            source = {**inputs.columns_of(source), label: given.to_numpy() if hasattr(given, "columns") else given}
+        unlabelled = [name for name in self.layout if name.casefold() != str(self.label).casefold()]
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        expect, layout = [*keys, *filter(None, [label])], [self.layout, unlabelled] if self.layout else ()
+        return open_table(source, options, expect=expect, layout=layout), label
+
+    def _encoded(
+        self, table: Table, label: str | None, label_map: Mapping[str, str], report: bool
+    ) -> Iterator[Encoded]:
+        numbers, texts = list(self.features.number_keys), list(self.features.text_keys)
+        if label:
+            (numbers if self.classes is None else texts).append(label)
+            numbers += filter(None, [self.weight])
+        strangers, unlabelled = Strangers(self.features), 0
+        for chunk in table.read(numbers, texts, verbatim=[label] if label and self.classes else []):
+            if report:
+                strangers.add(chunk)
+            encoded: Any = (self.features.encode(chunk),)
+            if label:
+                targets, known = self._targets(chunk, label, label_map)
+                encoded += (targets, labels.example_weights(chunk, self.weight)) if self.weight else (targets,)
+                if not known.all():
+                    unlabelled += int((~known).sum())
+                    encoded = nested.map_leaves(lambda array, known=known: array[known], encoded)  # type: ignore[misc]
+            yield encoded
+        strangers.report(table.name)
+        if unlabelled:
+            warn(f"{unlabelled:,} rows of {table.name} have no label, and are left out")
+
+    def _targets(self, chunk: Chunk, label: str, label_map: Mapping[str, str]) -> tuple[columns.Array, columns.Array]:
+        """The labels, and which rows have one."""
+        if self.classes is not None:
+            ids = labels.class_ids(chunk, label, self.classes, label_map)
+            return ids, ids >= 0
+        values = chunk.numbers[label]
+        if values.shape[1] != self.label_dimension:
+            raise ConfigError(f"a label has {values.shape[1]} values, and label_dimension is {self.label_dimension}")
+        return values.astype(np.float32), np.isnan(values).sum(1) == 0
+
+    def describe(self) -> Mapping[str, Any]:
+        return self._description
+
+    @functools.cached_property
+    def _description(self) -> dict[str, Any]:
+        named = nested.map_leaves(
+            lambda leaf: getattr(leaf, "__name__", "code") if callable(leaf) else leaf, self.plain()
+        )
+        fitted = digest([named[key] for key in ("deep", "wide", "label_mean", "label_std")])
+        description = {"settings": named, "fitted": fitted, "labels": self.classes and list(self.classes)}
+        # Only a task without code of the user's own can be built again from its settings.
+        return description | ({"kind": "tabular"} if named == self.plain() else {})
