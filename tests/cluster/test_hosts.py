@@ -2,14 +2,14 @@
 
 import time
 
+import namespaces
 import psutil
 import pytest
+from namespaces import ip
 
 import milepost as mp
 
-import namespaces
 from jobs import succeeded
-from namespaces import ip
 from support import Call, Noisy, eval_data, final, on_disk, scored, train, wait_until
 
 pytestmark = pytest.mark.cluster
@@ -52,6 +52,15 @@ class Hosts:
 
     def release(self):
         self._go.touch()
+
+    def listening(self, host, process):
+        name, pid = self.names[host], process.pid
+
+        def look():
+            namespaces.enter(name)  # psutil reads the sockets of the namespace that it is in.
+            return {item.laddr.ip for item in psutil.Process(pid).net_connections() if item.status == "LISTEN"}
+
+        return self._jobs.run(1, look)[0]
 
     def uncut(self, path):
         succeeded(self.start(SYNCHRONOUS, path).values())
@@ -112,16 +121,17 @@ def test_a_job_on_servers_finishes_without_a_worker_that_is_cut_off(hosts, run):
 
 
 @BOTH
-def test_roles_listen_only_on_the_address_that_they_were_given(hosts, layout, run, jobs):
+def test_roles_listen_only_on_the_address_that_they_were_given(hosts, layout, run):
     roles = hosts.start_and_hold(layout, run)
     for (kind, index), process in roles.items():
-        host = layout[kind][index].partition(":")[0]
-
-        def listening(name=hosts.names[host], pid=process.pid):
-            namespaces.enter(name)  # psutil reads the sockets of the namespace that it is in.
-            return {item.laddr.ip for item in psutil.Process(pid).net_connections() if item.status == "LISTEN"}
-
-        silent = kind == "worker" and "ps" in layout
-        assert jobs.run(1, listening) == [set() if silent else {host}]
+        host, silent = layout[kind][index].partition(":")[0], kind == "worker" and "ps" in layout
+        assert hosts.listening(host, process) == (set() if silent else {host})
     hosts.release()
     succeeded(roles.values())
+
+
+def test_a_rank_on_an_interfaces_second_address_says_where_gloo_listens(hosts, run):
+    ip("-n", hosts.names[FAR], "address", "add", "192.0.2.3/24", "dev", "wire")
+    hosts.names["192.0.2.3"] = hosts.names[FAR]
+    worker = hosts.start_and_hold({**SYNCHRONOUS, "worker": ["192.0.2.3:2222"]}, run)["worker", 0]
+    assert hosts.listening(FAR, worker) == {FAR} and f"collectives listen on {FAR}" in worker.output

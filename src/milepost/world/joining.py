@@ -82,8 +82,9 @@ class _Meeting:
     def _form_group(self, call: int, join_secs: float, device: torch.device) -> Group:
         place = self._place
         if place.host:
+            interface = sockets.interface_of(place.host)
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(name, sockets.interface_of(place.host))
+                os.environ.setdefault(name, interface)
         if not dist.is_initialized():
             if device.type == "cuda":
                 torch.cuda.set_device(device)

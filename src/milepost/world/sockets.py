@@ -7,7 +7,7 @@ from collections.abc import Callable
 import psutil
 
 from milepost.errors import ConfigError, PeerError
-from milepost.notices import say
+from milepost.notices import say, warn
 from milepost.world.placement import Address
 
 _QUIET_SECS = 5
@@ -32,10 +32,13 @@ def resolve(host: str) -> tuple[socket.AddressFamily, str]:
 
 
 def interface_of(host: str) -> str:
-    ip = resolve(host)[1]
+    family, ip = resolve(host)
     ip = "127.0.0.1" if ip.startswith("127.") else ip
     for name, addresses in psutil.net_if_addrs().items():
-        if any(item.address.partition("%")[0] == ip for item in addresses):
+        own = [item.address.partition("%")[0] for item in addresses if item.family == family]
+        if ip in own:
+            if ip != own[0]:  # Torch lets gloo be told an interface, but not an address.
+                warn(f"collectives listen on {own[0]}, the first address of {name}, and not on {ip}")
             return name
     raise ConfigError(f"this process was given the address {host}, which no interface of this host has")
 
