@@ -36,6 +36,10 @@ class RunBusyError(ConfigError):
     """Another trainer holds the run."""
 
 
+class LockstepError(ConfigError):
+    """A plateau scheduler has no evaluation that keeps in step with training."""
+
+
 class StoreError(MilepostError):
     """The run directory could not be read or written."""
 

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from milepost.errors import ConfigError, MilepostError
+from milepost.errors import ConfigError, LockstepError, MilepostError
 from milepost.estimator import evaluating, job, training
 from milepost.estimator.training import Plan
 from milepost.notices import say
@@ -62,7 +62,7 @@ def _without_the_evaluators_work(plan: Plan, place: Placement) -> Plan:
     if place.evaluator != "listed":
         return plan
     if any(spec.plateau_metric for spec in plan.eval_specs):
-        raise ConfigError("plateau_metric needs an inline evaluation, and the cluster's evaluator would take it over")
+        raise LockstepError("plateau_metric needs an inline evaluation, and the cluster's evaluator would take it over")
     return dataclasses.replace(
         plan, eval_specs=[dataclasses.replace(spec, when="external") for spec in plan.eval_specs]
     )

@@ -13,7 +13,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.source import Piece
 from milepost.data.sources import open_source
-from milepost.errors import ConfigError, MilepostError, MismatchError, did_you_mean, explain
+from milepost.errors import ConfigError, LockstepError, MilepostError, MismatchError, did_you_mean, explain
 from milepost.notices import warn
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
@@ -192,7 +192,7 @@ class Learner:
             return next(iter(named), None)
         first = next((spec for spec in self._evaluations if spec.in_lockstep and not spec.save_prediction_only), None)
         if first is None:
-            raise ConfigError("a plateau scheduler needs an inline evaluation with no delay or throttle")
+            raise LockstepError("a plateau scheduler needs an inline evaluation with no delay or throttle")
         if any(scheduler.mode == "max" for scheduler in self.schedule.plateaus):
             raise ConfigError('a plateau scheduler with mode="max" needs plateau_metric on an inline evaluation')
         return first.label, "loss"
