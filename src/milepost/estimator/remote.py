@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ from milepost.world.signals import StopSignals
 
 _MOST_RESTARTS = 3
 _RELAY_SECS = 0.2
+_LEAST_PATIENCE_SECS = 10.0
 _ECHO_SECS = 10.0
 """How long the other ranks get to end after one has failed. They never hear of an error from before they met."""
 
@@ -99,15 +102,36 @@ def _actors(ray: Any, config: RunConfig, count: int, signals: StopSignals) -> It
             kind = ray.remote(**named, resources=wanted, max_concurrency=2)(Actor)
             for _ in range(count):
                 actors.append(kind.remote())
-                stack.callback(ray.kill, actors[-1])
+                stack.callback(_kill, ray, config, actors[-1])
             addresses = [actor.address.remote() for actor in actors]
         except (ImportError, ValueError) as error:
             raise ConfigError(f"Ray cannot start Milepost with {each} for each process: {error}") from None
         deadline = sockets.Deadline(config.join_timeout_secs, "the client")
-        while missing := ray.wait(addresses, num_returns=count, timeout=_RELAY_SECS)[1]:
+        while True:
+            with _in_time(ray, config):
+                if not (missing := ray.wait(addresses, num_returns=count, timeout=_RELAY_SECS)[1]):
+                    break
             signals.check()
             deadline.wait_for(f"Ray to start {len(missing)} of {count} processes with {each} each (remote_resources)")
         yield actors, ray.get(addresses)
+
+
+def _kill(ray: Any, config: RunConfig, actor: Any) -> None:
+    if ray.is_initialized():  # Otherwise the call would start a local Ray. The cluster ends a lost client's actors.
+        with _in_time(ray, config):
+            ray.kill(actor)
+
+
+@contextlib.contextmanager
+def _in_time(ray: Any, config: RunConfig) -> Iterator[None]:
+    """Ray's client retries a call to a dead server with no regard to its timeout. Disconnecting makes it raise."""
+    timer = threading.Timer(max(config.peer_timeout_secs, _LEAST_PATIENCE_SECS), ray.shutdown)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def _places(config: RunConfig, addresses: Sequence[Address]) -> list[Placement]:
@@ -127,9 +151,14 @@ def _follow(ray: Any, config: RunConfig, actors: Sequence[Any], plays: Sequence[
     outcome, stop, deadline = Outcome(), None, math.inf
     trainers = set(plays[: config.remote_trainers])
     while waiting and (not errors or trainers.intersection(waiting)) and time.monotonic() < deadline:
-        done, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_RELAY_SECS)
-        for play in done:
-            if isinstance(ending := unpack_ending(ray.get(play)), Outcome):
+        with _in_time(ray, config):
+            done, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_RELAY_SECS)
+            endings = [ray.get(play) for play in done]
+            logs = ray.get([actor.relay.remote(signals.received or stop) for actor in actors])
+        for level, line in itertools.chain(*logs):
+            logger().log(level, line)
+        for play, packed in zip(done, endings, strict=True):
+            if isinstance(ending := unpack_ending(packed), Outcome):
                 outcome = ending if play == plays[0] else outcome
                 continue
             errors.append(ending)
@@ -137,9 +166,6 @@ def _follow(ray: Any, config: RunConfig, actors: Sequence[Any], plays: Sequence[
                 stop = int(signal.SIGTERM)
             elif not isinstance(ending, Interrupted):
                 deadline = min(deadline, time.monotonic() + _ECHO_SECS)
-        for lines in ray.get([actor.relay.remote(signals.received or stop) for actor in actors]):
-            for level, line in lines:
-                logger().log(level, line)
     if errors:  # The cause, and not one of its echoes.
         raise min(errors, key=lambda error: (isinstance(error, Interrupted), isinstance(error, PeerError)))
     return outcome
