@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster lint bench test-gpu test-install
+.PHONY: demo test test-slow test-cluster lint bench bench-tables test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -31,6 +31,12 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	for name in step save evaluation proof cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+# TensorFlow 2.15, the last with Estimator, needs Python 3.11 and an older NumPy than Milepost's environment has.
+bench-tables: .venv/.dev
+	test -x .venv/tensorflow/bin/python || $(PYTHON) -m venv .venv/tensorflow
+	.venv/tensorflow/bin/python -m pip install --quiet 'tensorflow-cpu==2.15.*' pandas
+	$(BIN)/python benchmarks/tables.py .venv/tensorflow/bin/python
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu

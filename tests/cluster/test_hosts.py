@@ -2,14 +2,14 @@
 
 import time
 
-import namespaces
 import psutil
 import pytest
-from namespaces import ip
 
 import milepost as mp
 
+import namespaces
 from jobs import succeeded
+from namespaces import ip
 from support import Call, Noisy, eval_data, final, on_disk, scored, train, wait_until
 
 pytestmark = pytest.mark.cluster

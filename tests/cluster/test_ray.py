@@ -12,7 +12,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import namespaces
 import psutil
 import pytest
 import torch
@@ -20,6 +19,7 @@ import torch
 import milepost as mp
 from milepost.cli.main import main
 
+import namespaces
 from support import Call, Noisy, at_step, eval_data, final, on_disk, scored, scores, task_with, train, wait_until
 
 pytestmark = pytest.mark.cluster

@@ -76,7 +76,8 @@ def test_a_spreadsheets_file_trains_the_same_model_as_the_clean_one(cli, files, 
 
 @pytest.mark.parametrize("model", ["linear", "wide_and_deep"])
 def test_overrides_change_what_is_inferred(cli, files, run, model):
-    task = f"task={{label: size, model: {model}, sparse: true, types: {{note: hashed, id: number, kind: category, zip: ignore}}}}"
+    types = "{note: hashed, id: number, kind: category, zip: ignore}"
+    task = f"task={{label: size, model: {model}, sparse: true, types: {types}}}"
     code, _, said = cli("train", "c.yaml", "-o", task)
     assert (
         code == 0

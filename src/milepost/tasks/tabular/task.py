@@ -44,7 +44,7 @@ class Tabular(Settings, Task):
     """The feature columns of the deep network, and of the linear model."""
     hidden_units: Sequence[Count] = (256, 128)
     activation: Any = "relu"
-    dropout: Decay = 0.1
+    dropout: Decay = 0.3
     batch_norm: bool = False
     sparse: bool | None = False
     """Whether embeddings have sparse gradients. None gives them to the large ones."""
@@ -108,7 +108,7 @@ class Tabular(Settings, Task):
             "batch_size": min(max(2 ** (self.rows // 64).bit_length(), 16), 256),
             "eval_batch_size": _EVAL_BATCH,
             "in_pairs": self.batch_norm,
-            "optimizer": {"name": "adamw", "lr": 3e-3 if self.deep else 3e-2, "weight_decay": 0.1, "fused": True},
+            "optimizer": {"name": "adamw", "lr": 1e-3 if self.deep else 3e-2, "weight_decay": 0.1, "fused": True},
             "schedule": {"name": "cosine", "warmup_fraction": 0.05},
             "metric": "loss" if self.classes is None else "auc" if len(self.classes) == 2 else "accuracy",
         }
