@@ -101,7 +101,9 @@ def written(value: Any) -> str:
         return "true" if value else "false"
     if isinstance(value, int | np.integer):
         return str(int(value))
-    if isinstance(value, float | np.floating | decimal.Decimal):
+    if isinstance(value, decimal.Decimal):
+        return format(value.normalize(decimal.Context(prec=80)), "f")
+    if isinstance(value, float | np.floating):
         return "" if value != value else str(int(value)) if float(value).is_integer() else str(value)
     if isinstance(value, np.datetime64):
         return "" if np.isnat(value) else written(value.astype("datetime64[us]").item())

@@ -8,11 +8,12 @@ import numpy as np
 
 from milepost.datasets.tables.cells import BLOCK_CELLS, Block, polars, stripped
 from milepost.datasets.tables.decoding import line_blocks
-from milepost.datasets.tables.headers import shape_of
+from milepost.datasets.tables.headers import cells_of, is_total, shape_of
 from milepost.datasets.tables.names import Names
 from milepost.datasets.tables.options import TableOptions
-from milepost.datasets.tables.records import Records, after_line, records
+from milepost.datasets.tables.records import HIDDEN_QUOTE, QUOTES_HINT, Records, after_line, records
 from milepost.errors import ConfigError
+from milepost.notices import warn
 
 
 class Delimited:
@@ -20,6 +21,7 @@ class Delimited:
         self, path: Path, name: str, options: TableOptions, expect: Sequence[str], layout: Sequence[Sequence[str]]
     ) -> None:
         self.name, self._path, self._options = name, path, options
+        self._warned = False
         skipped, head = options.skip_rows or 0, b""
         for count, block in enumerate(self._lines(skipped)):
             head += block
@@ -30,7 +32,10 @@ class Delimited:
         self.names = Names([column for column in self._shape.names if column], name)
 
     def _lines(self, skipped: int) -> Iterator[bytes]:
-        return after_line(line_blocks(self._path, self.name, self._options.encoding), skipped)
+        blocks = after_line(line_blocks(self._path, self.name, self._options.encoding), skipped)
+        if self._options.quotes is False:
+            return (block.replace(b'"', HIDDEN_QUOTE.encode()) for block in blocks)
+        return blocks
 
     def _place(self, line: int) -> str:
         return f"{self.name}, line {line}"
@@ -39,7 +44,7 @@ class Delimited:
         shape = self._shape
         found = records(self._lines(shape.first_line - 1), shape.separator, self.name, shape.first_line)
         step = max(1, BLOCK_CELLS // len(shape.names))
-        for rows in _without_last(map(self._without_headers, found), self._options.skip_footer):
+        for rows in self._without_footer(map(self._without_headers, found)):
             for start in range(0, len(rows), step):
                 yield self._parsed(rows[start : start + step], columns)
 
@@ -51,10 +56,50 @@ class Delimited:
         repeats = [found.start() for found in re.finditer(re.escape(header), rows.data)]
         return rows[~np.isin(rows.starts, repeats)]
 
+    def _without_footer(self, blocks: Iterable[Records]) -> Iterator[Records]:
+        count = self._options.skip_footer
+        held: list[Records] = []
+        for block in blocks:
+            held += [block] if len(block) else []
+            while len(held) > 1 and sum(map(len, held[1:])) >= (count or 0):
+                yield held.pop(0)
+        if held:
+            dropped = int(self._ends_in_footer(held[-1])) if count is None else count
+            yield held[0][: max(0, sum(map(len, held)) - dropped)]
+
+    def _ends_in_footer(self, rows: Records) -> bool:
+        if rows.row(-1).strip() == b"```":
+            return True
+        cells = cells_of(rows, -1, self._shape.separator)
+        word = next((cell for cell in cells if cell), "")
+        # A word that other rows have too is a category, and a file of one row has nothing to add up.
+        follows = rows.lines[-1] > self._shape.first_line
+        if not (follows and is_total(cells) and rows.data.count(word.encode(), rows.starts[0]) == 1):
+            return False
+        if not self._warned:
+            self._warned = True
+            warn(f"{self._place(rows.lines[-1])}, is taken for totals and left out. `skip_footer: 0` keeps it.")
+        return True
+
+    def _check_quotes(self, rows: Records) -> None:
+        """Two stray quotes join the rows between them into one field, and leave the count of fields right."""
+        mark, width = self._shape.separator.encode(), len(self._shape.names)
+        # In a narrow table, prose with commas fits the same pattern by chance.
+        if self._options.quotes or width < (5 if mark == b"," else 2) or b'"' not in rows.data:
+            return
+        for index in np.flatnonzero(np.diff(rows.lines, append=-1) != 1).tolist():
+            lines = rows.row(index).splitlines()
+            if len(lines) > 1 and all(line.count(mark) == width - 1 for line in lines):
+                raise ConfigError(
+                    f"{self._place(rows.lines[index])}, opens a quote that joins {len(lines)} lines, each of which "
+                    f"looks like a row. {QUOTES_HINT} If they are one row, set `quotes: true`."
+                )
+
     def _parsed(self, rows: Records, columns: Sequence[str]) -> Block:
         pl, names = polars(), self._shape.names
         if len(ragged := np.flatnonzero(rows.widths != len(names))):
             raise self._ragged(rows, int(ragged[0]))
+        self._check_quotes(rows)
         position = {name: index for index, name in enumerate(names)}
         unnamed = [index for index, name in enumerate(names) if name is None]
         wanted = sorted({*(position[name] for name in columns), *unnamed}) or [0]
@@ -63,6 +108,8 @@ class Delimited:
         frame = pl.read_csv(
             f"{header}\n".encode() + rows.joined(), separator=self.separator, columns=wanted, infer_schema=False
         )
+        if self._options.quotes is False:
+            frame = frame.select(pl.all().str.replace_all(HIDDEN_QUOTE, '"', literal=True))
         for index in unnamed:
             if len(used := (stripped(frame[f"c{index}"]) != "").arg_true()):
                 raise ConfigError(
@@ -82,13 +129,3 @@ class Delimited:
             f"{self._place(rows.lines[index])}, has {width} field{'s' * (width != 1)} where the table has {wanted}: "
             f"{text[:100]!r}. {hint}"
         )
-
-
-def _without_last(blocks: Iterable[Records], count: int) -> Iterator[Records]:
-    held: list[Records] = []
-    for block in blocks:
-        held.append(block)
-        while held and sum(map(len, held[1:])) >= count:
-            yield held.pop(0)
-    if held:
-        yield held[0][: max(0, sum(map(len, held)) - count)]

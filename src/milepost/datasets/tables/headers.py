@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from milepost.datasets.tables.cells import tidy
 from milepost.datasets.tables.names import check_width, loose
 from milepost.datasets.tables.options import MARKERS, TableOptions
-from milepost.datasets.tables.records import Records, split
+from milepost.datasets.tables.records import HIDDEN_QUOTE, Records, split
 from milepost.errors import ConfigError, some
 from milepost.notices import say
 
@@ -16,6 +16,9 @@ _SAMPLE_ROWS = 200
 _SAMPLE_CELLS = 100_000
 _SEPARATORS = "\t;|,"  # In a tie the rarer one wins: commas also occur in numbers and in prose.
 _NUMBER = re.compile(r"[-+\u2212(]?[$€£¥]? ?[.,]?\d[\d.,'\u2019\s]*(?:[eE][-+]?\d+)?[%$€£)]?|\d{4}-\d\d-\d\d.*")
+_TOTALS = frozenset(
+    ["total", "totals", "grandtotal", "sum", "summe", "gesamt", "totale", "totaal", "итого", "合计", "总计", "合計"]
+)
 
 
 class NoHeaderError(ConfigError):
@@ -45,7 +48,7 @@ class _Row:
 
     @property
     def is_comment(self) -> bool:
-        return self.cells[0].startswith(("# ", "// "))
+        return self.cells[0].startswith(("# ", "// ", "```"))
 
 
 def shape_of(
@@ -61,12 +64,14 @@ def shape_of(
         raise ConfigError(f"{name} opens a quote that is never closed" if b'"' in head else f"{name} is empty")
     check_width(int(found.widths.max()), name)
     count = min(len(found), max(20, _SAMPLE_CELLS // int(found.widths.max())))
-    rows = [_Row([*map(tidy, found.fields(i, separator))], int(found.lines[i]), found.row(i)) for i in range(count)]
+    rows = [_Row(cells_of(found, i, separator), int(found.lines[i]), found.row(i)) for i in range(count)]
     markers = MARKERS | options.markers(defaults=True)
     known = {loose(column) for column in (*expect, *(options.columns or ()), *(n for order in layout for n in order))}
     at, is_header = _top(rows, known, markers, options)
     top, body = rows[at], rows[at + 1 :]
     if not is_header:
+        if at and len(rows[at - 1].cells) == len(top.cells):
+            say(f"{name}, line {rows[at - 1].line}, is taken for a title. Set `skip_rows` to say where the rows begin.")
         return Shape(separator, _given_names(rows[at:], name, options, layout), top.line, None)
     if options.columns is None or (not options.header and _names_most(top, options.columns)):
         names = _header_names(top, body)
@@ -77,7 +82,21 @@ def shape_of(
             f"{name}, line {top.line}, looks like a header ({some(top.filled):.200}), but `columns` gives other names. "
             "Set `header: true` to replace it, or `header: false` if it is a row."
         )
-    return Shape(separator, names, top.line + top.data.count(b"\n"), top.data)
+    last = top
+    if len(body) > 2 and _is_units(body[0], body[1:], markers):
+        last = body[0]
+        say(f"{name}, line {last.line}, is taken for units ({some(last.filled):.200}) and left out")
+    return Shape(separator, names, last.line + last.data.count(b"\n"), top.data)
+
+
+def cells_of(found: Records, index: int, separator: str) -> list[str]:
+    return [tidy(field).replace(HIDDEN_QUOTE, '"') for field in found.fields(index, separator)]
+
+
+def is_total(cells: Sequence[str]) -> bool:
+    """Whether a row is a word such as Total, and numbers."""
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 1 and loose(filled[0]).rstrip(":") in _TOTALS and all(map(_NUMBER.fullmatch, filled[1:]))
 
 
 def _separator(head: bytes, wanted: int) -> str:
@@ -121,9 +140,11 @@ def _top(rows: list[_Row], known: set[str], markers: frozenset[str], options: Ta
         names = {name for name in known if not _NUMBER.fullmatch(name)}
         hits = [len(names.intersection(map(loose, row.filled))) for row in rows[: 1 if fixed else 50]]
         at = hits.index(max(hits))
-        # One name may also be a value: a row of data has numbers, or a table above it.
-        sure = hits[at] > 1 or (not options.columns and at <= _first_full(rows, width) + 1)
-        if hits[at] and (sure or width == 1) and (hits[at] > 1 or 2 * len(rows[at].filled) >= width):
+        if hits[at] > 1 or (hits[at] and width == 1):
+            return at, True
+        # One name alone may be a value, or a word in a title.
+        near = hits[at] and at <= _first_full(rows, width) + 1 and 2 * len(rows[at].filled) >= width
+        if near and not options.columns and not any(names.intersection(map(loose, r.filled)) for r in rows[at + 1 :]):
             return at, True
     at = 0 if fixed else _first_full(rows, width)
     is_header = options.header
@@ -132,7 +153,7 @@ def _top(rows: list[_Row], known: set[str], markers: frozenset[str], options: Ta
     if is_header:
         return at, True
     # With no header to mark the start, what might be a damaged row must not pass for a title.
-    while at and not _is_title(rows[at - 1], width):
+    while at and not _is_title(rows[at - 1], rows[at:], width):
         at -= 1
         if options.header is None and not options.columns and _is_header(rows[at], rows[at + 1 :], markers, named=True):
             return at, True
@@ -150,9 +171,13 @@ def _first_full(rows: list[_Row], width: int) -> int:
     return 0
 
 
-def _is_title(row: _Row, width: int) -> bool:
+def _is_title(row: _Row, body: list[_Row], width: int) -> bool:
     if row.is_comment:
         return True
+    if len(row.cells) == width and (width <= 2 or not row.cells[0]):
+        return False
+    if any(below.cells[0] == row.cells[0] for below in body):
+        return False
     short = len(row.filled) <= 1 or 2 * len(row.cells) <= width
     return short and not any(map(_NUMBER.fullmatch, row.filled[:1] if len(row.cells) > 2 else row.filled))
 
@@ -164,8 +189,8 @@ def _is_header(top: _Row, body: list[_Row], markers: frozenset[str], *, named: b
     for index, cell in enumerate(top.cells):
         if cell in markers or _NUMBER.fullmatch(cell):
             continue
-        below = [row.cells[index] for row in body if index < len(row.cells) and row.cells[index] not in markers]
-        if 2 * sum(bool(_NUMBER.fullmatch(value)) for value in below) > len(below):
+        below = _values(body, index, markers)
+        if _mostly_numbers(below):
             return True
         recurs = recurs or cell in below
     numbers = [cell for cell in top.cells if _NUMBER.fullmatch(cell)]
@@ -176,6 +201,28 @@ def _is_header(top: _Row, body: list[_Row], markers: frozenset[str], *, named: b
     # pandas numbers columns that have no names, and statistics offices give each year a column.
     first = int(numbers[0])
     return (first == 0 or 1900 < first < 2100) and numbers == [str(first + step) for step in range(len(numbers))]
+
+
+def _values(rows: list[_Row], index: int, markers: frozenset[str]) -> list[str]:
+    return [row.cells[index] for row in rows if index < len(row.cells) and row.cells[index] not in markers]
+
+
+def _mostly_numbers(values: list[str]) -> bool:
+    return 2 * sum(bool(_NUMBER.fullmatch(value)) for value in values) > len(values)
+
+
+def _is_units(row: _Row, body: list[_Row], markers: frozenset[str]) -> bool:
+    """Words above the numbers, which occur nowhere else, and nothing above the text."""
+    units = 0
+    for index, cell in enumerate(row.cells):
+        below = _values(body, index, markers)
+        if cell and _mostly_numbers(below):
+            if cell in markers or cell in below or _NUMBER.fullmatch(cell):
+                return False
+            units += 1
+        elif cell not in ("", "-") and cell[0] + cell[-1] not in ("()", "[]"):
+            return False
+    return units > 1
 
 
 def _unused(rows: list[_Row], index: int) -> bool:
@@ -201,8 +248,9 @@ def _given_names(
         used -= 1
     orders = [options.columns] if options.columns else layout
     fitting = [order for order in orders if used <= len(order) <= width]
-    if fitting:
-        order = max(fitting, key=len)
+    order = max(fitting, key=len, default=())
+    # A last column with no values could be a stray separator, so two orders may fit. They must then agree.
+    if fitting and all(list(other) == list(order[: len(other)]) for other in fitting):
         if not options.columns:
             say(f"{name} has no header, so its columns are taken to be the training file's: {some(order, 20)}")
         return [*(column.strip() for column in order), *[None] * (width - len(order))]

@@ -2,21 +2,23 @@
 
 import contextlib
 import functools
+import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.datasets.tables.cells import Block, Cells, Part, Texts, Typed, polars, stripped
+from milepost.datasets.tables.cells import Block, Cells, Part, Texts, Typed, encoded, polars, stripped
 from milepost.datasets.tables.options import TableOptions
 
 if TYPE_CHECKING:
     import polars as pl
 
 _FEW = 256
+_SIMPLE = re.compile(r"(?:-?[0-9]+(?:\.[0-9]+)?)?")
+_SUSPICIOUSLY_MANY = 5
 _EITHER = r"^[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}(?:e-2)?$"
 _CURRENCY = "[$€£¥₹]"
 _SIGNS = {"\u2212": "-", "\u2013": "-", "\u2019": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "}
@@ -53,8 +55,8 @@ class Parsed:
         if "," not in text and ("." not in text or "e" in text.lower()):
             return f"{start} is not finite. Correct it, or list it under `missing`."
         return (
-            f"{start} is one number with a decimal point and another, or none, with a decimal comma. "
-            "Set `decimal` to '.' or ',', and write all numbers that way."
+            f"{start} is ambiguous, or does not use the decimal mark of the other numbers. "
+            "Set `decimal` to '.' or ',', and write every number that way."
         )
 
 
@@ -69,71 +71,66 @@ class NumberReader:
                 self._sentinels.append(float(marker))
 
     def parse(self, cells: Cells, column: str, markers: frozenset[str]) -> Parsed:
-        def mark() -> str | None:
-            return self._options.decimal or self._mark(column)
-
         if isinstance(cells, Typed):
             values = np.where(cells.absent, np.nan, cells.values.astype(np.float64))
             refused = doubtful = np.zeros(values.shape, bool)
-        elif isinstance(cells, Texts):
-            found = self._few(cells.values) or self._many(
-                polars().Series(cells.values, dtype=polars().String), markers, mark
-            )
-            values = np.append(found[0], np.nan)[cells.codes]
-            refused, doubtful = (np.append(flags, False)[cells.codes] for flags in found[1:])
+        elif not isinstance(cells, Texts) and (plain := self._plain(cells, markers)) is not None:
+            values = plain[:, None]
+            refused = doubtful = np.zeros(values.shape, bool)
         else:
-            values, refused, doubtful = (array[:, None] for array in self._many(cells, markers, mark))
+            texts = cells if isinstance(cells, Texts) else encoded(cells)
+            found = self._distinct(texts.values, column, markers)
+            values = np.append(found[0], np.nan)[texts.codes]
+            refused, doubtful = (np.append(flags, False)[texts.codes] for flags in found[1:])
         if self._sentinels:
             values = np.where(np.isin(values, self._sentinels), np.nan, values)
         if (infinite := np.isinf(values)).any():
             return Parsed(np.where(infinite, np.nan, values), refused | infinite, doubtful | infinite, cells)
         return Parsed(values, refused, doubtful, cells)
 
-    def _few(self, texts: list[str]) -> tuple[NDArray[Any], ...] | None:
-        """A small batch of plain numbers, which polars would take longer to start on than this takes."""
-        if len(texts) > _FEW or self._options.decimal == "," or any(text.strip("0123456789.-") for text in texts):
-            return None
-        try:
-            values = np.array([float(text or "nan") for text in texts if "_" not in text])
-        except ValueError:
-            return None
-        return (values, *np.zeros((2, len(texts)), bool)) if len(values) == len(texts) else None
-
-    def _many(
-        self, series: "pl.Series", markers: frozenset[str], decide: Callable[[], str | None]
-    ) -> tuple[NDArray[Any], ...]:
+    def _plain(self, series: "pl.Series", markers: frozenset[str]) -> NDArray[np.float64] | None:
+        """Numbers as programs write them, if they need no look at the rest of the file."""
         texts = stripped(series)
         present = ~texts.is_in(list(markers)).fill_null(True).to_numpy()
         values = np.where(present, _floats(texts), np.nan)
-        nothing = np.zeros(len(texts), bool)
-        if not (present & np.isnan(values)).any() and self._is_plain(texts):
-            return values, nothing, nothing
-        texts = _undressed(texts)
-        point, comma = (np.where(present, _read(texts, mark), np.nan) for mark in ".,")
+        if (present & np.isnan(values)).any():
+            return None
+        if self._options.decimal == "." or not len(dotted := texts.filter(texts.str.contains(".", literal=True))):
+            return values
+        doubt = self._options.decimal or self._part.separator == ";" or dotted.str.contains(_EITHER).all()
+        return None if doubt else values
+
+    def _distinct(self, distinct: list[str], column: str, markers: frozenset[str]) -> tuple[NDArray[Any], ...]:
+        """The values, which of them are refused, and which of those are numbers of some kind."""
+        nothing = np.zeros(len(distinct), bool)
+        small_batch = not self._part.separator and len(distinct) <= _FEW and self._options.decimal != ","
+        if small_batch and all(map(_SIMPLE.fullmatch, distinct)):  # polars would take longer to start.
+            return np.array([float(text or "nan") for text in distinct]), nothing, nothing
+        texts = stripped(polars().Series(distinct, dtype=polars().String))
+        if (plain := self._plain(texts, markers)) is not None:
+            return plain, nothing, nothing
+        present = ~texts.is_in(list(markers)).to_numpy()
+        bare = _undressed(texts)
+        point, comma = (np.where(present, _read(bare, mark), np.nan) for mark in ".,")
         numeric = ~(np.isnan(point) & np.isnan(comma))
-        agreed = np.where(point == comma, point, np.where(np.isinf(values), values, np.nan))
-        mark = decide() if (numeric & (point != comma)).any() else None
-        values = agreed if mark is None else np.where(np.isinf(values), values, point if mark == "." else comma)
+        mark = self._options.decimal or (self._mark(column) if (numeric & (point != comma)).any() else ".")
+        values = np.where(point == comma, point, np.nan) if mark is None else point if mark == "." else comma
+        values = np.where(present & np.isinf(_floats(texts)), np.inf, values)
         refused = present & np.isnan(values)
         return values, refused, refused & numeric
 
-    def _is_plain(self, texts: "pl.Series") -> bool:
-        """Whether numbers that a program would read need no look at the rest of the file."""
-        if self._options.decimal == ".":
-            return True
-        dotted = texts.filter(texts.str.contains(".", literal=True))
-        return not len(dotted) or (self._options.decimal is None and not dotted.str.contains(_EITHER).all())
-
     def _mark(self, column: str) -> str | None:
-        """The column's own evidence comes first, then the other columns'."""
-        own, anywhere = self._evidence
-        if votes := own[column]["."] + own[column][","]:
-            # The few that disagree with the rest are then the ones that an error names.
-            return "." if 2 * own[column]["."] >= votes else ","
+        """The column's own evidence comes first, then the other columns'. None is that nothing decides."""
+        columns, anywhere = self._evidence
+        own, separator = columns[column], self._part.separator
+        if own["."] or own[","]:
+            # Where both occur, one kind is refused. Points can lose only where `_plain` has let none pass.
+            return "," if not own["."] or (separator == ";" and own[","] > own["."]) else "."
         if anywhere:
             return next(iter(anywhere)) if len(anywhere) == 1 else None
-        # Nothing but values such as 1.234. That is how programs write, except where semicolons hint at another custom.
-        return None if own[column]["commas"] or self._part.separator == ";" else "."
+        # Only values such as 1.234 remain. Programs write those, but seldom beside 950 and never beside 1.23.
+        like_thousands = own["bare"] and own["points"] >= (_SUSPICIOUSLY_MANY if separator == "," else 1)
+        return None if own["commas"] or separator == ";" or (separator and like_thousands) else "."
 
     @functools.cached_property
     def _evidence(self) -> tuple[dict[str, Counter[str]], set[str]]:
@@ -153,7 +150,9 @@ class NumberReader:
                         ".": int((point & ~comma).sum()),
                         ",": int((comma & ~point).sum()),
                         "commas": int((point & comma & marked.str.contains(",")).sum()),
-                        "words": int((~texts.str.contains("[0-9\uff10-\uff19]")).sum() + (~point & ~comma).sum()),
+                        "points": int((point & comma & ~marked.str.contains(",")).sum()),
+                        "bare": len(texts) - len(marked),
+                        "words": int((~texts.str.contains("[0-9\uff10-\uff19]")).sum()) + int((~point & ~comma).sum()),
                         "cells": len(texts),
                     }
                 )

@@ -29,8 +29,10 @@ class TableOptions(Settings):
     decimal: Literal[".", ","] | None = None
     skip_rows: Whole | None = None
     """Lines above the header, or above the first row if there is no header."""
-    skip_footer: Whole = 0
+    skip_footer: Whole | None = None
     """Rows at the end that are no data. Blank ones do not count."""
+    quotes: bool | None = None
+    """False makes `"` a character like any other."""
     missing: Sequence[str] | None = None
     """Replaces the default markers. An empty cell is always missing."""
     split: Sequence[float] | None = None
@@ -64,10 +66,10 @@ def uniform(seed: int, start: int, count: int) -> NDArray[np.float64]:
     """A number in [0, 1) for each index, by SplitMix64. It must never change: it decides who is held out."""
     origin = _mixed(np.array([seed % 2**64], np.uint64))
     steps = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    return (_mixed(origin + steps) >> np.uint64(11)).astype(np.float64) / 2**53
+    return np.asarray((_mixed(origin + steps) >> np.uint64(11)) / 2**53, np.float64)
 
 
 def _mixed(bits: NDArray[Any]) -> NDArray[Any]:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    return np.asarray(bits ^ (bits >> np.uint64(31)))

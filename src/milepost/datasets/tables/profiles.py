@@ -1,8 +1,10 @@
 """What a table holds, from one pass. The figures depend on the values and their order, not on where chunks end."""
 
 import heapq
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.datasets.tables.cells import Texts, Typed
+from milepost.datasets.tables.names import loose
 from milepost.datasets.tables.options import uniform
 from milepost.datasets.tables.table import Stretch, Table
 
@@ -22,6 +25,9 @@ _CODE = re.compile(r"(?m)^0[0-9]+$")
 _MOST_STRAY_SHARE = 0.1
 _MOST_STRAY_WORDS = 3
 _FEW_NUMBERS = 10
+_FEW_CATEGORIES = 1000
+_FRACTION_COUNTS = 1_000_000
+_WITH_UNIT = re.compile(r"[-+]?[0-9][0-9.,]* ?([^\W\d]{1,8}|°[CF]?|\w+/\w+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +59,8 @@ class Profile:
 
 def profile(table: Table, verbatim: Sequence[str] = ()) -> Profile:
     kept = table.found(verbatim)
-    tallies = [_Tally(name, name in kept) for name in table.columns]
+    share = min(MOST_COUNTS, max(_FEW_CATEGORIES, _FRACTION_COUNTS // max(1, len(table.columns))))
+    tallies = [_Tally(name, name in kept, share) for name in table.columns]
     rows = 0
     for stretch in table.stretches(table.columns):
         rows += len(stretch.block.positions)
@@ -61,8 +68,27 @@ def profile(table: Table, verbatim: Sequence[str] = ()) -> Profile:
             tally.add(stretch)
     columns = {tally.name: tally.result(rows) for tally in tallies}
     problems = [tally.problem() for tally in tallies if tally.complaint and columns[tally.name].kind == "number"]
-    problems += [f"column {name!r} has no values" for name, column in columns.items() if column.kind == "empty"]
+    problems += [f"column {name!r} {doubt}" for name, column in columns.items() if (doubt := _doubt(column))]
     return Profile(rows=rows, columns=columns, problems=problems)
+
+
+def _doubt(column: ColumnProfile) -> str | None:
+    """What can be read, but is probably not what its author meant."""
+    if column.kind != "text":
+        return "has no values" if column.kind == "empty" else None
+    values = list(itertools.islice(column.counts, _FEW_CATEGORIES))
+    units = Counter(found[1] for value in values if (found := _WITH_UNIT.fullmatch(value)))
+    if len(values) > _FEW_NUMBERS and max(units.values(), default=0) >= 0.9 * len(values):
+        return f"is text, since its numbers have units, as in {values[0]!r:.80}. Remove them to make it numbers."
+    spellings: dict[str, str] = {}
+    for value in values if len(column.counts) <= _FEW_CATEGORIES else ():
+        usual = spellings.setdefault(loose(value).rstrip("."), value)
+        if usual != value and len(value) > 1:
+            return (
+                f"has both {usual!r:.80} ({column.counts[usual]:,}) and {value!r:.80} ({column.counts[value]:,}), "
+                "which count as different values"
+            )
+    return None
 
 
 class _Moments:
@@ -117,7 +143,8 @@ class _Moments:
 
 
 class _Tally:
-    def __init__(self, name: str, verbatim: bool) -> None:
+    def __init__(self, name: str, verbatim: bool, share: int) -> None:
+        self._share = share
         self.name, self.verbatim, self.complaint = name, verbatim, ""
         self._width, self._present, self._refused, self._words = 1, 0, 0, 0
         self._counts: dict[str, int] = {}
@@ -126,6 +153,7 @@ class _Tally:
         self._moments = _Moments()
 
     def add(self, stretch: Stretch) -> None:
+        stretch.encode(self.name)
         texts = stretch.texts(self.name, self.verbatim)
         self._count(texts)
         is_text = not isinstance(stretch.block.cells[stretch.names[self.name]], Typed)
@@ -147,12 +175,16 @@ class _Tally:
         counts = self._counts
         for value, count in zip(texts.values, np.bincount(codes, minlength=len(texts.values)).tolist(), strict=True):
             counts[value] = counts.get(value, 0) + count
-        if len(counts) > 2 * MOST_COUNTS:
-            self._counts = dict(heapq.nlargest(MOST_COUNTS, counts.items(), key=lambda entry: entry[1]))
+        if len(counts) > 2 * self._most():
+            self._counts = dict(heapq.nlargest(self._most(), counts.items(), key=lambda entry: entry[1]))
             self._capped = True
 
+    def _most(self) -> int:
+        """Fractions are seldom categories, and a wide table of them would otherwise take gigabytes to count."""
+        return MOST_COUNTS if self._moments.whole or self._codes or self._words else self._share
+
     def _is_numeric(self) -> bool:
-        if self._codes or {value.lower() for value in list(self._counts)[:7]} <= {"true", "false"}:
+        if self._codes or all(value.lower() in ("true", "false") for value in self._counts):
             return False
         if self._words <= _MOST_STRAY_SHARE * self._present:
             return True
@@ -172,7 +204,7 @@ class _Tally:
             kind="empty" if not self._present else "number" if numeric else "text",
             width=self._width,
             missing=rows * self._width - self._present,
-            counts=dict(ranked[:MOST_COUNTS]),
-            capped=self._capped or len(ranked) > MOST_COUNTS,
+            counts=dict(ranked[: self._most()]),
+            capped=self._capped or len(ranked) > self._most(),
             **(self._moments.figures() if numeric else {}),
         )

@@ -15,6 +15,9 @@ from milepost.datasets.tables.decoding import MOST_ROW_BYTES
 from milepost.errors import ConfigError
 
 _QUOTE, _NEWLINE = b'"\n'
+HIDDEN_QUOTE = "\0"
+"""Stands for a quote that is only a character, while fields are parsed. Text never has it."""
+QUOTES_HINT = "Correct it, or set `quotes: false` if quotes are ordinary characters in this file."
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def records(blocks: Iterable[bytes], separator: str, name: str, line: int) -> It
         if len(rest) > MOST_ROW_BYTES:
             break
     if rest:
-        raise ConfigError(f'{name}, line {line}, opens a quote (") that is never closed')
+        raise ConfigError(f'{name}, line {line}, opens a quote (") that is never closed. {QUOTES_HINT}')
 
 
 def split(data: bytes, separator: str, line: int) -> tuple[Records, bytes]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.datasets.tables.cells import Block, Part, Texts, to_texts
+from milepost.datasets.tables.cells import Block, Part, Texts, Typed, encoded, to_texts
 from milepost.datasets.tables.decoding import opened
 from milepost.datasets.tables.delimited import Delimited
 from milepost.datasets.tables.numbers import NumberReader, Parsed
@@ -38,6 +38,12 @@ class Stretch:
     names: dict[str, str]
     reader: NumberReader
     markers: dict[bool, frozenset[str]]
+
+    def encode(self, name: str) -> None:
+        """Saves work for a column that is read both ways."""
+        cells = self.block.cells[self.names[name]]
+        if not isinstance(cells, Texts | Typed):
+            self.block.cells[self.names[name]] = encoded(cells)
 
     def numbers(self, name: str, verbatim: bool) -> Parsed:
         return self.reader.parse(self.block.cells[self.names[name]], self.names[name], self.markers[verbatim])

@@ -1,6 +1,5 @@
 """Sources with types of their own: dicts of arrays, DataFrames and Parquet."""
 
-import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,8 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 2**16
 _FIRST_ROWS = 2**10
-_INTEGERS = (int, np.integer, np.bool_)
+_BOOLEANS = (bool, np.bool_)
+_INTEGERS = (int, np.integer)
 _FLOATS = (float, np.floating)
 
 
@@ -174,7 +174,6 @@ def _from_series(series: "pl.Series") -> Cells:
     return _from_list(series.to_list())
 
 
-@functools.cache
 def _is_nested(kind: type) -> bool:
     return issubclass(kind, list | tuple | np.ndarray) or kind.__name__ == "Tensor"
 
@@ -190,12 +189,14 @@ def _from_list(rows: Sequence[Any]) -> Cells:
     if nulls := {kind for kind in kinds if kind.__name__ in ("NAType", "NaTType")}:
         flat = [None if type(value) in nulls else value for value in flat]
     kinds -= {*nulls, type(None)}
-    # Integers beside floats would lose digits, and booleans beside numbers their spelling, so those go as text.
-    for family in ((bool, np.bool_), _INTEGERS, _FLOATS):
-        if all(issubclass(kind, family) for kind in kinds):
-            zero = next(iter(kinds), float)(0)
+    if kinds == {int, float} and all(type(value) is not int or abs(value) < 2**53 for value in flat):
+        kinds = {float}
+    # Other mixtures go as text, where a large integer keeps its digits and a boolean its spelling.
+    for family in (_BOOLEANS, _INTEGERS, _FLOATS):
+        if all(issubclass(kind, family) and (kind is not bool or family is _BOOLEANS) for kind in kinds):
+            zero = next(iter(kinds), bool)(0)
             values = np.array([zero if value is None else value for value in flat])
-            if values.dtype.kind in ("f" if family is _FLOATS else "biuf" if not kinds else "biu"):
+            if values.dtype.kind in ("f" if family is _FLOATS else "biu"):
                 absent = np.array([value is None for value in flat])
                 return _typed(values.reshape(-1, width), absent.reshape(-1, width))
     index: dict[str, int] = {}
