@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 BLOCK_CELLS = 2**20
 
+_FEW_ROWS = 2048
+"""Up to here, Python is done before polars has started."""
 _BLANKS = " \t\n\r\x0b\x0c\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200C)))
 _WHOLE_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]*)[.,]00?")
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
@@ -131,7 +133,15 @@ def _folded(text: str) -> str:
     return _BOOLEANS.get(text, text)
 
 
+def from_strings(flat: Sequence[str | None], width: int) -> Texts:
+    index: dict[str, int] = {}
+    codes = [-1 if text is None else index.setdefault(text, len(index)) for text in flat]
+    return Texts(list(index), np.array(codes, np.int64).reshape(-1, width))
+
+
 def encoded(series: "pl.Series") -> Texts:
+    if len(series) <= _FEW_ROWS:
+        return from_strings(series.to_list(), 1)
     pl = polars()
     values = series.drop_nulls().unique(maintain_order=True)
     if len(values) == len(series):

@@ -57,12 +57,12 @@ def opened(path: Path, name: str) -> Iterator[io.BufferedReader]:
         raise ConfigError(f"{name} cannot be read: {error.strerror}") from error
 
 
-def line_blocks(path: Path, name: str, encoding: str | None) -> Iterator[bytes]:
+def line_blocks(path: Path, name: str, encoding: str | None, scale: int = 1) -> Iterator[bytes]:
     """Each block ends with a line feed, which stands for every kind of line end."""
     with opened(path, name) as raw:
         # By content: browsers often unpack a download and leave its name alone.
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        data = file.read(BLOCK_BYTES)
+        data = file.read(BLOCK_BYTES * scale)
         for start, kind in _NOT_TEXT.items():
             if data[:200].lstrip(b" \r\n").startswith(start):
                 raise ConfigError(f"{name} is {kind}. A table must be CSV or other delimited text, or Parquet.")
@@ -92,7 +92,7 @@ def line_blocks(path: Path, name: str, encoding: str | None) -> Iterator[bytes]:
                 raise ConfigError(f"{name}, line {line}, is longer than the {size_text(MOST_ROW_BYTES)} that a row may")
             if cut:
                 yield block[:cut]
-            line, rest, data = line + block.count(b"\n"), block[cut:], file.read(BLOCK_BYTES)
+            line, rest, data = line + block.count(b"\n"), block[cut:], file.read(BLOCK_BYTES * scale)
 
 
 def _encoding(head: bytes, given: str | None) -> str:

@@ -31,8 +31,8 @@ class Delimited:
         self.separator: str | None = self._shape.separator
         self.names = Names([column for column in self._shape.names if column], name)
 
-    def _lines(self, skipped: int) -> Iterator[bytes]:
-        blocks = after_line(line_blocks(self._path, self.name, self._options.encoding), skipped)
+    def _lines(self, skipped: int, scale: int = 1) -> Iterator[bytes]:
+        blocks = after_line(line_blocks(self._path, self.name, self._options.encoding, scale), skipped)
         if self._options.quotes is False:
             return (block.replace(b'"', HIDDEN_QUOTE.encode()) for block in blocks)
         return blocks
@@ -42,7 +42,8 @@ class Delimited:
 
     def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
         shape = self._shape
-        found = records(self._lines(shape.first_line - 1), shape.separator, self.name, shape.first_line)
+        scale = min(4, 1 + len(shape.names) // 100)  # Each column of a block has a fixed cost, which needs rows to pay.
+        found = records(self._lines(shape.first_line - 1, scale), shape.separator, self.name, shape.first_line)
         step = max(1, BLOCK_CELLS // len(shape.names))
         for rows in self._without_footer(map(self._without_headers, found)):
             for start in range(0, len(rows), step):
@@ -110,13 +111,14 @@ class Delimited:
         )
         if self._options.quotes is False:
             frame = frame.select(pl.all().str.replace_all(HIDDEN_QUOTE, '"', literal=True))
+        series = dict(zip(wanted, frame.get_columns(), strict=True))
         for index in unnamed:
-            if len(used := (stripped(frame[f"c{index}"]) != "").arg_true()):
+            if len(used := (stripped(series[index]) != "").arg_true()):
                 raise ConfigError(
-                    f"{self._place(rows.lines[used[0]])}, has {frame[f'c{index}'][used[0]]!r:.80} in field "
+                    f"{self._place(rows.lines[used[0]])}, has {series[index][used[0]]!r:.80} in field "
                     f"{index + 1}, which has no name. Quote a value that holds {self.separator!r}, or name the column."
                 )
-        return Block({name: frame[f"c{position[name]}"] for name in columns}, rows.lines, self._place)
+        return Block({name: series[position[name]] for name in columns}, rows.lines, self._place)
 
     def _ragged(self, rows: Records, index: int) -> ConfigError:
         width, wanted = int(rows.widths[index]), len(self._shape.names)

@@ -61,7 +61,8 @@ def shape_of(
     separator = separator or _separator(head, len(options.columns or ()))
     found = split(head, separator, line)[0][:_SAMPLE_ROWS]
     if not len(found):
-        raise ConfigError(f"{name} opens a quote that is never closed" if b'"' in head else f"{name} is empty")
+        empty = f"{name} is empty{f' below line {line - 1}' if line > 1 else ''}"
+        raise ConfigError(f"{name} opens a quote that is never closed" if b'"' in head else empty)
     check_width(int(found.widths.max()), name)
     count = min(len(found), max(20, _SAMPLE_CELLS // int(found.widths.max())))
     rows = [_Row(cells_of(found, i, separator), int(found.lines[i]), found.row(i)) for i in range(count)]
@@ -187,12 +188,12 @@ def _is_header(top: _Row, body: list[_Row], markers: frozenset[str], *, named: b
     body = [row for row in body if row.cells != top.cells]
     recurs = False
     for index, cell in enumerate(top.cells):
-        if cell in markers or _NUMBER.fullmatch(cell):
+        if not cell or _NUMBER.fullmatch(cell):
             continue
         below = _values(body, index, markers)
-        if _mostly_numbers(below):
+        if _mostly_numbers(below) and cell not in markers:
             return True
-        recurs = recurs or cell in below
+        recurs = recurs or cell in below or _mostly_numbers(below)
     numbers = [cell for cell in top.cells if _NUMBER.fullmatch(cell)]
     if named or recurs:
         return False
@@ -222,7 +223,8 @@ def _is_units(row: _Row, body: list[_Row], markers: frozenset[str]) -> bool:
             units += 1
         elif cell not in ("", "-") and cell[0] + cell[-1] not in ("()", "[]"):
             return False
-    return units > 1
+    # A row of different words, with no gaps, may as well be the header below a title.
+    return units > 1 and len(set(row.filled)) < len(row.cells)
 
 
 def _unused(rows: list[_Row], index: int) -> bool:

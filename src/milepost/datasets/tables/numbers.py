@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -70,11 +71,16 @@ class NumberReader:
             with contextlib.suppress(ValueError):
                 self._sentinels.append(float(marker))
 
-    def parse(self, cells: Cells, column: str, markers: frozenset[str]) -> Parsed:
+    def parse(self, block: Block, columns: Sequence[str], markers: frozenset[str]) -> dict[str, Parsed]:
+        strings = {name: cells for name in columns if not isinstance(cells := block.cells[name], Typed | Texts)}
+        plain = dict(zip(strings, self._plain(list(strings.values()), markers), strict=True)) if strings else {}
+        return {name: self._parse(block.cells[name], name, markers, plain.get(name)) for name in columns}
+
+    def _parse(self, cells: Cells, column: str, markers: frozenset[str], plain: NDArray[Any] | None) -> Parsed:
         if isinstance(cells, Typed):
             values = np.where(cells.absent, np.nan, cells.values.astype(np.float64))
             refused = doubtful = np.zeros(values.shape, bool)
-        elif not isinstance(cells, Texts) and (plain := self._plain(cells, markers)) is not None:
+        elif plain is not None:
             values = plain[:, None]
             refused = doubtful = np.zeros(values.shape, bool)
         else:
@@ -88,26 +94,36 @@ class NumberReader:
             return Parsed(np.where(infinite, np.nan, values), refused | infinite, doubtful | infinite, cells)
         return Parsed(values, refused, doubtful, cells)
 
-    def _plain(self, series: "pl.Series", markers: frozenset[str]) -> NDArray[np.float64] | None:
-        """Numbers as programs write them, if they need no look at the rest of the file."""
-        texts = stripped(series)
-        present = ~texts.is_in(list(markers)).fill_null(True).to_numpy()
-        values = np.where(present, _floats(texts), np.nan)
-        if (present & np.isnan(values)).any():
-            return None
-        if self._options.decimal == "." or not len(dotted := texts.filter(texts.str.contains(".", literal=True))):
-            return values
-        doubt = self._options.decimal or self._part.separator == ";" or dotted.str.contains(_EITHER).all()
-        return None if doubt else values
+    def _plain(self, columns: list["pl.Series"], markers: frozenset[str]) -> list[NDArray[Any] | None]:
+        """Each column whose numbers are as programs write them, and need no look at the rest of the file.
+
+        The columns go to polars as one, since a call costs as much as a thousand cells.
+        """
+        texts, shape = stripped(polars().concat(columns, rechunk=True)), (len(columns), -1)
+
+        def grid(flags: "pl.Series") -> NDArray[Any]:
+            return flags.fill_null(False).to_numpy().reshape(shape)
+
+        present = grid(~texts.is_in(list(markers)))
+        values = np.where(present, _floats(texts).reshape(shape), np.nan)
+        doubt = (present & np.isnan(values)).any(1)
+        if self._options.decimal != "." and (dotted := present & grid(texts.str.contains(".", literal=True))).any():
+            if self._options.decimal or self._part.separator == ";":
+                doubt |= dotted.any(1)
+            else:
+                doubt |= dotted.any(1) & ~(dotted & ~grid(texts.str.contains(_EITHER))).any(1)
+        return [None if doubtful else column for column, doubtful in zip(values, doubt, strict=True)]
 
     def _distinct(self, distinct: list[str], column: str, markers: frozenset[str]) -> tuple[NDArray[Any], ...]:
         """The values, which of them are refused, and which of those are numbers of some kind."""
         nothing = np.zeros(len(distinct), bool)
+        if not distinct:
+            return np.empty(0), nothing, nothing
         small_batch = not self._part.separator and len(distinct) <= _FEW and self._options.decimal != ","
         if small_batch and all(map(_SIMPLE.fullmatch, distinct)):  # polars would take longer to start.
             return np.array([float(text or "nan") for text in distinct]), nothing, nothing
         texts = stripped(polars().Series(distinct, dtype=polars().String))
-        if (plain := self._plain(texts, markers)) is not None:
+        if (plain := self._plain([texts], markers)[0]) is not None:
             return plain, nothing, nothing
         present = ~texts.is_in(list(markers)).to_numpy()
         bare = _undressed(texts)

@@ -1,6 +1,5 @@
 """What a table holds, from one pass. The figures depend on the values and their order, not on where chunks end."""
 
-import heapq
 import itertools
 import math
 import re
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from milepost.datasets.tables.cells import Texts, Typed
 from milepost.datasets.tables.names import loose
+from milepost.datasets.tables.numbers import Parsed
 from milepost.datasets.tables.options import uniform
 from milepost.datasets.tables.table import Stretch, Table
 
@@ -58,14 +58,18 @@ class Profile:
 
 
 def profile(table: Table, verbatim: Sequence[str] = ()) -> Profile:
-    kept = table.found(verbatim)
+    kept = table.among(table.columns, verbatim)
     share = min(MOST_COUNTS, max(_FEW_CATEGORIES, _FRACTION_COUNTS // max(1, len(table.columns))))
     tallies = [_Tally(name, name in kept, share) for name in table.columns]
     rows = 0
     for stretch in table.stretches(table.columns):
         rows += len(stretch.block.positions)
         for tally in tallies:
-            tally.add(stretch)
+            if tally.complaint:
+                stretch.encode(tally.name)
+        numbers = stretch.numbers(table.columns, kept)
+        for tally in tallies:
+            tally.add(stretch, numbers[tally.name])
     columns = {tally.name: tally.result(rows) for tally in tallies}
     problems = [tally.problem() for tally in tallies if tally.complaint and columns[tally.name].kind == "number"]
     problems += [f"column {name!r} {doubt}" for name, column in columns.items() if (doubt := _doubt(column))]
@@ -152,15 +156,13 @@ class _Tally:
         self._capped = self._codes = False
         self._moments = _Moments()
 
-    def add(self, stretch: Stretch) -> None:
-        stretch.encode(self.name)
+    def add(self, stretch: Stretch, parsed: Parsed) -> None:
         texts = stretch.texts(self.name, self.verbatim)
         self._count(texts)
         is_text = not isinstance(stretch.block.cells[stretch.names[self.name]], Typed)
         self._codes = self._codes or (is_text and bool(_CODE.search("\n".join(texts.values))))
         if self._codes:
             return
-        parsed = stretch.numbers(self.name, self.verbatim)
         self._moments.add(parsed.values[~np.isnan(parsed.values)])
         if parsed.refused.any():
             self.complaint = self.complaint or parsed.complaint(stretch.block, self.name)
@@ -173,10 +175,15 @@ class _Tally:
         codes = texts.codes[texts.codes >= 0]
         self._width, self._present = max(self._width, texts.codes.shape[1]), self._present + len(codes)
         counts = self._counts
+        # Past the cap, a fraction that a whole block has once would only be dropped again.
+        least = 2 if self._capped and self._most() == self._share and not self._moments.whole else 1
         for value, count in zip(texts.values, np.bincount(codes, minlength=len(texts.values)).tolist(), strict=True):
-            counts[value] = counts.get(value, 0) + count
+            if count >= least or value in counts:
+                counts[value] = counts.get(value, 0) + count
         if len(counts) > 2 * self._most():
-            self._counts = dict(heapq.nlargest(self._most(), counts.items(), key=lambda entry: entry[1]))
+            order = np.argsort(-np.fromiter(counts.values(), np.int64), kind="stable")
+            kept = np.argsort(order) < self._most()
+            self._counts = dict(itertools.compress(counts.items(), kept.tolist()))
             self._capped = True
 
     def _most(self) -> int:
@@ -199,12 +206,12 @@ class _Tally:
 
     def result(self, rows: int) -> ColumnProfile:
         numeric = self._is_numeric()
-        ranked = sorted(self._counts.items(), key=lambda entry: (-entry[1], entry[0]))
+        ranked = sorted(sorted(self._counts), key=self._counts.__getitem__, reverse=True)
         return ColumnProfile(
             kind="empty" if not self._present else "number" if numeric else "text",
             width=self._width,
             missing=rows * self._width - self._present,
-            counts=dict(ranked[: self._most()]),
+            counts={value: self._counts[value] for value in ranked[: self._most()]},
             capped=self._capped or len(ranked) > self._most(),
             **(self._moments.figures() if numeric else {}),
         )

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,14 +39,19 @@ class Stretch:
     reader: NumberReader
     markers: dict[bool, frozenset[str]]
 
+    def numbers(self, names: Sequence[str], verbatim: Container[str]) -> dict[str, Parsed]:
+        parsed: dict[str, Parsed] = {}
+        for kept, markers in self.markers.items():
+            columns = [self.names[name] for name in names if (name in verbatim) == kept]
+            found = self.reader.parse(self.block, columns, markers)
+            parsed |= {name: found[self.names[name]] for name in names if (name in verbatim) == kept}
+        return {name: parsed[name] for name in names}
+
     def encode(self, name: str) -> None:
-        """Saves work for a column that is read both ways."""
+        """Saves work for a column of words that is read both ways."""
         cells = self.block.cells[self.names[name]]
         if not isinstance(cells, Texts | Typed):
             self.block.cells[self.names[name]] = encoded(cells)
-
-    def numbers(self, name: str, verbatim: bool) -> Parsed:
-        return self.reader.parse(self.block.cells[self.names[name]], self.names[name], self.markers[verbatim])
 
     def texts(self, name: str, verbatim: bool) -> Texts:
         return to_texts(self.block.cells[self.names[name]], self.markers[verbatim], verbatim=verbatim)
@@ -66,12 +71,14 @@ class Table:
         self, numbers: Sequence[str] = (), texts: Sequence[str] = (), verbatim: Sequence[str] = ()
     ) -> Iterator[Chunk]:
         """The rows in order. In the columns named in `verbatim`, text stays as written and `NA` is a value."""
-        kept = self.found(verbatim)
-        stretches = self.stretches([*numbers, *texts])
-        return (_chunk(rows, numbers, texts, lambda name: self.find(name) in kept) for rows in stretches)
+        names = [*numbers, *texts]
+        kept = self.among(names, verbatim)
+        return (_chunk(rows, numbers, texts, kept) for rows in self.stretches(names))
 
-    def found(self, names: Sequence[str]) -> set[str]:
-        return {column for name in names if (column := self.find(name)) is not None}
+    def among(self, names: Sequence[str], others: Sequence[str]) -> set[str]:
+        """Those of `names` that mean the same column as one of `others`."""
+        columns = {self.find(other) for other in others} - {None}
+        return {name for name in names if self.find(name) in columns}
 
     def stretches(self, names: Sequence[str]) -> Iterator[Stretch]:
         # Outside the generator, so that a column which the last file lacks is reported before any is read.
@@ -94,17 +101,15 @@ class Table:
             raise ConfigError(f"{self.name} has no rows{among}")
 
 
-def _chunk(rows: Stretch, numbers: Sequence[str], texts: Sequence[str], verbatim: Callable[[str], bool]) -> Chunk:
+def _chunk(rows: Stretch, numbers: Sequence[str], texts: Sequence[str], verbatim: set[str]) -> Chunk:
     values = {}
-    for name in numbers:
-        parsed = rows.numbers(name, verbatim(name))
+    for name, parsed in rows.numbers(numbers, verbatim).items():
         if parsed.refused.any():
             raise ConfigError(parsed.complaint(rows.block, rows.names[name]))
         values[name] = parsed.values
+    words = {name: rows.texts(name, name in verbatim) for name in texts}
     places = Block({}, rows.block.positions, rows.block.place)  # A chunk that is kept must not keep the raw cells.
-    return Chunk(
-        len(places.positions), values, {name: rows.texts(name, verbatim(name)) for name in texts}, places.where
-    )
+    return Chunk(len(places.positions), values, words, places.where)
 
 
 def open_table(

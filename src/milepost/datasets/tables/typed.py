@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milepost.datasets.tables.cells import BLOCK_CELLS, Block, Cells, Texts, Typed, polars, written
+from milepost.datasets.tables.cells import BLOCK_CELLS, Block, Cells, Texts, Typed, from_strings, polars, written
 from milepost.datasets.tables.names import Names
 from milepost.errors import ConfigError
 
@@ -72,7 +72,7 @@ class Parquet:
 
 def in_memory(source: Any) -> InMemory:
     if isinstance(source, Mapping):
-        return InMemory("the features", list(source.items()))
+        return InMemory("the dict of features", list(source.items()))
     if _is(source, "pandas", "DataFrame"):
         return InMemory("the DataFrame", list(source.items()))
     if _is(source, "polars", "DataFrame"):
@@ -199,10 +199,8 @@ def _from_list(rows: Sequence[Any]) -> Cells:
             if values.dtype.kind in ("f" if family is _FLOATS else "biu"):
                 absent = np.array([value is None for value in flat])
                 return _typed(values.reshape(-1, width), absent.reshape(-1, width))
-    index: dict[str, int] = {}
     texts = flat if kinds == {str} else [None if value is None else written(value) for value in flat]
-    codes = [-1 if text is None else index.setdefault(text, len(index)) for text in texts]
-    return Texts(list(index), np.array(codes).reshape(-1, width))
+    return from_strings(texts, width)
 
 
 def _entries(row: Any) -> Sequence[Any]:
