@@ -16,7 +16,7 @@ import milepost as mp
 import adult_work
 from timing import interleaved, report, scratch
 
-ROUNDS = 7
+ROUNDS = 5
 # The hidden layers, the batch, and the steps of a round.
 WORK = [([1024, 512, 256], 32, 300), ([1024, 512, 256], 128, 200), ([1024, 512, 256], 512, 80), ([100, 50], 128, 500)]
 
@@ -62,9 +62,7 @@ def growth(folder):
         began, process = time.perf_counter(), subprocess.Popen(command, stdout=sys.stderr, stderr=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
-        print(
-            f"  {copies:>3} times the rows{time.perf_counter() - began:9.1f} s{usage.ru_maxrss / 1000:9.0f} MB"
-        )
+        print(f"  {copies:>3} times the rows{time.perf_counter() - began:9.1f} s{usage.ru_maxrss / 1000:9.0f} MB")
 
 
 if __name__ == "__main__":

@@ -5,20 +5,20 @@ from typing import Any
 
 from rich.console import Group
 
-from milepost.report.tables import _table, _text
+from milepost.report.tables import plain_table, as_text
 
 _SHOWN_VALUES = 3
 
 
 def table_view(found: Mapping[str, Any]) -> Group:
-    table = _table(["column", "type", "missing", "distinct", "values"])
+    table = plain_table(["column", "type", "missing", "distinct", "values"])
     for name, column in found["columns"].items():
         kind = column["type"] + (f" x {column['width']}" if column["width"] > 1 else "")
         distinct = f"{column['distinct']:,}{'+' if column['capped'] else ''}"
-        table.add_row(*map(_text, (name, kind, f"{column['missing']:,}", distinct, _values(column))))
-    summary = _text(f"rows: {found['rows']:,}  columns: {len(found['columns']):,}", "bold")
-    problems = [_text(f"problem: {problem}", "yellow") for problem in found["problems"]]
-    return Group(summary, table, *(problems or [_text("no problems")]))
+        table.add_row(*map(as_text, (name, kind, f"{column['missing']:,}", distinct, _values(column))))
+    summary = as_text(f"rows: {found['rows']:,}  columns: {len(found['columns']):,}", "bold")
+    problems = [as_text(f"problem: {problem}", "yellow") for problem in found["problems"]]
+    return Group(summary, table, *(problems or [as_text("no problems")]))
 
 
 def _values(column: Mapping[str, Any]) -> str:

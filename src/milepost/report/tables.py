@@ -18,14 +18,14 @@ _MOST_METRICS = 4
 _MOST_FAILURES = 5
 
 
-def _text(value: object, style: str = "") -> Text:
+def as_text(value: object, style: str = "") -> Text:
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", str(value)), style=style)
 
 
-def _table(columns: Iterable[str]) -> Table:
+def plain_table(columns: Iterable[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
-        table.add_column(_text(column), justify="right" if column == "step" else "left", overflow="fold")
+        table.add_column(as_text(column), justify="right" if column == "step" else "left", overflow="fold")
     return table
 
 
@@ -41,32 +41,32 @@ def _result_cell(result: Mapping[str, Any], best: Mapping[str, Any]) -> Text:
         "* best": is_best,
     }
     words = (words or ["predictions"]) + [mark for mark, applies in marks.items() if applies]
-    return _text("  ".join(words), "red" if result["mismatch"] else "bold green" if is_best else "")
+    return as_text("  ".join(words), "red" if result["mismatch"] else "bold green" if is_best else "")
 
 
 def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
     """Checkpoints against evaluations. With `rows`, only the newest steps and the best ones."""
     cells: dict[tuple[str, int], Text] = {}
     for entry in status["backlog"]:
-        cells[entry["name"], entry["step"]] = _text(entry["state"], "yellow")
+        cells[entry["name"], entry["step"]] = as_text(entry["state"], "yellow")
     for entry in status["skips"]:
-        cells[entry["name"], entry["step"]] = _text("skipped", "dim")
+        cells[entry["name"], entry["step"]] = as_text("skipped", "dim")
     for entry in status["failures"]:
         if entry["final"]:
-            cells[entry["name"], entry["step"]] = _text(f"FAILED ({entry['cause']})", "red")
+            cells[entry["name"], entry["step"]] = as_text(f"FAILED ({entry['cause']})", "red")
     for result in status["evaluations"]:
         if result["current"]:
             cells[result["name"], result["step"]] = _result_cell(result, status["best"].get(result["name"], {}))
     on_disk = {entry["step"]: entry for entry in status["checkpoints"]}
     names, steps = sorted({name for name, _ in cells}), sorted({*on_disk, *(step for _, step in cells)})
     shown = sorted({*steps[-rows:], *(best["step"] for best in status["best"].values())}) if rows else steps
-    table = _table(["step", "on disk", *names])
+    table = plain_table(["step", "on disk", *names])
     for step in shown:
         entry = on_disk.get(step)
         disk = "-" if entry is None else "DAMAGED" if entry["damage"] else size_text(entry["bytes"])
         table.add_row(str(step), disk, *(cells.get((name, step), "") for name in names))
     notes = [f"{len(steps) - len(shown)} earlier steps are not shown: see --all"] * (len(steps) > len(shown))
-    return Group(_text(_headline(status), "bold"), table, *map(_text, notes + _footer(status)))
+    return Group(as_text(_headline(status), "bold"), table, *map(as_text, notes + _footer(status)))
 
 
 def _headline(status: Mapping[str, Any]) -> str:
@@ -87,11 +87,11 @@ def _footer(status: Mapping[str, Any]) -> list[str]:
 
 
 def verification_view(verification: "Verification") -> Group:
-    table = _table(["step", "what", "checks", "verdict"])
+    table = plain_table(["step", "what", "checks", "verdict"])
     for verdict in verification.verdicts:
-        outcome = _text("FAILED", "red") if verdict.problem else _text("ok", "green")
+        outcome = as_text("FAILED", "red") if verdict.problem else as_text("ok", "green")
         what = f"export {verdict.export}" if verdict.export else "checkpoint"
-        table.add_row(str(verdict.step), _text(what), ", ".join(verdict.checks), outcome)
+        table.add_row(str(verdict.step), as_text(what), ", ".join(verdict.checks), outcome)
     notes = dict.fromkeys(f"note: {note}" for verdict in verification.verdicts for note in verdict.notes)
     problems = [f"error: {verdict.problem}" for verdict in verification.verdicts if verdict.problem]
-    return Group(table, *map(_text, [*notes, *(f"warning: {item}" for item in verification.warnings), *problems]))
+    return Group(table, *map(as_text, [*notes, *(f"warning: {item}" for item in verification.warnings), *problems]))

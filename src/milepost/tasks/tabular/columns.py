@@ -8,44 +8,24 @@ import abc
 import functools
 import hashlib
 import itertools
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from milepost.datasets.tables import Chunk
+from milepost.datasets.tables import Chunk, plain_text
 from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.settings import Count, Positive, Settings, Whole
 
 Array = np.ndarray[Any, Any]
 
-_WHOLE = re.compile(r"(-?\d+)\.0+")
 _MOST_IDS = 2**31 - 1
-
-
-def as_text(value: Any) -> str:
-    """A category as a table's reader spells it."""
-    value = value.item() if hasattr(value, "item") else value
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return unicodedata.normalize("NFC", (value.decode() if isinstance(value, bytes) else str(value)).strip())
-
-
-def plainest(text: str) -> str:
-    """One value that tools spell differently, such as 3 and 3.0, or True and TRUE."""
-    if whole := _WHOLE.fullmatch(text):
-        return whole[1]
-    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def text_hash(text: str) -> int:
     """The first 8 bytes of BLAKE2b, little-endian. Checkpoints depend on it, so it never changes."""
-    return int.from_bytes(hashlib.blake2b(plainest(text).encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def looked_up(chunk: Chunk, key: str, lookup: Callable[[str], int], dtype: Any = np.int64, missing: int = 0) -> Array:
@@ -170,7 +150,7 @@ class Vocabulary(Keyed):
     def check(self) -> None:
         if isinstance(self.vocabulary, str | bytes) or not isinstance(self.vocabulary, Iterable):
             raise SettingError("vocabulary", f"of {self.key} must be a list, not {self.vocabulary!r:.80}")
-        words = list(map(as_text, self.vocabulary))
+        words = list(map(plain_text, self.vocabulary))
         # A set has another order in every process.
         self._set("vocabulary", tuple(sorted(words) if isinstance(self.vocabulary, set | frozenset) else words))
         if not words or len(set(words)) < len(words):
@@ -185,11 +165,10 @@ class Vocabulary(Keyed):
 
     @functools.cached_property
     def _positions(self) -> dict[str, int]:
-        exact = {word: position for position, word in enumerate(self.vocabulary)}
-        return {plainest(word): position for word, position in exact.items()} | exact
+        return {word: position for position, word in enumerate(self.vocabulary)}
 
     def position(self, text: str) -> int | None:
-        return self._positions.get(text, self._positions.get(plainest(text)))
+        return self._positions.get(text)
 
     def _id(self, text: str) -> int:
         if (position := self.position(text)) is not None:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from milepost.datasets.tables import plain_text
 from milepost.errors import SettingError
 from milepost.estimator.estimator import Estimator
 from milepost.settings import Count, Location, validate
 from milepost.spec.optimizers import OptimizerSpec
 from milepost.spec.specs import RunConfig
-from milepost.tasks.tabular.columns import Column, Numeric, as_text
+from milepost.tasks.tabular.columns import Column, Numeric
 from milepost.tasks.tabular.network import ACTIVATIONS
 from milepost.tasks.tabular.recipe import Recipe
 from milepost.tasks.tabular.task import Tabular
@@ -75,7 +76,8 @@ def _activation(function: Any) -> Any:
 
 def _classes(n_classes: int | None, label_vocabulary: Iterable[Any] | None) -> list[str]:
     count = validate("n_classes", Count | None, n_classes)
-    classes = list(map(as_text, range(count or 2) if label_vocabulary is None else label_vocabulary))
+    names = range(count or 2) if label_vocabulary is None else label_vocabulary
+    classes = [str(name) if isinstance(name, str) else plain_text(name) for name in names]
     if count not in (None, len(classes)):
         raise SettingError("n_classes", f"is {count}, and label_vocabulary has {len(classes)} names")
     return classes

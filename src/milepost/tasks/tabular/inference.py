@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from milepost.datasets.tables import ColumnProfile, Table, profile
+from milepost.datasets.tables import ColumnProfile, Table, plain_text, profile
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.notices import say, warn
 from milepost.tasks.tabular.columns import (
@@ -16,7 +16,6 @@ from milepost.tasks.tabular.columns import (
     Indicator,
     Numeric,
     Vocabulary,
-    plainest,
 )
 
 TYPES = ("number", "category", "hashed", "ignore")
@@ -88,8 +87,8 @@ def _regression(name: str, label: ColumnProfile) -> dict[str, Any]:
 
 
 def _classes(name: str, label: ColumnProfile, label_map: Mapping[str, str]) -> list[str]:
-    spellings = {plainest(text): text for text in sorted({label_map.get(text, text) for text in label.counts} - {""})}
-    classes = list(spellings.values())
+    mapped = {label_map.get(plain_text(text), text) for text in label.counts} - {""}
+    classes = list({plain_text(text): text for text in sorted(mapped)}.values())
     if not 2 <= len(classes) <= _MOST_CLASSES:
         raise ConfigError(
             f"the label {name} has {len(classes):,} values ({some(classes)}), and must have 2 to {_MOST_CLASSES:,}"

@@ -6,23 +6,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from milepost.datasets.tables import Chunk
+from milepost.datasets.tables import Chunk, plain_text
 from milepost.errors import ConfigError, some
-from milepost.tasks.tabular.columns import Array, as_text, looked_up, plainest
+from milepost.tasks.tabular.columns import Array, looked_up
 
 _MISSING, _UNKNOWN = -1, -2
 
 
 def class_ids(chunk: Chunk, key: str, classes: Sequence[str], label_map: Mapping[str, str]) -> Array:
     """-1 where there is no label."""
-    exact = {name: index for index, name in enumerate(classes)}
-    spelt = {plainest(name): index for name, index in exact.items()}
+    spelt = {plain_text(name): index for index, name in enumerate(classes)}
     if list(spelt) == ["0", "1"]:
         spelt |= {"false": 0, "true": 1}
 
     def index_of(text: str) -> int:
-        text = label_map.get(text, text)
-        return exact.get(text, spelt.get(plainest(text), _UNKNOWN)) if text else _MISSING
+        text = label_map.get(plain_text(text), text)
+        return spelt.get(plain_text(text), _UNKNOWN) if text else _MISSING
 
     ids = looked_up(chunk, key, index_of, missing=_MISSING)
     if ids.shape[1] != 1:
@@ -56,7 +55,7 @@ def _way_out(unknown: Sequence[str], classes: Sequence[str]) -> str:
 def checked_map(label_map: object) -> dict[str, str]:
     if not isinstance(label_map, Mapping | None):
         raise ConfigError(f"label_map must map each label of the file to a class, and is {label_map!r:.80}")
-    return {as_text(old): "" if new is None else as_text(new) for old, new in (label_map or {}).items()}
+    return {plain_text(old): "" if new is None else str(new) for old, new in (label_map or {}).items()}
 
 
 def example_weights(chunk: Chunk, key: str) -> Array:

@@ -1,5 +1,6 @@
 """How a ready-made estimator trains, which is no part of the model that a run keeps."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from milepost.errors import ConfigError
 from milepost.settings import Count, Settings, validate
 from milepost.spec.optimizers import OptimizerSpec
 from milepost.state.warm_start import warm_start
+from milepost.world.sharding import is_sharded
 
 _RATES = {"adagrad": 0.05, "ftrl": 0.2, "sgd": 0.01}
 
@@ -24,8 +26,15 @@ def optimizer_of(key: str, given: Any) -> Any:
     if isinstance(given, Mapping) and (name := str(given.get("name")).lower()) in _RATES:
         # Without its L1 and L2 terms, which Estimator leaves at zero, FTRL makes Adagrad's updates.
         more = {} if name == "sgd" else {"initial_accumulator_value": 0.1}
-        given = {"lr": _RATES[name], "fused": None, **more, **given, "name": name.replace("ftrl", "adagrad")}
+        given = {"lr": _RATES[name], **more, **given, "name": name.replace("ftrl", "adagrad")}
     return validate(key, OptimizerSpec, given)
+
+
+def _quickest(spec: OptimizerSpec, part: torch.nn.Module) -> OptimizerSpec:
+    """On a CPU, the fused kernel takes a third of the time, and is elsewhere not in every version of torch."""
+    whole_on_cpu = all(item.is_cpu and not is_sharded(item) for item in part.parameters())
+    fuses = spec.fused is None and whole_on_cpu and spec.name.lower() in ("adagrad", "adam", "adamw", "sgd")
+    return dataclasses.replace(spec, fused=True) if fuses else spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +52,7 @@ class Recipe(Settings):
         found: dict[str, torch.optim.Optimizer] = {}
         for name, part, way in (("deep", model.deep, self.deep_optimizer), ("wide", model.wide, self.wide_optimizer)):
             if part is not None:
-                built = way.build(part) if isinstance(way, OptimizerSpec) else way(part.parameters())
+                built = _quickest(way, part).build(part) if isinstance(way, OptimizerSpec) else way(part.parameters())
                 own = built if isinstance(built, list) else [built]
                 found |= dict(zip((name, f"{name}_sparse"), own, strict=False))
         return found
