@@ -105,6 +105,10 @@ class Task(abc.ABC):
         loss, predictions = loss_and_predictions(self, model, batch)
         return EvalOutput(loss, predictions, self.targets(batch))
 
+    def probe(self, model: Any, batch: Any) -> Any:
+        """What the proof compares, in place of the loss and predictions, where those jump with the last bits."""
+        raise NotImplementedError
+
     def prepare_input(self, data: Any, role: Role) -> Any:
         """What an `input_fn` has returned, as it is to be read: the place to encode raw data once."""
         return data

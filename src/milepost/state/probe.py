@@ -61,7 +61,9 @@ def run(
         own = [generator for generator in preserve.generators_in(model, task) if _reseed(generator)]
         start, own_start = randomness.get_state(device), [preserve.generator_state(generator) for generator in own]
         loss: torch.Tensor | Loss | None
-        if recipe["calls"] == "loss":
+        if recipe["calls"] == "probe":
+            loss, predictions = None, sharding.call(model, lambda: task.probe(model, batch))
+        elif recipe["calls"] == "loss":
             loss, predictions = sharding.call(model, lambda: task.loss(model, batch)), None
         else:
             both = functools.partial(evaluate_batch, task, model, batch, predictions=True, targets=False)

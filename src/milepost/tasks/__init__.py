@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 BUILT_IN = {
+    "detection": "milepost.tasks.detection.task:Detection",
     "tabular": "milepost.tasks.tabular.task:Tabular",
     "images": "milepost.tasks.images:ImageClassification",
     "language": "milepost.tasks.language:LanguageModelling",

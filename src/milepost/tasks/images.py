@@ -12,11 +12,12 @@ from torch.utils.data import TensorDataset
 
 from milepost.data.identity import digest_data
 from milepost.datasets.images import ImageFiles, ImageSet, natural_shape, open_images
-from milepost.errors import ConfigError, SettingError, did_you_mean, require, some
+from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say
 from milepost.settings import Count, Location, Settings
 from milepost.spec.optimizers import Decay
 from milepost.spec.task import EvalOutput, Task
+from milepost.tasks.published import fetch_failed, timm_facts
 
 CNN = "cnn"
 _LARGEST_FOR_CNN = 64
@@ -45,7 +46,7 @@ class ImageClassification(Settings, Task):
         if len(self.classes) < 2 or len(set(self.classes)) < len(self.classes):
             raise SettingError("classes", f"must be two or more different names, not {some(self.classes) or 'none'}")
         if self.model != CNN:
-            _timm_facts(self.model)
+            timm_facts("model", self.model)
         elif self.pretrained:
             raise SettingError("pretrained", "needs a timm model: `cnn` has no published weights")
 
@@ -58,7 +59,7 @@ class ImageClassification(Settings, Task):
         channels, side = natural_shape(images)
         size = min(side, _LARGEST_FOR_CNN)
         if (model := given.get("model", CNN)) != CNN:
-            facts = _timm_facts(model)
+            facts = timm_facts("model", model)
             full = facts["input_size"][-1]
             channels, size = 3, full if facts.get("fixed_input_size") else min(max(side, 32), full)
         found = sorted(set(images.labels))
@@ -94,13 +95,13 @@ class ImageClassification(Settings, Task):
 
     def _timm_model(self, *, pretrained: bool) -> Any:
         more: dict[str, Any] = {} if self.dropout is None else {"drop_rate": self.dropout}
-        if _timm_facts(self.model).get("fixed_input_size"):
+        if timm_facts("model", self.model).get("fixed_input_size"):
             more["img_size"] = self.size
         timm = require("timm", "vision")
         return timm.create_model(self.model, pretrained, num_classes=len(self.classes), in_chans=self.channels, **more)
 
     def _normalization(self) -> tuple[list[float], list[float]]:
-        facts = {} if self.model == CNN else _timm_facts(self.model)
+        facts = {} if self.model == CNN else timm_facts("model", self.model)
         mean, std = (list(facts.get(key, [0.5] * 3)) for key in ("mean", "std"))
         return (mean, std) if self.channels == len(mean) else ([sum(mean) / len(mean)], [sum(std) / len(std)])
 
@@ -109,8 +110,7 @@ class ImageClassification(Settings, Task):
             try:
                 model.net.load_state_dict(self._timm_model(pretrained=True).state_dict())
             except Exception as error:  # The hub's client raises many kinds.
-                reason = str(error).strip().partition("\n")[0]
-                raise ConfigError(f"the pretrained weights of {self.model} could not be fetched: {reason}") from error
+                raise fetch_failed(self.model, error) from error
             say(f"starting from the published weights of {self.model}, with a head for {len(self.classes)} classes")
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
@@ -170,21 +170,6 @@ class ImageClassification(Settings, Task):
                 "inside_the_model": {"divide_by": 255, "mean": mean, "std": std},
             },
         }
-
-
-def _timm_facts(name: str) -> dict[str, Any]:
-    timm = require("timm", "vision")
-    # timm would also take a hub or folder name here, and a run directory must not make its reader fetch anything.
-    if not isinstance(name, str) or not timm.is_model(name):
-        hint = did_you_mean(str(name), timm.list_models())
-        raise SettingError(
-            "model", f"must be cnn or a timm model, not {name!r}", hint if hint.startswith("Did") else ""
-        )
-    try:
-        facts = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        raise SettingError("model", f"cannot be {name!r}: {error}") from None
-    return dict(facts.to_dict()) if facts else {"input_size": (3, 224, 224)}
 
 
 class _Normalize(nn.Module):

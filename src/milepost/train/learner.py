@@ -80,7 +80,7 @@ class Learner:
         self.model = proof.build_model(task)
         if not self.sharded:  # Otherwise the device gets only its shard.
             self.model.to(self.device)
-        settle_batch_norm(self.model, spec.sync_bn, group, self.device)
+        settle_batch_norm(self.model, spec.sync_bn or getattr(task, "sync_bn", False), group, self.device)
         if not self.model.training:  # Otherwise the task's own choice of frozen blocks stands.
             self.model.train()
         self._as_built = _modes(self.model)

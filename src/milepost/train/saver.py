@@ -8,6 +8,7 @@ from typing import Any
 
 from milepost.errors import MilepostError, NonFiniteError, StoreError, explain
 from milepost.notices import warn
+from milepost.spec.task import overrides
 from milepost.state import probe, proof, weights
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.tensor_files import check_storable
@@ -51,7 +52,7 @@ class Saver:
         """The fullest probe that this task can run: outputs and losses, or else losses and the modules' traces."""
         learner, problem = self._learner, None
         piece = learner.source.sample(learner.config.probe_examples)
-        for calls in ("outputs", "loss"):
+        for calls in ("probe",) if overrides(learner.task, "probe") else ("outputs", "loss"):
             try:
                 recipe = {"batch": codec.copied(piece.batch, "the batch", lenient=True), "calls": calls}
                 probe.run(learner.task, learner.model, recipe, learner.device, {})

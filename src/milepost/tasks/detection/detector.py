@@ -1,0 +1,92 @@
+"""One interface to any detector that behaves as torchvision's do: losses in train mode, and boxes in test mode."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.errors import ConfigError
+
+Found = dict[str, torch.Tensor]
+
+
+class Detector(nn.Module):
+    """It takes a list of images of bytes, channels first. Its labels count from 0, whatever the detector's do."""
+
+    def __init__(self, net: Any, first_label: int, shared: Sequence[str] = ()) -> None:
+        """`shared` names the parts that give the same for the losses as for the boxes, and so need to run only once."""
+        super().__init__()
+        self.net, self.first_label, self.shared = net, first_label, shared
+
+    def forward(self, images: Sequence[torch.Tensor]) -> list[Found]:
+        """One image at a time. In a batch, the padding that its neighbours cause would change an image's boxes."""
+        found = [self.net([image / 255])[0] for image in images]
+        return [{**each, "labels": each["labels"] - self.first_label} for each in found]
+
+    def losses(self, images: Sequence[torch.Tensor], targets: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        """In test mode too, and then with no effect on BatchNorm."""
+        own = []
+        for target in targets:
+            boxes, labels = target["boxes"], target["labels"] + self.first_label
+            taught = ~target["crowd"] & (boxes[:, 2:] > boxes[:, :2]).all(1)
+            own.append({"boxes": boxes[taught], "labels": labels[taught]})
+        with contextlib.nullcontext() if self.training else self._giving_losses():
+            losses = self.net([image / 255 for image in images], own)
+        if not isinstance(losses, Mapping):
+            raise ConfigError("in train mode a detector must take (images, targets), and return a dictionary of losses")
+        return dict(losses)
+
+    @contextlib.contextmanager
+    def _giving_losses(self) -> Iterator[None]:
+        """Train mode for the modules that only direct others. Layers, such as BatchNorm and dropout, stay as they are."""
+        directing = [
+            module
+            for module in self.net.modules()
+            if module is self.net or (any(module.children()) and next(module.buffers(False), None) is None)
+        ]
+        before = [module.training for module in directing]
+        try:
+            for module in directing:
+                module.training = True
+            yield
+        finally:
+            for module, training in zip(directing, before, strict=True):
+                module.training = training
+
+    def both(self, image: torch.Tensor, target: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], Found]:
+        """One image's losses and boxes, in test mode."""
+        with contextlib.ExitStack() as stack:
+            for part in map(self.net.get_submodule, self.shared):
+                stack.enter_context(_run_once(part))
+            found = self([image])[0]
+            return self.losses([image], [target]), found
+
+    def raw(self, image: torch.Tensor, boxes: torch.Tensor) -> Any:
+        """The heads' outputs, before any threshold or sorting could turn a last bit into another box."""
+        pixels = self.net.transform([image / 255])[0]
+        maps = self.net.backbone(pixels.tensors)
+        if hasattr(self.net, "head"):
+            return self.net.head(list(maps.values()))
+        heads = self.net.roi_heads
+        pooled = heads.box_roi_pool(
+            maps, [torch.cat([boxes[:16], boxes.new_tensor([[0, 0, 32, 32]])])], pixels.image_sizes
+        )
+        return self.net.rpn.head(list(maps.values())), heads.box_predictor(heads.box_head(pooled))
+
+
+@contextlib.contextmanager
+def _run_once(module: nn.Module) -> Iterator[None]:
+    outputs: list[Any] = []
+
+    def forward(*arguments: Any) -> Any:
+        if not outputs:
+            outputs.append(type(module).forward(module, *arguments))
+        return outputs[0]
+
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]

@@ -1,0 +1,226 @@
+"""The `detection` task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import nn
+
+from milepost.datasets.detection import DetectionOptions, open_detections, open_unlabelled
+from milepost.errors import ConfigError, SettingError, require, some
+from milepost.notices import say, warn
+from milepost.settings import Count, Settings, hints
+from milepost.spec.optimizers import Decay, Fraction
+from milepost.spec.task import EvalOutput, Loss, Role, Task, overrides
+from milepost.tasks.detection.detector import Detector, Found
+from milepost.tasks.published import fetch_failed, timm_facts
+
+_LEAST_SIZE, _MOST_SIZE = 64, 8192
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Detection(Settings, Task):
+    """A batch is a list of resized images of bytes, and a list of targets. For a detector of your own, subclass it."""
+
+    classes: Sequence[str]
+    category_ids: Sequence[int | str] = ()
+    """The training data's own ids, in the order of `classes`."""
+    num_classes: Count | None = None
+    """Only checked against the data."""
+    model: Literal["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"] = "fcos"
+    backbone: str = "resnet18"
+    pretrained: bool = True
+    channels: Count = 64
+    head_convs: Count = 2
+    norm_type: Literal["bn", "sync_bn", "frozen", "group"] = "bn"
+    size: Count = 320
+    """The short side, or for SSD that of the square."""
+    max_size: Count | None = None
+    """The long side. By default, five thirds of the short one."""
+    stretch: bool = False
+    """Resize to `size` high and `max_size` wide, whatever the image's shape."""
+    scales: Sequence[Count] = ()
+    """Short sides, of which training draws one for each image."""
+    augment: Sequence[Literal["flip", "vflip", "crop", "color"]] = ("flip",)
+    score_threshold: Decay = 0.05
+    nms_threshold: Fraction = 0.5
+    max_detections: Count = 100
+    metric: Literal["coco", "voc"] = "coco"
+    map_type: Literal["11point", "integral"] = "11point"
+    iou_threshold: Fraction = 0.5
+    classwise: bool = False
+
+    data_options: ClassVar[Mapping[str, Any]] = hints(DetectionOptions)
+
+    def check(self) -> None:
+        if not self.classes or len(set(self.classes)) < len(self.classes):
+            raise SettingError("classes", f"must be one or more different names, not {some(self.classes) or 'none'}")
+        count = len(self.classes)
+        if self.num_classes not in (None, count):
+            raise SettingError("num_classes", f"is {self.num_classes}, and there are {count}: {some(self.classes, 12)}")
+        if len(self.category_ids) not in (0, count):
+            raise SettingError("category_ids", f"must have one id for each of the {count} classes")
+        object.__setattr__(self, "category_ids", self.category_ids or list(range(1, count + 1)))
+        sides = [self.size, self.max_size or self.size, *self.scales]
+        if not _LEAST_SIZE <= min(sides) <= max(sides) <= _MOST_SIZE:
+            raise SettingError("size", f"and max_size and scales must be from {_LEAST_SIZE} to {_MOST_SIZE}")
+        if self.model.startswith("ssd") and self.scales:
+            raise SettingError("scales", f"does not suit {self.model}, whose anchors are shares of one square")
+        if self.model == "fcos" and self.channels % 32:
+            raise SettingError("channels", "must be a multiple of 32 for fcos, whose head normalises in 32 groups")
+        if self.model == "retinanet" and self.head_convs > 4:
+            raise SettingError("head_convs", "must be at most 4 for retinanet")
+        require("torchvision", "vision")
+        timm_facts("backbone", self.backbone)
+
+    @classmethod
+    def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
+        """`given`, with the classes and their ids from the training data."""
+        if given.get("classes") and given.get("category_ids"):
+            return dict(given)
+        found = open_detections(path, DetectionOptions.from_mapping(options), images=False)
+        if named := given.get("classes"):
+            found = found.matched_to(named, range(1, len(named) + 1))
+        say(f"{len(found):,} training images with {len(found.boxes):,} boxes of the classes {some(found.classes, 12)}")
+        return {
+            **given,
+            "classes": list(found.classes),
+            "category_ids": given.get("category_ids") or list(found.class_ids),
+        }
+
+    def defaults(self) -> dict[str, Any]:
+        """The recipe that a config gets where it is silent."""
+        return {
+            "max_epochs": 12,
+            "batch_size": 4,
+            "eval_batch_size": 4,
+            "optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 0.05, "fused": True},
+            "schedule": {"name": "cosine", "warmup_fraction": 0.1},
+            "metric": "AP" if self.metric == "coco" else "mAP",
+        }
+
+    @property
+    def sync_bn(self) -> bool:
+        return self.norm_type == "sync_bn"
+
+    def resized(self, width: int, height: int, side: int) -> tuple[int, int]:
+        """The width and height at which the network gets an image, where its short side is to be `side`."""
+        if self.model.startswith("ssd"):
+            return self.size, self.size
+        if self.stretch:
+            return round((self.max_size or self.size) * side / self.size), side
+        longest = max(self.max_size, side) if self.max_size else side * 5 / 3
+        factor = min(side / min(width, height), longest / max(width, height))
+        return max(round(width * factor), 1), max(round(height * factor), 1)
+
+    def _normalization(self) -> tuple[list[float], list[float]]:
+        facts = timm_facts("backbone", self.backbone)
+        return list(facts.get("mean", [0.5] * 3)), list(facts.get("std", [0.5] * 3))
+
+    def build_detector(self) -> nn.Module:
+        """Override it for your own. Like torchvision's, that takes images from 0 to 1 and labels from 1."""
+        from milepost.tasks.detection import architectures
+
+        return architectures.build(self, *self._normalization()).to(memory_format=torch.channels_last)
+
+    @property
+    def _users_own(self) -> bool:
+        return overrides(self, "build_detector", Detection)
+
+    def build_model(self) -> nn.Module:
+        from milepost.tasks.detection import architectures
+
+        if self._users_own:
+            return Detector(self.build_detector(), 1)
+        shared = ("backbone", "rpn.head" if self.model == "faster_rcnn" else "head")
+        return Detector(self.build_detector(), architectures.first_label(self.model), shared)
+
+    def initialize(self, model: Any) -> None:
+        from milepost.tasks.detection import architectures, backbones
+
+        if self._users_own:
+            return
+        if not self.pretrained:
+            if self.norm_type == "frozen":
+                warn("norm_type is frozen and the backbone is not pretrained, so nothing in it is normalised")
+            return
+        try:
+            published = backbones.stages(self.backbone, architectures.strides_of(self.model), pretrained=True)
+        except Exception as error:  # The hub's client raises many kinds.
+            raise fetch_failed(self.backbone, error) from error
+        own = model.net.backbone.body
+        own.load_state_dict({name: published.state_dict()[name] for name in own.state_dict()})
+        say(f"starting from the published weights of {self.backbone}, with a new head for {len(self.classes)} classes")
+
+    def shard_units(self, model: Any) -> Sequence[nn.Module]:
+        return ()  # Test mode runs once for each image, and the ranks have unequally many.
+
+    def loss(self, model: Any, batch: Any) -> Loss:
+        return _summed([model.losses(*batch)], len(batch[0]))
+
+    def predict(self, model: Any, batch: Any) -> list[dict[str, Any]]:
+        return list(map(self._named, model(batch[0]), batch[1]))
+
+    def _named(self, found: Found, target: Mapping[str, Any]) -> dict[str, Any]:
+        labels = found["labels"].tolist()
+        if labels and not 0 <= min(labels) <= max(labels) < len(self.classes):
+            raise ConfigError(f"the detector's labels must be from 1 to {len(self.classes)}, with 0 for the background")
+        return {
+            "image_id": target["image_id"],
+            "boxes": found["boxes"].float() / target["scale"].repeat(2),
+            "scores": found["scores"].float(),
+            "class_ids": found["labels"],
+            "classes": [self.classes[label] for label in labels],
+            "category_ids": [target["category_ids"][label] for label in labels],
+        }
+
+    def eval_step(self, model: Any, batch: Any) -> EvalOutput:
+        losses, found = zip(*map(model.both, *batch), strict=True)
+        return EvalOutput(_summed(losses, 1), list(map(self._named, found, batch[1])), batch[1])
+
+    def probe(self, model: Any, batch: Any) -> Any:
+        if self._users_own:
+            return model.losses(*batch)
+        return [model.raw(image, target["boxes"]) for image, target in zip(*batch, strict=True)]
+
+    def build_metrics(self) -> dict[str, Any]:
+        from milepost.tasks.detection.scores import DetectionScores
+
+        settings = {
+            key: getattr(self, key) for key in ("metric", "map_type", "iou_threshold", "classwise", "max_detections")
+        }
+        return {"scores": DetectionScores(list(self.classes), **settings)}
+
+    def read_data(self, path: Any, role: Role, **options: Any) -> Any:
+        from milepost.tasks.detection.examples import Examples
+
+        given = DetectionOptions.from_mapping(options)
+        if role == "predict":
+            return Examples(self, open_unlabelled(path, given), role)
+        annotations = open_detections(path, given).matched_to(self.classes, self.category_ids)
+        for problem in annotations.problems:
+            warn(problem)
+        return Examples(self, annotations, role)
+
+    def describe(self) -> dict[str, Any]:
+        mean, std = self._normalization()
+        keys = ("size", "max_size", "stretch", "score_threshold", "nms_threshold", "max_detections")
+        return {
+            "kind": "detection",
+            "settings": self.plain(),
+            "labels": list(self.classes),
+            "category_ids": list(self.category_ids),
+            "preprocessing": {
+                **{key: getattr(self, key) for key in keys},
+                "resize": "bilinear with antialiasing, upright by the EXIF tag",
+                "range": [0, 255],
+                "inside_the_model": {"divide_by": 255, "mean": mean, "std": std},
+            },
+        }
+
+
+def _summed(losses: Sequence[Mapping[str, torch.Tensor]], images_each: int) -> Loss:
+    """A detector's losses are means. Counted by images, they merge over micro-batches and ranks."""
+    parts = {f"loss/{name}": torch.stack([each[name] for each in losses]).sum() * images_each for name in losses[0]}
+    return Loss(torch.stack(list(parts.values())).sum(), len(losses) * images_each, parts)

@@ -1,0 +1,26 @@
+"""What timm knows of its published models, for the tasks that build on them."""
+
+from typing import Any
+
+from milepost.errors import ConfigError, SettingError, did_you_mean, require
+
+
+def timm_facts(key: str, name: str) -> dict[str, Any]:
+    """`key` is the setting that names the model."""
+    timm = require("timm", "vision")
+    # timm would also take a hub or folder name here, and a run directory must not make its reader fetch anything.
+    if not isinstance(name, str) or not timm.is_model(name):
+        hint = did_you_mean(str(name), timm.list_models())
+        raise SettingError(key, f"names no timm model: {name!r}", hint if hint.startswith("Did") else "")
+    try:
+        facts = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise SettingError(key, f"cannot be {name!r}: {error}") from None
+    return dict(facts.to_dict()) if facts else {"input_size": (3, 224, 224)}
+
+
+def fetch_failed(name: str, error: Exception) -> ConfigError:
+    reason = str(error).strip().partition("\n")[0]
+    return ConfigError(
+        f"the pretrained weights of {name} could not be fetched: {reason}. To do without, set task.pretrained to false."
+    )
