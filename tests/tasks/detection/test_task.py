@@ -1,0 +1,159 @@
+import json
+import random
+
+import pytest
+import timm
+import torch
+from PIL import Image, ImageDraw
+from torch import nn
+
+import milepost as mp
+from milepost.state.sources import read_weights
+from milepost.tasks.detection.task import Detection
+
+from support import Call, final, results
+
+COLOURS = {7: "red", 0: "blue", 90: "green"}
+SMALL = {"classes": ["blue", "red", "green"], "category_ids": [0, 7, 90], "size": 64, "channels": 32, "head_convs": 1}
+SMALL |= {"backbone": "test_resnet", "pretrained": False}
+
+
+def squares(folder, count=4, order=(0, 7, 90), sizes=((128, 128),), empty=()):
+    """A COCO set in which each image has a red and a blue rectangle. No image has the class green."""
+    folder.mkdir(exist_ok=True)
+    generator, images, boxes = random.Random(0), [], []
+    for index in range(count):
+        image = Image.new("RGB", size := sizes[index % len(sizes)], "white")
+        for half, category in enumerate(generator.sample([0, 7], 2) * (index not in empty)):
+            x, y, w, h = 64 * half + generator.randrange(12), generator.randrange(50), 48, generator.randrange(44, 70)
+            ImageDraw.Draw(image).rectangle([x, y, x + w - 1, y + h - 1], COLOURS[category])
+            boxes.append({"id": len(boxes), "image_id": index, "category_id": category, "bbox": [x, y, w, h]})
+        image.save(folder / f"{index}.png")
+        images.append({"id": index, "file_name": f"{index}.png", "width": size[0], "height": size[1]})
+    categories = [{"id": category, "name": COLOURS[category]} for category in order]
+    (folder / "boxes.json").write_text(json.dumps({"images": images, "annotations": boxes, "categories": categories}))
+    return str(folder / "boxes.json")
+
+
+def batches(task, path, role, size=4, **settings):
+    def read():
+        dataset = task.read_data(path, role)
+        return mp.Batches(dataset, size, collate_fn=dataset.collate_fn, shuffle=role == "train", **settings)
+
+    return read
+
+
+def train(run, task, path, steps, evaluate=True, config=None, **settings):
+    own = mp.Estimator(task, mp.RunConfig(run, device="cpu", **(config or {})))
+    spec = mp.TrainSpec(batches(task, path, "train", workers=settings.pop("workers", 0)), steps, **settings)
+    return own, mp.train_and_evaluate(own, spec, mp.EvalSpec(batches(task, path, "eval", 3)) if evaluate else None)[0]
+
+
+@pytest.mark.parametrize("model", ["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"])
+def test_each_detector_overfits_a_few_images_and_is_proved_on_other_threads(run, tmp_path, model):
+    task, path = Detection(**SMALL, model=model, augment=()), squares(tmp_path / "set")
+    schedule = {"name": "cosine", "warmup_steps": 5}
+    own, metrics = train(run, task, path, 80, optimizer={"name": "adam", "lr": 3e-3}, schedule=schedule)
+    assert metrics["AP50"] > 0.99 and metrics["AP"] > 0.5 and metrics["loss"] > 0
+    assert "probe" in own.evaluate(batches(task, path, "eval"), threads=2).result.checks
+    first = next(own.predict(batches(task, path, "predict")))
+    assert first["image_id"] == 0 and set(zip(first["classes"], first["category_ids"], strict=True)) >= {("red", 7), ("blue", 0)}
+
+
+@pytest.mark.parametrize(("model", "norm_type"), [("fcos", "bn"), ("faster_rcnn", "group"), ("retinanet", "frozen")])
+def test_evaluating_changes_nothing_and_resuming_is_exact(run, other, tmp_path, model, norm_type):
+    task = Detection(**SMALL, model=model, norm_type=norm_type, augment=["flip", "vflip", "crop", "color"], scales=[64, 96])
+    path = squares(tmp_path / "set", 6, sizes=[(128, 128), (200, 128)], empty=[2])
+    train(other, task, path, 5, evaluate=False, ema_decay=0.9)
+    for steps in (3, 5):
+        train(run, task, path, steps, config={"save_checkpoints_steps": 2}, ema_decay=0.9, workers=2 * (steps == 3))
+    norms = {type(module).__name__ for module in mp.load(run).net.backbone.modules() if "Norm" in type(module).__name__}
+    assert final(run) == final(other) and [result["step"] for result in results(run)] == [2, 3, 4, 5]
+    assert norms == {{"bn": "BatchNorm2d", "group": "GroupNorm", "frozen": "FrozenBatchNorm2d"}[norm_type]}
+
+
+def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
+    task = Detection(**SMALL, augment=["flip", "vflip", "crop"], scales=[64, 128])
+    dataset, shapes = task.read_data(squares(tmp_path / "set", 1, sizes=[(160, 128)]), "train"), set()
+    for seed in range(30):
+        torch.manual_seed(seed)
+        pixels, target = dataset[0]
+        shapes.add(pixels.shape)
+        for (x1, y1, x2, y2), label in zip(target["boxes"].round().int().tolist(), target["labels"], strict=True):
+            inside = pixels[:, y1 + 2 : y2 - 2, x1 + 2 : x2 - 2].flatten(1).T if x2 > 4 else torch.zeros(0, 3)
+            assert (inside - torch.tensor([[0.0, 0, 255], [255, 0, 0]])[label]).abs().lt(16).all()
+    assert len(shapes) > 4
+
+
+def test_scores_and_the_loss_depend_on_neither_the_batch_nor_the_order_of_the_classes(run, tmp_path):
+    sizes = [(128, 128), (200, 128)]
+    task, path = Detection(**SMALL), squares(tmp_path / "set", 5, sizes=sizes, empty=[4])
+    own, metrics = train(run, task, path, 30)
+    shuffled = squares(tmp_path / "other", 5, order=(7, 0), sizes=sizes, empty=[4])
+    assert own.evaluate(batches(task, shuffled, "eval", 1)) == pytest.approx(metrics, nan_ok=True) and metrics["AP"] > 0
+
+
+@pytest.mark.parametrize("distribute", ["ddp", "fsdp"])
+def test_two_ranks_train_and_score_as_one_process_does(run, tmp_path, jobs, distribute):
+    path = squares(tmp_path / "set", 5)
+
+    def program():
+        task = Detection(**SMALL, norm_type="sync_bn", score_threshold=0.0)
+        own, metrics = train(run, task, path, 12, config={"train_distribute": distribute})
+        return metrics and (metrics, own.evaluate(batches(task, path, "eval")))
+
+    together, alone = jobs.run(2, program)[0]
+    assert together == pytest.approx(alone, abs=1e-4, nan_ok=True) and together.result.examples == 5
+    assert together["AR100"] > 0 and "probe" in alone.result.checks
+
+
+def test_a_detector_of_the_users_own_gives_losses_without_its_batch_norm_seeing_the_set(run, tmp_path):
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.box = nn.BatchNorm2d(3), nn.Parameter(torch.tensor([0.0, 0, 24, 30]))
+
+        def forward(self, images, targets=None):
+            level = self.norm(torch.stack(images)).mean()
+            if self.training:
+                return {"box": (targets[0]["boxes"][0] - self.box).abs().mean(), "level": level.square()}
+            return [{"boxes": self.box[None], "scores": level.sigmoid()[None], "labels": torch.tensor([2])}]
+
+    task, path, seen = type("Mine", (Detection,), {"build_detector": lambda _: Own()})(**SMALL), squares(tmp_path / "set"), []
+    own, _ = train(run, task, path, 3)
+    hook = Call(after_step=lambda ctx: seen.append((int(ctx.model.net.norm.num_batches_tracked), ctx.outputs["predictions"])))
+    assert own.evaluate(batches(task, path, "eval"), hooks=[hook])["loss/box"] > 0
+    assert seen[0][0] == 3 and seen[0][1][0]["classes"] == ["red"]
+
+
+def test_a_backbone_starts_from_its_published_weights_and_a_new_head_is_explicit(run, other, tmp_path, monkeypatch):
+    create, path = timm.create_model, squares(tmp_path / "set")
+
+    def published(name, pretrained=False, **settings):
+        model = create(name, **settings)
+        for parameter in model.parameters() if pretrained else ():
+            nn.init.constant_(parameter, 0.01)
+        return model
+
+    monkeypatch.setattr(timm, "create_model", published)
+    still = {"evaluate": False, "optimizer": {"name": "sgd", "lr": 0}}
+    train(run, Detection(**SMALL | {"pretrained": True}, norm_type="frozen"), path, 1, **still)
+    assert read_weights(run)["net.backbone.body.bn1.weight"].eq(0.01).all()
+    wider = Detection(**SMALL | {"classes": [*SMALL["classes"], "pink"], "category_ids": ()}, norm_type="frozen")
+    with pytest.raises(mp.ConfigError, match=r"cls_logits\.\*"):
+        train(other, wider, path, 1, pretrain_weights=run, **still)
+    train(other, wider, path, 1, pretrain_weights=run, pretrain_ignore=["*.cls_logits.*"], **still)
+    assert read_weights(other)["net.backbone.body.bn1.weight"].eq(0.01).all()
+    with pytest.raises(mp.MismatchError, match="has 3 labels"):
+        mp.load(run, wider)
+
+
+def test_a_config_needs_only_the_paths_and_a_wrong_class_count_stops_it_first(cli, run, tmp_path):
+    squares(tmp_path / "set")
+    task = "{kind: detection, backbone: test_resnet, pretrained: false, size: 64}"
+    (tmp_path / "c.yaml").write_text(f"task: {task}\ndata: {{train: set/boxes.json, eval: set/boxes.json}}\n")
+    code, _, said = cli("train", "c.yaml", "--model-dir", run, "-o", "task.num_classes=80")
+    assert code == 2 and "task.num_classes is 80, and there are 3" in said and not run.exists()
+    assert cli("train", "c.yaml", "--model-dir", run, "-o", "train.max_epochs=2")[0] == cli("verify", run)[0] == 0
+    metadata = json.loads(next(run.glob("export/best/*/metadata.json")).read_text())
+    assert dict(zip(metadata["category_ids"], metadata["labels"], strict=True)) == COLOURS
