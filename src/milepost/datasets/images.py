@@ -12,16 +12,12 @@ import torch
 import xxhash
 
 from milepost.datasets import idx
+from milepost.datasets.pictures import MOST_BYTES_TO_HASH, SUFFIXES, files_under, in_mode, opened
 from milepost.errors import ConfigError, require, some
 from milepost.notices import warn
 
 DIGITS = "sklearn:digits"
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-MOST_PIXELS = 89_000_000
-
-_MOST_BYTES_TO_HASH = 2**28
 _MOST_FILES_TO_CHECK = 20_000
-_CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
@@ -69,17 +65,10 @@ def _digits(path: str) -> ImageSet:
     return ImageSet(pixels[:, None], [], digits.target[rows].tolist())
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in _CLUTTER
-
-
 def _folder(root: Path, labelled: bool) -> ImageSet:
     files, others = list[Path](), list[Path]()
-    for folder, folders, names in os.walk(root, followlinks=True):
-        above = {Path(folder).resolve(), *(parent.resolve() for parent in Path(folder).parents)}
-        folders[:] = sorted(name for name in folders if _visible(name) and Path(folder, name).resolve() not in above)
-        for name in sorted(filter(_visible, names)):
-            (files if name.lower().endswith(SUFFIXES) else others).append(Path(folder, name))
+    for file in files_under(root):
+        (files if file.name.lower().endswith(SUFFIXES) else others).append(file)
     if not files:
         found = f", only {some((file.name for file in others), 3)}" if others else ""
         raise ConfigError(f"{root} holds no images{found}")
@@ -92,25 +81,13 @@ def _folder(root: Path, labelled: bool) -> ImageSet:
     return ImageSet(None, files, names)
 
 
-def _opened(path: Path) -> Any:
-    pillow = require("PIL.Image", "vision")
-    try:
-        image = pillow.open(path)
-    except (OSError, pillow.DecompressionBombError) as error:
-        raise ConfigError(f"{path} cannot be read as an image: {error}") from error
-    if image.width * image.height > MOST_PIXELS:
-        image.close()
-        raise ConfigError(f"{path} has {image.width} x {image.height} pixels, and the limit is {MOST_PIXELS:,}")
-    return image
-
-
 def natural_shape(images: ImageSet) -> tuple[int, int]:
     """The channels and the longest side of the images, judged from a sample."""
     if images.pixels is not None:
         return images.pixels.shape[1], max(images.pixels.shape[2:])
     channels = side = 1
     for file in images.files[:: -(-len(images.files) // 100)]:
-        with _opened(file) as image:
+        with opened(file) as image:
             channels = max(channels, 1 if image.mode in ("1", "L", "LA", "I", "I;16") else 3)
             side = max(side, *image.size)
     return channels, side
@@ -120,17 +97,13 @@ def read_image(path: Path, channels: int, size: int) -> torch.Tensor:
     """Upright by its EXIF tag, on white where it is transparent, and stretched to a square."""
     from PIL import Image, ImageOps
 
-    with _opened(path) as stored:
+    with opened(path) as stored:
         try:
             stored.draft(None, (size * 2, size * 2))  # A JPEG can be decoded at a fraction of its size.
             image = ImageOps.exif_transpose(stored)
         except (OSError, SyntaxError) as error:
             raise ConfigError(f"{path} is damaged: {error}") from error
-    if image.mode.startswith("I"):  # Converting would clip 16 bits to 8 instead of scaling them.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.BILINEAR)
+    image = in_mode(image, "L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(image).reshape(size, size, channels)).permute(2, 0, 1)
 
 
@@ -141,7 +114,7 @@ class ImageFiles:
         self.names = [str(file) for file in files]
         self._targets, self._channels, self._size = targets, channels, size
         for file in files if len(files) <= _MOST_FILES_TO_CHECK else ():
-            _opened(file).close()
+            opened(file).close()
 
     def __len__(self) -> int:
         return len(self.names)
@@ -154,7 +127,7 @@ class ImageFiles:
         """Of the files' contents, so that a copy is the same data. For a large set, of their sizes and times."""
         digest = xxhash.xxh3_128(repr(None if self._targets is None else self._targets.tolist()).encode())
         stats = [os.stat(name) for name in self.names]
-        small = sum(stat.st_size for stat in stats) <= _MOST_BYTES_TO_HASH
+        small = sum(stat.st_size for stat in stats) <= MOST_BYTES_TO_HASH
         for name, stat in zip(self.names, stats, strict=True):
             digest.update(Path(name).read_bytes() if small else repr((stat.st_size, int(stat.st_mtime))).encode())
         return digest.hexdigest()

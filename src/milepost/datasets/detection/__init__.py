@@ -1,0 +1,8 @@
+"""Images with boxes: COCO JSON, VOC XML, YOLO text and TF Object Detection's TFRecords, all read into one form."""
+
+from milepost.datasets.detection.annotations import Annotations
+from milepost.datasets.detection.drawing import draw
+from milepost.datasets.detection.entries import BadDataError, DetectionOptions
+from milepost.datasets.detection.opening import format_of, open_detections, open_unlabelled
+
+__all__ = ["Annotations", "BadDataError", "DetectionOptions", "draw", "format_of", "open_detections", "open_unlabelled"]

@@ -1,0 +1,159 @@
+"""What the reader of each format is given, and what it gives."""
+
+import codecs
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from milepost.errors import ConfigError
+from milepost.settings import Count, Location, Settings
+
+Id = int | str
+Format = Literal["coco", "voc", "yolo", "tfrecord"]
+
+_SHOWN_ERRORS = 20
+_SHOWN_PLACES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionOptions(Settings):
+    format: Format | None = None
+    """By default it is recognised from the path."""
+    images: Location | None = None
+    """The folder of images, or the root that the paths in a Paddle list file start from."""
+    label_map: Location | None = None
+    """A label_map.pbtxt, label_list.txt, classes.txt or data.yaml. By default it is looked for beside the data."""
+    every: Count = 1
+    """Keep one image in this many."""
+
+
+class Box(NamedTuple):
+    name: str
+    corners: Sequence[float]
+    crowd: bool = False
+    difficult: bool = False
+    area: float | None = None
+    id: Id | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One image as its annotation describes it. It lives only while the set is read."""
+
+    source: str
+    id: Id
+    file_name: str
+    path: str
+    span: tuple[int, int] = (0, 0)
+    """The offset and length of an image that lies inside a larger file."""
+    size: tuple[int, int] | None = None
+    boxes: Sequence[Box] = ()
+    relative: bool = False
+    """The corners are fractions of the image's size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    entries: Iterable[Entry]
+    classes: Mapping[str, Id]
+    """Those that the data declares. A reader may add to them until its entries end."""
+    tidy: bool = True
+    """Whether to clip boxes and drop empty ones."""
+
+
+class BadDataError(ConfigError):
+    """A dataset has errors. `errors` holds them all, and the message the first few."""
+
+    def __init__(self, where: str, errors: Sequence[str]) -> None:
+        super().__init__(where, errors)
+        self.where, self.errors = where, errors
+
+    def __str__(self) -> str:
+        lines = list(self.errors[:_SHOWN_ERRORS])
+        if more := len(self.errors) - len(lines):
+            lines.append(f"and {more:,} more, which `milepost data` lists")
+        return "\n  ".join([f"{self.where} has {len(self.errors):,} error{'s' * (len(self.errors) > 1)}:", *lines])
+
+
+class Findings:
+    """Errors, which are gathered so that one run shows them all, and problems that the reader got round."""
+
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+        self._counts = Counter[str]()
+        self._places = defaultdict[str, list[str]](list)
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """Keep an error from inside the block, and go on after it."""
+        try:
+            yield
+        except ConfigError as error:
+            self.errors.append(f"{place}: {str(error).removeprefix(place).removeprefix(':').lstrip()}")
+
+    def note(self, problem: str, place: str) -> None:
+        self._counts[problem] += 1
+        if place not in (places := self._places[problem]) and len(places) <= _SHOWN_PLACES:
+            places.append(place)
+
+    def problems(self) -> list[str]:
+        return [
+            f"{problem}: {self._counts[problem]:,} ({'; '.join(places[:_SHOWN_PLACES])}"
+            f"{'; ...' * (len(places) > _SHOWN_PLACES)})"
+            for problem, places in self._places.items()
+        ]
+
+
+def read_bytes(path: str | Path, limit: int | None = None) -> bytes:
+    try:
+        if limit and (size := Path(path).stat().st_size) > limit:
+            raise ConfigError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def decoded(content: bytes) -> str:
+    """UTF-8, or what Windows programs write in its place."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", "replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", "replace")
+
+
+def lines_of(path: str | Path, limit: int | None = None) -> list[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    lines = (line.strip(" \t\x1a\xa0\ufeff") for line in decoded(read_bytes(path, limit)).splitlines())
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
+
+
+def number(value: object, what: str) -> float:
+    """From a number or its text. Tools that follow the locale write a decimal comma."""
+    try:
+        if isinstance(value, str):
+            return float(value.replace(",", "."))
+        if isinstance(value, int | float):
+            return float(value)
+    except (ValueError, OverflowError):
+        pass
+    raise ConfigError(f"{what} is missing" if value is None else f"{what} must be a number, not {value!r:.40}")
+
+
+def flag(value: object, what: str) -> bool:
+    text = str(value).strip().lower()
+    if text in ("none", "", "false", "no", "unspecified"):
+        return False
+    return text in ("true", "yes") or number(value, what) != 0
+
+
+def stated_size(width: object, height: object) -> tuple[int, int] | None:
+    """Labelling tools write 0, or nothing, when they could not open the image."""
+    sides = number(width or 0, "width"), number(height or 0, "height")
+    if not all(abs(side) < 2**31 for side in sides):
+        raise ConfigError(f"{width} x {height} is not the size of an image")
+    return (round(sides[0]), round(sides[1])) if min(sides) >= 1 else None

@@ -1,0 +1,74 @@
+"""Files that name the classes: label_map.pbtxt, a list with one name a line, or YOLO's data.yaml."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from milepost.datasets.detection.entries import DetectionOptions, decoded, lines_of, read_bytes
+from milepost.errors import ConfigError, some
+
+MOST_BYTES = 2**24
+LISTS = ("label_list.txt", "classes.txt", "labels.txt", "obj.names", "classes.names")
+PBTXT = ("label_map.pbtxt", "*.pbtxt")
+YAML = ("data.yaml", "data.yml", "dataset.yaml")
+
+
+def find(options: DetectionOptions, folders: Iterable[Path], patterns: Iterable[str]) -> Path | None:
+    if options.label_map:
+        return Path(options.label_map)
+    for folder in folders:
+        for pattern in patterns:
+            files = sorted(file for file in folder.glob(pattern) if file.name != "graph.pbtxt" and file.name[0] != ".")
+            if len(files) > 1:
+                raise ConfigError(f"{folder} holds {some(file.name for file in files)}. Choose one with label_map.")
+            if files:
+                return files[0]
+    return None
+
+
+def read(path: Path, first: int = 1) -> dict[str, int]:
+    """Ids by name. Where the file gives none, they count from `first`."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        pairs = [(name, index + first) for name, index in _from_yaml(path)]
+    else:
+        lines = [line for _, line in lines_of(path, MOST_BYTES)]
+        if path.suffix.lower() == ".pbtxt" or any(
+            line.replace(" ", "").startswith(("item{", "item:{")) for line in lines
+        ):
+            pairs = _from_pbtxt(path, "\n".join(lines))
+        else:
+            pairs = [(name, index) for index, name in enumerate(lines, first)]
+    if not pairs:
+        raise ConfigError(f"{path} names no classes")
+    ids, names = dict[str, int](), dict[int, str]()
+    for name, own in pairs:
+        if ids.setdefault(name, own) != own:
+            raise ConfigError(f"{path} names {name} twice")
+        if names.setdefault(own, name) != name:
+            raise ConfigError(f"{path} gives the id {own} to both {names[own]} and {name}")
+    return ids
+
+
+def _from_pbtxt(path: Path, text: str) -> list[tuple[str, int]]:
+    raise ConfigError(f"{path} cannot be read yet")
+
+
+def yaml_document(path: Path) -> dict[str, Any]:
+    from ruamel.yaml import YAML, YAMLError
+
+    try:
+        # The base loader builds only strings, lists and mappings, so no tag runs code and `no` stays a name.
+        document = YAML(typ="base").load(decoded(read_bytes(path, MOST_BYTES)))
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
+    except YAMLError as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    return document if isinstance(document, dict) else {}
+
+
+def _from_yaml(path: Path) -> list[tuple[str, int]]:
+    names = yaml_document(path).get("names")
+    items = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ())
+    if not items or not all(str(index).isdecimal() and isinstance(name, str) for index, name in items):
+        raise ConfigError(f"{path} must have `names`: a list of class names, or a mapping from numbers to them")
+    return [(name, int(index)) for index, name in items]
