@@ -1,8 +1,9 @@
-"""Predictions, streamed to disk as one line of JSON per example."""
+"""Predictions, streamed to disk as one line of JSON per example, or as one array of the task's own records."""
 
 import json
 import tempfile
 import uuid
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
 from milepost.data import nested
@@ -15,9 +16,17 @@ _BUFFER_BYTES = 2**22
 class PredictionFile:
     """Each attempt writes a file of its own, and the result names the one that counts."""
 
-    def __init__(self, store: Files, evaluation: str, step: int, digest: str) -> None:
+    def __init__(
+        self,
+        store: Files,
+        evaluation: str,
+        step: int,
+        digest: str,
+        records: Callable[[Any], Iterable[Any]] | None = None,
+    ) -> None:
         self._store, self._folder, self._prefix = store, f"predictions/{evaluation}/{step}", f"{digest[:8]}-"
-        self.name = f"{self._folder}/{self._prefix}{uuid.uuid4().hex[:8]}.jsonl"
+        self.name = f"{self._folder}/{self._prefix}{uuid.uuid4().hex[:8]}.{'json' if records else 'jsonl'}"
+        self._records = records
         self._buffer, self._rows = bytearray(), nested.Rows()
         self._spool: BinaryIO | None = None
         """For a store that cannot append, the lines wait on the local disk and are uploaded once."""
@@ -26,11 +35,18 @@ class PredictionFile:
     def add(self, predictions: Any, examples: int) -> None:
         on_host = nested.map_leaves(lambda leaf: leaf.cpu() if hasattr(leaf, "cpu") else leaf, predictions)
         for row in self._rows.of(on_host, examples):
-            line = {"index": self._index, "prediction": strict(nested.to_plain(row))}
-            self._buffer += json.dumps(line).encode() + b"\n"
-            self._index += 1
-            if len(self._buffer) >= _BUFFER_BYTES:
-                self._spill()
+            plain = nested.to_plain(row)
+            if self._records is None:
+                self._put(json.dumps({"index": self._index, "prediction": strict(plain)}) + "\n")
+            else:
+                for record in self._records(plain):
+                    self._put(f"{',' if self._index else '['}\n{json.dumps(strict(nested.to_plain(record)))}")
+
+    def _put(self, text: str) -> None:
+        self._buffer += text.encode()
+        self._index += 1
+        if len(self._buffer) >= _BUFFER_BYTES:
+            self._spill()
 
     def _spill(self) -> None:
         if self._store.appends:
@@ -42,6 +58,8 @@ class PredictionFile:
 
     def flush(self) -> None:
         """Complete the file, after the last prediction."""
+        if self._records:
+            self._buffer += b"\n]\n" if self._index else b"[]\n"
         self._spill()
         if spool := self._spool:
             with spool:

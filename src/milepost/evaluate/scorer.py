@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +17,16 @@ from milepost.errors import ConfigError, did_you_mean
 from milepost.evaluate.metrics import Tally
 from milepost.evaluate.predictions import PredictionFile
 from milepost.notices import warn
+from milepost.spec import pictures
 from milepost.spec.exporters import BestExporter
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec
-from milepost.spec.task import EvalOutput, Task, evaluate_batch, prepared
+from milepost.spec.task import EvalOutput, Task, evaluate_batch, overrides, prepared
 from milepost.state import preserve
 from milepost.state.proof import description_of
 from milepost.state.tensor_files import Tensors
 from milepost.store import documents
+from milepost.store.events import Picture
 from milepost.store.records import Result
 from milepost.world import devices, randomness, sharding
 from milepost.world.group import ALONE, Group
@@ -38,10 +41,14 @@ class EvaluationContext(Context):
     def __init__(self, name: str, step: int, model: nn.Module, model_dir: str) -> None:
         self.name, self.step, self.model, self.model_dir = name, step, model, model_dir
         self.logged: dict[str, float] = {}
+        self.images: dict[str, Picture] = {}
         self.stopped = False
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         self.logged[name] = float(value)
+
+    def log_image(self, name: str, image: Any) -> None:
+        self.images[name] = pictures.encode(image)
 
     def request_stop(self, reason: str = "") -> None:
         self.stopped = True
@@ -75,6 +82,7 @@ class Scorer:
             self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only)
         self._most: int | None = None
         """The largest batch that has not run out of memory, once one has."""
+        self._drawn = 0
         self._compiled: dict[nn.Module, Any] = {}
 
     @functools.cached_property
@@ -205,7 +213,9 @@ class Scorer:
             hook.before_step(ctx)
         output = self.forward(ctx.model, ctx.batch, bool(hooks))
         self._counting = True
+        first = not self._tally.examples
         self._tally.add(output, piece.examples)
+        self._draw(ctx, output.predictions, first)
         if file:
             file.add(output.predictions, piece.examples)
         ctx.outputs = output._asdict()
@@ -213,6 +223,13 @@ class Scorer:
             hook.after_step(ctx)
         ctx.batch, ctx.outputs = None, {}
         return output
+
+    def _draw(self, ctx: EvaluationContext, predictions: Any, first: bool) -> None:
+        self._drawn = 0 if first else self._drawn
+        if predictions is not None and self.group.chief and (wanted := self.spec.pictures - self._drawn):
+            for image in itertools.islice(self._task.pictures(ctx.batch, predictions), wanted):
+                ctx.log_image(f"examples/{self._drawn}", image)
+                self._drawn += 1
 
     def forward(self, model: nn.Module, batch: Any, watched: bool) -> EvalOutput:
         runner = self._compile(model) if self.spec.compile else model
@@ -224,7 +241,8 @@ class Scorer:
             return EvalOutput(None, self._task.predict(model, batch))
         pair = watched and isinstance(batch, list | tuple) and len(batch) == 2
         targets = bool(self._tally.metrics) or pair
-        return evaluate_batch(self._task, model, batch, predictions=self.spec.save_predictions, targets=targets)
+        predictions = self.spec.save_predictions or (self.spec.pictures > 0 and overrides(self._task, "pictures"))
+        return evaluate_batch(self._task, model, batch, predictions=predictions, targets=targets)
 
     def _compile(self, model: nn.Module) -> Any:
         if model not in self._compiled:

@@ -11,10 +11,11 @@ from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
 from milepost.notices import alarm, say, warn
 from milepost.spec.specs import EvalSpec, RunConfig
-from milepost.spec.task import Task
+from milepost.spec.task import Task, overrides
 from milepost.state.proof import Loader, Proof
+from milepost.store import visualdl
 from milepost.store.checkpoints import Checkpoint
-from milepost.store.events import EventLog
+from milepost.store.events import EventLog, open_events
 from milepost.store.records import Result
 from milepost.store.run import Run, events_folder
 from milepost.world import devices, randomness, resources
@@ -38,6 +39,9 @@ class Station:
     ) -> None:
         """A `guest` shares its process with other work, such as the training of `live`."""
         self._run, self._config, self.spec, self.name, self._guest = run, config, spec, spec.label, guest
+        if config.vdl_log_dir:
+            visualdl.record_class()
+        self._records = task.prediction_records if overrides(task, "prediction_records") else None
         self.device = devices.choose_device(spec.device or config.device)
         self._memory = spec.memory_bytes
         if not guest:
@@ -82,7 +86,7 @@ class Station:
         spec, began = self.spec, time.monotonic()
         settings, digest = self.scorer.settings(weights), self.scorer.digest(weights)
         saves = record and (spec.save_predictions or spec.save_prediction_only)
-        file = PredictionFile(self._run.store, self.name, checkpoint.step, digest) if saves else None
+        file = PredictionFile(self._run.store, self.name, checkpoint.step, digest, self._records) if saves else None
         with contextlib.ExitStack() as on_failure:
             if file:
                 on_failure.callback(file.discard)
@@ -143,8 +147,10 @@ class Station:
                     hook.on_result(ctx, result)
             except Exception as error:  # noqa: BLE001  # The result stands, and a tracker that is down stops nothing.
                 alarm(f"{type(hook).__name__}.on_result failed at step {result.step}: {explain(error)}")
-        self._events = self._events or EventLog(self._run.store, events_folder(self.name))
+        self._events = self._events or open_events(self._run, events_folder(self.name), self._config.vdl_log_dir)
         self._events.scalars(result.step, {**ctx.logged, **result.metrics})
+        for name, picture in ctx.images.items():
+            self._events.image(result.step, name, picture)
         self._events.flush()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.console import Group
 
-from milepost.report.tables import plain_table, as_text
+from milepost.report.tables import as_text, plain_table
 
 _SHOWN_VALUES = 3
 

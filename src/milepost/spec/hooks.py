@@ -49,6 +49,10 @@ class Context(abc.ABC):
         """Write a scalar to TensorBoard at this step."""
 
     @abc.abstractmethod
+    def log_image(self, name: str, image: Any) -> None:
+        """Likewise a Pillow image, or a tensor or array of 1 or 3 channels. Floats run from 0 to 1."""
+
+    @abc.abstractmethod
     def request_stop(self, reason: str = "") -> None:
         """End training, or this evaluation, once the current step is done."""
 

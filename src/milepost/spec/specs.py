@@ -51,6 +51,8 @@ class RunConfig(_Resources):
     keep_checkpoint_every_n_hours: Positive | None = None
     save_summary_steps: Whole | None = 100
     log_step_count_steps: Whole | None = 100
+    vdl_log_dir: Location | None = None
+    """A folder in which VisualDL gets all that TensorBoard does."""
     probe_examples: Whole = 4
     """Training examples that each checkpoint holds for the proof. With 0 it holds none, and there is no probe."""
     on_mismatch: Literal["fail", "warn"] = "fail"
@@ -168,6 +170,8 @@ class EvalSpec(_Resources):
     save_predictions: bool = False
     save_prediction_only: bool = False
     """Save predictions and compute no metric, so that the data needs no labels."""
+    pictures: Whole = 4
+    """How many of the first examples TensorBoard shows, where the task draws them."""
 
     def check(self) -> None:
         super().check()

@@ -1,7 +1,7 @@
 """`Task`: the model, its loss and its metrics. It knows nothing of loops, devices or files."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -104,6 +104,17 @@ class Task(abc.ABC):
         """The loss, the predictions and the targets."""
         loss, predictions = loss_and_predictions(self, model, batch)
         return EvalOutput(loss, predictions, self.targets(batch))
+
+    def prediction_records(self, prediction: Any) -> Iterable[Any]:
+        """Override it to save predictions as one JSON array, of the records that this gives for each example.
+
+        `prediction` is one example's, as lists, dictionaries and numbers.
+        """
+        return [prediction]
+
+    def pictures(self, batch: Any, predictions: Any) -> Iterable[Any]:
+        """Images of an evaluated batch, as `ctx.log_image` takes them. Yield them, since only a few are wanted."""
+        return ()
 
     def prepare_input(self, data: Any, role: Role) -> Any:
         """What an `input_fn` has returned, as it is to be read: the place to encode raw data once."""

@@ -5,23 +5,37 @@ import io
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from milepost.store.files import Files
+from milepost.store.run import Run
+from milepost.store.visualdl import VisualDLLog
 
 _PREFIX = "events.out.tfevents."
 _REWRITTEN_BYTES = 2**16
 """Where appending writes the whole file again, a new file begins at this size. TensorBoard reads them in turn."""
 
 
-class EventLog:
-    """One new event file in `folder`. Scalars gather in memory until `flush`."""
+class Picture(NamedTuple):
+    width: int
+    height: int
+    encoded: bytes
 
-    def __init__(self, store: Files, folder: str) -> None:
+
+def open_events(run: Run, folder: str, vdl_log_dir: str | Path | None) -> "EventLog":
+    mirror = VisualDLLog(vdl_log_dir, folder, (run.header() or {}).get("created", 0)) if vdl_log_dir else None
+    return EventLog(run.store, folder, mirror)
+
+
+class EventLog:
+    """One new event file in `folder`. What is logged gathers in memory until `flush`, and goes to `mirror` too."""
+
+    def __init__(self, store: Files, folder: str, mirror: VisualDLLog | None = None) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._store, self._folder, self._protos = store, folder, event_pb2
+        self._store, self._folder, self._protos, self._mirror = store, folder, event_pb2, mirror
         self._pending = io.BytesIO()
         self._writer = RecordWriter(self._pending)
         self._earlier: dict[str, int] = {}
@@ -41,8 +55,21 @@ class EventLog:
             if isinstance(value, int | float):
                 event.summary.value.add(tag=tag, simple_value=value)
         self._add(event)
+        if self._mirror:
+            self._mirror.scalars(step, values)
+
+    def image(self, step: int, tag: str, picture: Picture) -> None:
+        event = self._protos.Event(step=step)
+        image = event.summary.value.add(tag=tag).image
+        image.width, image.height, image.encoded_image_string = picture
+        image.colorspace = 3
+        self._add(event)
+        if self._mirror:
+            self._mirror.image(step, tag, picture.encoded)
 
     def flush(self) -> None:
+        if self._mirror:
+            self._mirror.flush()
         if data := self._pending.getvalue():
             self._store.append(f"{self._folder}/{self._file}", data)
             self._written += len(data)
@@ -59,6 +86,8 @@ class EventLog:
 
     def rewind(self, position: Mapping[str, int], step: int) -> None:
         """Drop what was logged after the checkpoint of `step`, since those steps are about to be trained again."""
+        if self._mirror:
+            self._mirror.rewind(step)
         for file in self._store.list(self._folder):
             name = f"{self._folder}/{file}"
             if file in position:

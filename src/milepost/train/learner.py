@@ -15,6 +15,7 @@ from milepost.data.source import Piece
 from milepost.data.sources import open_source
 from milepost.errors import ConfigError, LockstepError, MilepostError, MismatchError, did_you_mean, explain
 from milepost.notices import warn
+from milepost.spec import pictures
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, check_loss, overrides, prepared
@@ -46,6 +47,9 @@ class TrainingContext(Context):
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         self.logged.append((self.step, name, value.detach().clone() if isinstance(value, torch.Tensor) else value))
+
+    def log_image(self, name: str, image: Any) -> None:
+        self.logged.append((self.step, name, pictures.encode(image)))
 
     def request_stop(self, reason: str = "") -> None:
         self.stop_request = reason

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from milepost.errors import MilepostError, RunBusyError, explain
 from milepost.notices import say, size_text, warn
 from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
-from milepost.store.events import EventLog
+from milepost.store import visualdl
+from milepost.store.events import open_events
 from milepost.store.leases import Lease
 from milepost.store.ledger import Ending
 from milepost.store.records import Result
@@ -54,6 +55,8 @@ class Trainer:
         """Builds or restores all state, and writes nothing."""
         self._run, self.learner, self._evaluations, self._signals = run, learner, evaluations, signals
         self._group = group = learner.group
+        if learner.config.vdl_log_dir:
+            visualdl.record_class()
         self._seen = [] if afresh or not group.chief else list(run.checkpoints.all())[-1:]
         self.origin = origin = find_origin(run, learner.spec.resume, group, afresh=afresh)
         state: Mapping[str, Any] = {}
@@ -101,7 +104,7 @@ class Trainer:
         if stop := group.broadcast(self._stop and dataclasses.asdict(self._stop)):
             self._stop = Ending(**stop)
         self._began = self._saved_at = self._next_poll = self._pulse.now()
-        events = EventLog(run.store, "train")
+        events = open_events(run, "train", learner.config.vdl_log_dir)
         if lease:
             events.rewind(self._saved_events, learner.step)
         self._progress = Progress(learner, events)

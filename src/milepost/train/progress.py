@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from milepost.notices import duration_text, say
-from milepost.store.events import EventLog
+from milepost.store.events import EventLog, Picture
 from milepost.train.learner import Learner
 
 _BAR_SECS = 0.2
@@ -135,7 +135,10 @@ class Progress:
         if not self._chief:
             return {}
         for step, name, value in logged:
-            self._events.scalars(step, {name: _mean([value])})
+            if isinstance(value, Picture):
+                self._events.image(step, name, value)
+            else:
+                self._events.scalars(step, {name: _mean([value])})
         return self._events.position()
 
     def finish(self) -> None:
