@@ -1,7 +1,7 @@
 """`Task`: the model, its loss and its metrics. It knows nothing of loops, devices or files."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -108,6 +108,17 @@ class Task(abc.ABC):
     def probe(self, model: Any, batch: Any) -> Any:
         """What the proof compares, in place of the loss and predictions, where those jump with the last bits."""
         raise NotImplementedError
+
+    def prediction_records(self, prediction: Any) -> Iterable[Any]:
+        """Override it to save predictions as one JSON array, of the records that this gives for each example.
+
+        `prediction` is one example's, as lists, dictionaries and numbers.
+        """
+        return [prediction]
+
+    def pictures(self, batch: Any, predictions: Any) -> Iterable[Any]:
+        """Images of an evaluated batch, as `ctx.log_image` takes them. Yield them, since only a few are wanted."""
+        return ()
 
     def prepare_input(self, data: Any, role: Role) -> Any:
         """What an `input_fn` has returned, as it is to be read: the place to encode raw data once."""

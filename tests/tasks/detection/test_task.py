@@ -57,12 +57,17 @@ def test_each_detector_overfits_a_few_images_and_is_proved_on_other_threads(run,
     assert metrics["AP50"] > 0.99 and metrics["AP"] > 0.5 and metrics["loss"] > 0
     assert "probe" in own.evaluate(batches(task, path, "eval"), threads=2).result.checks
     first = next(own.predict(batches(task, path, "predict")))
-    assert first["image_id"] == 0 and set(zip(first["classes"], first["category_ids"], strict=True)) >= {("red", 7), ("blue", 0)}
+    assert first["image_id"] == 0 and set(zip(first["classes"], first["category_ids"], strict=True)) >= {
+        ("red", 7),
+        ("blue", 0),
+    }
 
 
 @pytest.mark.parametrize(("model", "norm_type"), [("fcos", "bn"), ("faster_rcnn", "group"), ("retinanet", "frozen")])
 def test_evaluating_changes_nothing_and_resuming_is_exact(run, other, tmp_path, model, norm_type):
-    task = Detection(**SMALL, model=model, norm_type=norm_type, augment=["flip", "vflip", "crop", "color"], scales=[64, 96])
+    task = Detection(
+        **SMALL, model=model, norm_type=norm_type, augment=["flip", "vflip", "crop", "color"], scales=[64, 96]
+    )
     path = squares(tmp_path / "set", 6, sizes=[(128, 128), (200, 128)], empty=[2])
     train(other, task, path, 5, evaluate=False, ema_decay=0.9)
     for steps in (3, 5):
@@ -119,9 +124,15 @@ def test_a_detector_of_the_users_own_gives_losses_without_its_batch_norm_seeing_
                 return {"box": (targets[0]["boxes"][0] - self.box).abs().mean(), "level": level.square()}
             return [{"boxes": self.box[None], "scores": level.sigmoid()[None], "labels": torch.tensor([2])}]
 
-    task, path, seen = type("Mine", (Detection,), {"build_detector": lambda _: Own()})(**SMALL), squares(tmp_path / "set"), []
+    task, path, seen = (
+        type("Mine", (Detection,), {"build_detector": lambda _: Own()})(**SMALL),
+        squares(tmp_path / "set"),
+        [],
+    )
     own, _ = train(run, task, path, 3)
-    hook = Call(after_step=lambda ctx: seen.append((int(ctx.model.net.norm.num_batches_tracked), ctx.outputs["predictions"])))
+    hook = Call(
+        after_step=lambda ctx: seen.append((int(ctx.model.net.norm.num_batches_tracked), ctx.outputs["predictions"]))
+    )
     assert own.evaluate(batches(task, path, "eval"), hooks=[hook])["loss/box"] > 0
     assert seen[0][0] == 3 and seen[0][1][0]["classes"] == ["red"]
 
