@@ -14,7 +14,7 @@ from milepost.tasks.tabular import columns
 def numeric_column(
     key: str,
     shape: int | Sequence[int] = (1,),
-    default_value: float | None = None,
+    default_value: Any = None,
     dtype: Any = None,
     normalizer_fn: Callable[[Any], Any] | None = None,
     *,
@@ -25,6 +25,8 @@ def numeric_column(
 
     `normalizer_fn` takes and returns a NumPy array. It is code, so a run that uses it opens only with its estimator.
     """
+    if isinstance(default_value, Sequence) and len(default_value) == 1:
+        (default_value,) = default_value
     width = math.prod(shape) if isinstance(shape, Sequence) else shape
     return columns.Numeric(key, width, default_value=default_value, mean=mean, std=std, normalizer_fn=normalizer_fn)
 

@@ -167,7 +167,7 @@ def dump(config: Mapping[str, Any]) -> str:
     writer.representer.add_representer(str, _quoted_where_needed)
     writer.representer.ignore_aliases = lambda _: True
     writer.dump(dict(config), stream)
-    return stream.getvalue().replace("${", "$${")
+    return re.sub(r"\$\{\w+\}", r"$\g<0>", stream.getvalue())
 
 
 def _quoted_where_needed(representer: Any, text: str) -> Any:

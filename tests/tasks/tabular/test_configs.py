@@ -74,6 +74,16 @@ def test_a_spreadsheets_file_trains_the_same_model_as_the_clean_one(cli, files, 
     assert final(run) == final(other)
 
 
+def test_the_run_keeps_odd_categories_and_how_its_file_was_read(cli, files, run):
+    odd = {"01234": "${user.name}", "00501": "${HOME}", "1234": "no"}
+    write("train.csv", [[row[0], row[1] or -999, odd[row[2]], *row[3:]] for row in table(600)])
+    assert cli("train", "c.yaml", "-o", "data.train.missing=[-999]", "-o", "train.max_steps=5")[0] == 0
+    write("new.csv", [[-999, "no"], ["", "no"]], ["Size", "zip"])
+    first, second = json.loads(cli("predict", run, "new.csv", "--json")[1])["predictions"]
+    assert first["logits"] == pytest.approx(second["logits"], abs=1e-6) and cli("verify", run)[0] == 0
+    assert "fitted already" in cli("train", run / "resolved.yaml", "-o", "task.model=linear")[2]
+
+
 @pytest.mark.parametrize("model", ["linear", "wide_and_deep"])
 def test_overrides_change_what_is_inferred(cli, files, run, model):
     types = "{note: hashed, id: number, kind: category, zip: ignore}"

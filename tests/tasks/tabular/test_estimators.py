@@ -71,6 +71,16 @@ def test_every_metric_agrees_with_scikit_learn(run, classes, weighted):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_regressor_with_several_outputs_agrees_too(run):
+    features, value = rows(classes=0)
+    y = np.stack([value * 100, features["x"][:, 1] + 5], 1)
+    own = mp.LinearRegressor(COLUMNS[:1], run, label_dimension=2).train(lambda: (features, y), 20)
+    found, out = own.evaluate(lambda: (features, y)), stacked(own.predict(lambda: features))["predictions"]
+    assert [found["r2"], found["rmse"]] == pytest.approx(
+        [sk.r2_score(y, out), sk.root_mean_squared_error(y, out)], 1e-4
+    )
+
+
 def flat(features):
     return {"a": features["x"][:, 0], "word": features["word"]}
 
@@ -104,6 +114,7 @@ def test_a_table_is_encoded_once_however_many_epochs_and_checkpoints(run):
     calls = []
     column = fc.numeric_column("x", 2, normalizer_fn=lambda values: (calls.append(len(values)), values)[1])
     own = mp.DNNClassifier([4], [column], config=config(run))
+    calls.clear()
     mp.train_and_evaluate(own, mp.TrainSpec(rows, 100), mp.EvalSpec(lambda: rows(90)))
     assert sorted(calls) == [90, 400] and len(results(run)) == 2
     with pytest.raises(mp.ConfigError, match="task="):

@@ -40,7 +40,7 @@ class Detector(nn.Module):
 
     @contextlib.contextmanager
     def _giving_losses(self) -> Iterator[None]:
-        """Train mode for the modules that only direct others. Layers, such as BatchNorm and dropout, stay as they are."""
+        """Train mode for the modules that only direct others. BatchNorm and dropout stay as they are."""
         directing = [
             module
             for module in self.net.modules()

@@ -84,6 +84,17 @@ class Numeric(Column):
             values = np.where(np.isnan(values), self.default_value, values)
         return values if self.normalizer_fn is None else np.asarray(self.normalizer_fn(values), dtype=np.float64)
 
+    def check(self) -> None:
+        if self.normalizer_fn is None:
+            return
+        rows = np.arange(1.0, 4.0).repeat(self.width).reshape(3, -1)
+        with np.errstate(all="ignore"):
+            together, apart = self.normalizer_fn(rows.copy())[1:], self.normalizer_fn(rows[1:].copy())
+        if not np.allclose(together, apart, equal_nan=True):
+            raise SettingError(
+                "normalizer_fn", f"of {self.key} depends on the other rows", "Use fixed numbers, or mean and std."
+            )
+
     def numbers(self, chunk: Chunk) -> Array:
         scaled = (self.values(chunk) - self.mean) / self.std
         absent = np.isnan(chunk.numbers[self.key])
@@ -241,7 +252,10 @@ class Bucketized(Categorical):
     def ids(self, chunk: Chunk) -> Array:
         values = self.source.values(chunk)
         firsts = np.arange(self.source.width) * (len(self.boundaries) + 1) + 1
-        return np.where(np.isnan(values), 0, np.searchsorted(self.boundaries, values, "right") + firsts)
+        # A boundary such as 0.7 is a little less in single precision, and so is the value 0.7 in such a column.
+        edges = np.array(self.boundaries)
+        edges = np.where(edges == np.floor(edges), edges, np.minimum(edges, edges.astype(np.float32)))
+        return np.where(np.isnan(values), 0, np.searchsorted(edges, values, "right") + firsts)
 
 
 @dataclass(frozen=True)

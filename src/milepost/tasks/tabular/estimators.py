@@ -17,6 +17,17 @@ from milepost.tasks.tabular.task import Tabular
 Columns = Iterable[Column] | None
 Weight = str | Numeric | None
 
+_DEEP_ONLY = ("hidden_units", "dropout", "batch_norm")
+_ARGUMENTS = (
+    "label",
+    "classes",
+    "label_dimension",
+    "deep_optimizer",
+    "wide_optimizer",
+    "batch_size",
+    "warm_start_from",
+)
+
 
 class _ReadyMade(Estimator):
     """`input_fn` returns `(features, labels)`, `mp.Batches` over that pair, or an iterable of such pairs.
@@ -38,6 +49,13 @@ class _ReadyMade(Estimator):
         sparse: bool | None = None,
         **settings: Any,
     ) -> None:
+        if isinstance(weight_column, Numeric) and weight_column != Numeric(weight_column.key):
+            raise SettingError("weight_column", "is read as it is", "Give its name, and scale the weights beforehand.")
+        unused = () if "deep_optimizer" in settings else _DEEP_ONLY
+        given = {**settings, **({"dropout": dropout} if dropout else {})}
+        for key in given:
+            if key in unused or key not in (*_ARGUMENTS, *_DEEP_ONLY):
+                raise SettingError(key, f"is not an argument of {type(self).__name__}")
         own = ("deep_optimizer", "wide_optimizer", "batch_size", "warm_start_from")
         recipe = Recipe(**{key: settings.pop(key) for key in own if key in settings})
         ways = (recipe.deep_optimizer, recipe.wide_optimizer)

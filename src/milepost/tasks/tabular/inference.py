@@ -1,5 +1,6 @@
 """Choosing columns, vocabularies and scaling from the training data, and from nothing else."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,9 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str]) 
     for name, kind in types.items():
         if kind not in TYPES:
             raise SettingError("types", f"cannot make {name} {kind!r}", did_you_mean(str(kind), TYPES))
-    objective = given.get("objective")
+    objective = given.get("objective") or {"number": "regression", "category": "classification"}.get(
+        types.get(label, "")
+    )
     found = profile(table, verbatim=[label])
     if not found.rows:
         raise ConfigError(f"{table.name} has no rows")
@@ -109,7 +112,7 @@ def _rounded(value: float) -> float:
 
 def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int) -> tuple[list[Column], str]:
     """The feature columns for one of the table's, and what they are in words."""
-    if reason := "as task.types says" if kind == "ignore" else None if kind else _useless(column, rows):
+    if reason := "as task.types says" if kind == "ignore" else None if kind else _useless(name, column, rows):
         return [], f"left out, {reason}"
     missing = f", {column.missing:,} missing" if column.missing else ""
     if kind == "number" or (kind is None and column.kind == "number"):
@@ -135,7 +138,7 @@ def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int) -> t
     return [Embedding(source, dimension)], f"{len(words):,} categories and one for the rest, embedded{missing}"
 
 
-def _useless(column: ColumnProfile, rows: int) -> str | None:
+def _useless(name: str, column: ColumnProfile, rows: int) -> str | None:
     if column.kind == "empty":
         return "since it is empty"
     if len(column.counts) == 1 and not column.missing:
@@ -143,7 +146,8 @@ def _useless(column: ColumnProfile, rows: int) -> str | None:
     if rows < _LEAST_ROWS_FOR_AN_ID:
         return None
     if column.kind == "number":
-        return "since it counts the rows" if column.whole and column.ascending else None
+        numbering = column.low in (0, 1) or re.search(r"(?i:(^|[\W_])(id|index|no|nr)\W*$)|[a-z]I[dD]$", name)
+        return "since it counts the rows" if column.whole and column.ascending and numbering else None
     repeated = sum(count for count in column.counts.values() if count > 1)
     rare = len(column.counts) > _MOST_FOR_AN_INDICATOR and repeated * 10 < rows - column.missing
     return "since its values hardly ever repeat" if rare else None

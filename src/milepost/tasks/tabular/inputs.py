@@ -38,10 +38,11 @@ def as_batches(data: Any, whole: Callable[[Any, Any], Records], one: Callable[[A
     inner = dataset.dataset if isinstance(dataset, Subset) else dataset
     if isinstance(inner, Records) or (pair := split_pair(dataset)):
         records = dataset if isinstance(inner, Records) else whole(*pair or ())
-        if batches is not None:
-            return dataclasses.replace(batches, dataset=records, batch_size=batches.batch_size or len(records))
-        lone_last = batching.pop("in_pairs") and len(records) % batching["batch_size"] == 1 < len(records)
-        return Batches(records, drop_last=lone_last, **batching)
+        in_pairs = batching.pop("in_pairs")  # BatchNorm cannot train on a last batch of one row.
+        batches = Batches(records, **batching) if batches is None else batches
+        size = batches.batch_size or len(records)
+        drop_last = batches.drop_last or (in_pairs and len(records) % size == 1 < len(records))
+        return dataclasses.replace(batches, dataset=records, batch_size=size, drop_last=drop_last)
 
     def encode(batch: Any) -> Any:
         if not (parts := split_pair(batch)):

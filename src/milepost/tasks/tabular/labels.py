@@ -49,6 +49,8 @@ def _way_out(unknown: Sequence[str], classes: Sequence[str]) -> str:
         return f"If these are the same, give the set the option label_map: {mapping}"
     if list(classes) == [str(index) for index in range(len(classes))]:
         return "Name the classes with label_vocabulary, or raise n_classes."
+    if all(text.isdecimal() for text in unknown) and not any(name.isdecimal() for name in classes):
+        return "Labels must be the classes' names, and not their positions."
     return "The set's option label_map renames a label, or with null leaves its rows out."
 
 

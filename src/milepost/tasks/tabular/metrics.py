@@ -92,25 +92,26 @@ def _areas(scores: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor) ->
 
 
 class Values(_Weighted):
-    def __init__(self, centre: float) -> None:
+    def __init__(self, centre: float, outputs: int) -> None:
         """Squares are taken around `centre`, which is near the labels' mean, so that their variance is not lost."""
-        super().__init__(5)
-        self.centre = centre
+        super().__init__(3 + 3 * outputs)
+        self.centre, self.outputs = centre, outputs
 
     def update(self, predictions: Mapping[str, Any], targets: Targets) -> None:
         labels = targets[0].cpu().double()
         values, around = predictions["predictions"].cpu().double().view_as(labels), labels - self.centre
-        self.add(
-            targets, *(term.mean(1) for term in (labels, values, (values - labels).abs(), around, around.square()))
-        )
+        overall = (term.mean(1) for term in (labels, values, (values - labels).abs()))
+        self.add(targets, *overall, *(values - labels).square().T, *around.T, *around.square().T)
 
     def compute(self) -> dict[str, float]:
-        square, label, prediction, distance, first, second = self.means()
+        """With several outputs, `rmse` and `r2` are the means of each one's own."""
+        loss, label, prediction, distance, *rest = self.means()
+        squares, first, second = torch.tensor(rest, dtype=torch.float64).view(3, -1)
         return {
-            "average_loss": square,
-            "rmse": math.sqrt(square),
+            "average_loss": loss,
+            "rmse": float(squares.sqrt().mean()),
             "mae": distance,
-            "r2": 1 - _ratio(square, second - first**2),
+            "r2": 1 - float((squares / (second - first**2)).mean().nan_to_num(math.nan, math.nan)),
             "label/mean": label,
             "prediction/mean": prediction,
         }

@@ -1,6 +1,7 @@
 """How a ready-made estimator trains, which is no part of the model that a run keeps."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,10 @@ def optimizer_of(key: str, given: Any) -> Any:
     if isinstance(given, torch.optim.Optimizer):
         raise ConfigError(f"{key} cannot be a finished optimizer. Give a name, or `lambda parameters: ...`.")
     if callable(given):
+        if not inspect.signature(given).parameters:
+            raise ConfigError(
+                f"{key} must take the parameters, as in `lambda parameters: torch.optim.Adam(parameters)`"
+            )
         return given
     given = {"name": given} if isinstance(given, str) else given
     if isinstance(given, Mapping) and (name := str(given.get("name")).lower()) in _RATES:

@@ -1,5 +1,6 @@
 """The `tabular` task: classification or regression over feature columns."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from milepost.data import nested
+from milepost.data.identity import digest_function
 from milepost.datasets.tables import Chunk, Table, TableOptions, open_table
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.notices import warn
@@ -29,6 +31,12 @@ from milepost.tasks.tabular.records import Encoded, Records, as_batch
 _LABELS = "the labels"
 """The column that holds labels which came apart from their features."""
 _EVAL_BATCH = 1024
+_READING = ("missing", "decimal", "encoding")
+
+
+def _code(function: Any) -> str:
+    """It stands for the user's function in the settings, so that a change to it is noticed."""
+    return f"{getattr(function, '__name__', type(function).__name__)} {digest_function(function)}"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,6 +65,10 @@ class Tabular(Settings, Task):
     types: dict[str, str] | None = None
     layout: Sequence[str] = ()
     rows: Whole = 0
+    reading: dict[str, Any] | None = None
+    """The training file's options that say what its values mean. Other files are read with them too."""
+    fitted_for: str | None = None
+    """A digest of `label`, `model`, `objective` and `types` as they were at inference."""
 
     data_options: ClassVar[Mapping[str, Any]] = {**hints(TableOptions), "label_map": dict[str, str | None]}
     eval_fraction: ClassVar[float] = 0.2
@@ -79,6 +91,8 @@ class Tabular(Settings, Task):
         if not callable(self.activation) and str(self.activation) not in ACTIVATIONS:
             hint = did_you_mean(str(self.activation), ACTIVATIONS)
             raise SettingError("activation", f"cannot be {self.activation!r:.80}", hint)
+        if self.objective == "regression" and self.classes:
+            raise SettingError("classes", "cannot be given for regression")
         if self.label in (*self.features.number_keys, *self.features.text_keys):
             raise SettingError("label", f"is {self.label}, which a feature column reads too")
 
@@ -96,10 +110,16 @@ class Tabular(Settings, Task):
         given = {key: value for key, value in given.items() if value is not None or key == "sparse"}
         if "label" not in given:
             raise SettingError("label", "is required", "It names the column to predict.")
-        if "rows" in given:  # The config that a run keeps.
+        guide = digest([given["label"], given.get("model", "dnn"), given.get("objective"), given.get("types")])
+        if given.get("fitted_for") not in (None, guide):
+            raise ConfigError(
+                "this config's columns are fitted already. Make this change in the one that it came from."
+            )
+        if "fitted_for" in given:  # The config that a run keeps.
             return dict(given)
         table = open_table(path, TableOptions.from_mapping(options), expect=[given["label"]])
-        return inference.infer(given, table, labels.checked_map(label_map))
+        reading = {key: options[key] for key in _READING if options.get(key) is not None}
+        return {**inference.infer(given, table, labels.checked_map(label_map)), "reading": reading, "fitted_for": guide}
 
     def defaults(self) -> dict[str, Any]:
         """The recipe that a config gets where it is silent."""
@@ -159,12 +179,17 @@ class Tabular(Settings, Task):
         from milepost.tasks.tabular import metrics
 
         if self.classes is None:
-            return {"scores": metrics.Values(self.label_mean)}
+            return {"scores": metrics.Values(self.label_mean, self.label_dimension)}
         return {"scores": metrics.TwoClasses() if len(self.classes) == 2 else metrics.Classes()}
 
     def read_data(self, path: Any, role: Role, label_map: Any = None, **options: Any) -> Records:
         """`path` may also be a DataFrame or a dictionary of arrays."""
-        return self._records(path, None, role, labels.checked_map(label_map), TableOptions.from_mapping(options))
+        read = functools.partial(self._records, path, None, role, labels.checked_map(label_map))
+        given = (self.reading or {}) | options
+        if "encoding" in given and "encoding" not in options:  # UTF-8 would pass for the training file's encoding.
+            with contextlib.suppress(ConfigError):
+                return read(TableOptions.from_mapping(given | {"encoding": None}))
+        return read(TableOptions.from_mapping(given))
 
     def prepare_input(self, data: Any, role: Role) -> Any:
         def one(features: Any, given: Any) -> Any:
@@ -243,9 +268,7 @@ class Tabular(Settings, Task):
 
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
-        named = nested.map_leaves(
-            lambda leaf: getattr(leaf, "__name__", "code") if callable(leaf) else leaf, self.plain()
-        )
+        named = nested.map_leaves(lambda leaf: _code(leaf) if callable(leaf) else leaf, self.plain())
         fitted = digest([named[key] for key in ("deep", "wide", "label_mean", "label_std")])
         description = {"settings": named, "fitted": fitted, "labels": self.classes and list(self.classes)}
         # Only a task without code of the user's own can be built again from its settings.
