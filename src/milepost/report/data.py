@@ -1,13 +1,16 @@
 """What `milepost data` found, as a table."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.console import Group
+from rich.text import Text
 
-from milepost.report.tables import plain_table, as_text
+from milepost.report.tables import as_text, plain_table
 
 _SHOWN_VALUES = 3
+_SHOWN_PROBLEMS = 50
 
 
 def table_view(found: Mapping[str, Any]) -> Group:
@@ -19,6 +22,26 @@ def table_view(found: Mapping[str, Any]) -> Group:
     summary = as_text(f"rows: {found['rows']:,}  columns: {len(found['columns']):,}", "bold")
     problems = [as_text(f"problem: {problem}", "yellow") for problem in found["problems"]]
     return Group(summary, table, *(problems or [as_text("no problems")]))
+
+
+def detection_view(found: Mapping[str, Any]) -> Group:
+    table = plain_table(["class", "id", "boxes"])
+    for name, count in found["classes"].items():
+        table.add_row(*map(as_text, (name, str(found["class_ids"][name]), f"{count:,}")))
+    counts = {"images": found["images"], "boxes": found["boxes"], "classes": len(found["classes"])}
+    counts |= {
+        key.replace("_", " "): found[key] for key in ("images_without_boxes", "crowd", "difficult") if found[key]
+    }
+    summary = as_text("  ".join(f"{name}: {count:,}" for name, count in counts.items()), "bold")
+    errors, others = found["problems"][: found["errors"]], found["problems"][found["errors"] :]
+    lines = [*_listed("error", errors, "red"), *_listed("problem", others, "yellow")] or [as_text("no problems")]
+    drawn = [as_text(f"drew {len(found['drawn'])} in {os.path.dirname(file)}") for file in found["drawn"][:1]]
+    return Group(summary, table, *lines, *drawn)
+
+
+def _listed(kind: str, lines: Sequence[str], style: str) -> list[Text]:
+    more = [f"{len(lines) - _SHOWN_PROBLEMS:,} more, which --json lists"] if len(lines) > _SHOWN_PROBLEMS else []
+    return [as_text(f"{kind}: {line}", style) for line in [*lines[:_SHOWN_PROBLEMS], *more]]
 
 
 def _values(column: Mapping[str, Any]) -> str:

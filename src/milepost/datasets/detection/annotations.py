@@ -57,6 +57,7 @@ class Annotations:
     area: NDArray[np.float64]
     problems: list[str]
     """What the reader changed or left out, for the caller to print."""
+    _by_file: str
     _ids: Texts
     _names: Texts
     _paths: Texts
@@ -76,6 +77,10 @@ class Annotations:
 
     def file_name(self, index: int) -> str:
         return self._names[index]
+
+    def problems_by_file(self) -> list[str]:
+        """`problems` in full: one for each kind in each file or image."""
+        return self._by_file.split("\0") if self._by_file else []
 
     def image(self, index: int, at_least: tuple[int, int] | None = None) -> "Image":
         """Upright and RGB. Given a width and height, a JPEG may be decoded at a fraction of its size above them."""
@@ -113,7 +118,7 @@ class Annotations:
 
 
 def with_free_ids(wishes: Iterable[tuple[str, Id | None]]) -> dict[str, Id]:
-    """Each name gets the first id that it asks for. If that is taken, or it asks for none, it gets one past the rest."""
+    """Each name gets the first id that it asks for. If that is taken or is None, it gets one past the rest."""
     ids, owners = dict[str, Id | None](), dict[Id, str]()
     for name, wish in wishes:
         if name not in ids:

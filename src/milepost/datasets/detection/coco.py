@@ -46,7 +46,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _only_file(folder: Path) -> Path:
-    files = files_in(folder) or files_in(folder / "annotations")
+    files = files_in(folder) or files_in(folder / "annotations") or sorted(folder.glob("*/_annotations*.json"))
     if len(files) != 1:
         raise ConfigError(f"{folder} holds {len(files)} JSON files. Give the path of one. {some(files)}".rstrip())
     return files[0]

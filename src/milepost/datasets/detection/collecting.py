@@ -4,17 +4,32 @@ import json
 import math
 import unicodedata
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from milepost.datasets.detection.annotations import Annotations, Texts, with_free_ids
-from milepost.datasets.detection.entries import BadDataError, Box, Entry, Findings, Id, Listing
+from milepost.datasets.detection.entries import Box, Entry, Findings, Id, Listing
 from milepost.datasets.detection.stored import Stored, turned
 from milepost.errors import ConfigError
 
+_SHOWN_ERRORS = 20
 _ROUNDING = 0.02
 """In pixels. Fractions of a side, and a corner plus a width, overshoot the edge by this much through rounding alone."""
+
+
+class BadDataError(ConfigError):
+    """A dataset has errors. The message has the first few, `errors` all, and `rest` what could be read."""
+
+    def __init__(self, errors: Sequence[str], rest: Annotations) -> None:
+        super().__init__(errors, rest)
+        self.errors, self.rest = errors, rest
+
+    def __str__(self) -> str:
+        count, lines = len(self.errors), list(self.errors[:_SHOWN_ERRORS])
+        if count > len(lines):
+            lines.append(f"and {count - len(lines):,} more, which `milepost data --json` lists")
+        return "\n  ".join([f"{self.rest.source} has {count:,} error{'s' * (count > 1)}:", *lines])
 
 
 def collect(source: str, listings: Iterable[Listing], findings: Findings, *, images: bool, every: int) -> Annotations:
@@ -29,18 +44,15 @@ def collect(source: str, listings: Iterable[Listing], findings: Findings, *, ima
             seen += 1
         declared += listing.classes.items()
     if findings.errors:
-        raise BadDataError(source, findings.errors)
+        raise BadDataError(findings.errors, collector.finish(source, declared))
     if not seen:
         raise ConfigError(f"{source} holds no images")
     return collector.finish(source, declared)
 
 
 def _place(entry: Entry) -> str:
-    return (
-        entry.source
-        if str(entry.id) in entry.source.rpartition("/")[2].rpartition(".")[:1]
-        else (f"{entry.source}, image {entry.id}")
-    )
+    own_file = not entry.span[1] and not entry.source.lower().endswith(".json")
+    return entry.source if own_file else f"{entry.source}, image {entry.id}"
 
 
 def _name(written: str) -> str:
@@ -138,6 +150,7 @@ class _Collector:
             difficult=np.array(self._difficult, np.bool_),
             area=np.array(self._area, np.float64),
             problems=self._findings.problems(),
+            _by_file="\0".join(self._findings.by_file()),
             _ids=self._ids,
             _names=self._names,
             _paths=self._paths,

@@ -14,8 +14,7 @@ from milepost.settings import Count, Location, Settings
 Id = int | str
 Format = Literal["coco", "voc", "yolo", "tfrecord"]
 
-_SHOWN_ERRORS = 20
-_SHOWN_PLACES = 5
+_SHOWN_PLACES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,27 +63,12 @@ class Listing:
     """Whether to clip boxes and drop empty ones."""
 
 
-class BadDataError(ConfigError):
-    """A dataset has errors. `errors` holds them all, and the message the first few."""
-
-    def __init__(self, where: str, errors: Sequence[str]) -> None:
-        super().__init__(where, errors)
-        self.where, self.errors = where, errors
-
-    def __str__(self) -> str:
-        lines = list(self.errors[:_SHOWN_ERRORS])
-        if more := len(self.errors) - len(lines):
-            lines.append(f"and {more:,} more, which `milepost data` lists")
-        return "\n  ".join([f"{self.where} has {len(self.errors):,} error{'s' * (len(self.errors) > 1)}:", *lines])
-
-
 class Findings:
     """Errors, which are gathered so that one run shows them all, and problems that the reader got round."""
 
     def __init__(self) -> None:
         self.errors: list[str] = []
-        self._counts = Counter[str]()
-        self._places = defaultdict[str, list[str]](list)
+        self._places = defaultdict[str, Counter[str]](Counter)
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
@@ -95,16 +79,18 @@ class Findings:
             self.errors.append(f"{place}: {str(error).removeprefix(place).removeprefix(':').lstrip()}")
 
     def note(self, problem: str, place: str) -> None:
-        self._counts[problem] += 1
-        if place not in (places := self._places[problem]) and len(places) <= _SHOWN_PLACES:
-            places.append(place)
+        self._places[problem][place] += 1
 
     def problems(self) -> list[str]:
-        return [
-            f"{problem}: {self._counts[problem]:,} ({'; '.join(places[:_SHOWN_PLACES])}"
-            f"{'; ...' * (len(places) > _SHOWN_PLACES)})"
-            for problem, places in self._places.items()
-        ]
+        return [f"{kind}: {places.total():,} ({_few(list(places))})" for kind, places in self._places.items()]
+
+    def by_file(self) -> list[str]:
+        return sorted(f"{at}: {kind}: {count:,}" for kind, found in self._places.items() for at, count in found.items())
+
+
+def _few(places: Sequence[str]) -> str:
+    more = len(places) - _SHOWN_PLACES
+    return "; ".join(places[:_SHOWN_PLACES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def read_bytes(path: str | Path, limit: int | None = None) -> bytes:

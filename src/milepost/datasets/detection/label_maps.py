@@ -1,10 +1,12 @@
 """Files that name the classes: label_map.pbtxt, a list with one name a line, or YOLO's data.yaml."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from milepost.datasets.detection.entries import DetectionOptions, decoded, lines_of, read_bytes
+from milepost.datasets.detection.messages import message
 from milepost.errors import ConfigError, some
 
 MOST_BYTES = 2**24
@@ -30,14 +32,12 @@ def read(path: Path, first: int = 1) -> dict[str, int]:
     """Ids by name. Where the file gives none, they count from `first`."""
     if path.suffix.lower() in (".yaml", ".yml"):
         pairs = [(name, index + first) for name, index in _from_yaml(path)]
+    elif items := _items(path):
+        # The API's own COCO map has names such as /m/01g317. Other maps repeat a display name.
+        shown = len({item.display_name or item.name for item in items}) == len({item.id for item in items})
+        pairs = [(((shown and item.display_name) or item.name or item.display_name).strip(), item.id) for item in items]
     else:
-        lines = [line for _, line in lines_of(path, MOST_BYTES)]
-        if path.suffix.lower() == ".pbtxt" or any(
-            line.replace(" ", "").startswith(("item{", "item:{")) for line in lines
-        ):
-            pairs = _from_pbtxt(path, "\n".join(lines))
-        else:
-            pairs = [(name, index) for index, name in enumerate(lines, first)]
+        pairs = [(name, index) for index, (_, name) in enumerate(lines_of(path, MOST_BYTES), first)]
     if not pairs:
         raise ConfigError(f"{path} names no classes")
     ids, names = dict[str, int](), dict[int, str]()
@@ -49,11 +49,32 @@ def read(path: Path, first: int = 1) -> dict[str, int]:
     return ids
 
 
-def _from_pbtxt(path: Path, text: str) -> list[tuple[str, int]]:
-    raise ConfigError(f"{path} cannot be read yet")
+def aliases(path: Path) -> dict[str, str]:
+    """A record may call a class by its `name` or its `display_name`. This gives the one that `read` chose."""
+    names = {own: name for name, own in read(path).items()}
+    return {alias: names[item.id] for item in _items(path) for alias in (item.display_name, item.name) if alias}
 
 
-def yaml_document(path: Path) -> dict[str, Any]:
+def _items(path: Path) -> list[Any]:
+    """Those of a label_map.pbtxt. A file of another kind has none."""
+    from google.protobuf import text_format
+
+    text = "\n".join(decoded(read_bytes(path, MOST_BYTES)).replace("\xa0", " ").splitlines()).rstrip("\x1a")
+    if path.suffix.lower() != ".pbtxt" and not re.search(r"^[ \t]*item\s*:?\s*[{<]", text, re.MULTILINE):
+        return []
+    try:
+        items = list(text_format.Parse(text, message("LabelMap"), allow_unknown_field=True).item)
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None
+    except text_format.ParseError as error:
+        raise ConfigError(f"{path} is not a valid label map: {error!s:.200}") from error
+    if not items or not all(item.HasField("id") and (item.name or item.display_name) for item in items):
+        raise ConfigError(f"{path} must hold items that each have an id and a name")
+    # In the API, id 0 is the background, which is never a class of boxes.
+    return [item for item in items if item.id or item.name != "background"]
+
+
+def _yaml_document(path: Path) -> dict[str, Any]:
     from ruamel.yaml import YAML, YAMLError
 
     try:
@@ -67,7 +88,7 @@ def yaml_document(path: Path) -> dict[str, Any]:
 
 
 def _from_yaml(path: Path) -> list[tuple[str, int]]:
-    names = yaml_document(path).get("names")
+    names = _yaml_document(path).get("names")
     items = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ())
     if not items or not all(str(index).isdecimal() and isinstance(name, str) for index, name in items):
         raise ConfigError(f"{path} must have `names`: a list of class names, or a mapping from numbers to them")

@@ -30,7 +30,7 @@ MOST_DEPTH = 32
 
 _XML_FOLDERS = ("Annotations", "annotations")
 _IMAGE_FOLDERS = ("JPEGImages", "images", "Images", "imgs", "img")
-_PADDLE_LINE = re.compile(r"(.+?\.\w{3,4})\s+(.+\.xml)", re.IGNORECASE)
+PADDLE_LINE = re.compile(r"(.+?\.\w{3,4})\s+(.+\.xml)", re.IGNORECASE)
 
 
 class _Item(NamedTuple):
@@ -64,7 +64,7 @@ def read(path: Path, options: DetectionOptions, findings: Findings, images: bool
     return Listing(entries=entries(), classes=classes)
 
 
-def _xml_folder(root: Path) -> Path:
+def xml_folder(root: Path) -> Path:
     return next((root / name for name in _XML_FOLDERS if (root / name).is_dir()), root)
 
 
@@ -81,7 +81,7 @@ def _image_folders(folder: Path, top: Path, options: DetectionOptions) -> list[P
 
 
 def _in_folder(path: Path, options: DetectionOptions) -> Iterator[_Item]:
-    top = _xml_folder(path) if path.is_dir() else path.parent
+    top = xml_folder(path) if path.is_dir() else path.parent
     folders: dict[Path, list[Path]] = {}
     for file in files_under(top) if path.is_dir() else [path]:
         if file.suffix.lower() == ".xml":
@@ -91,11 +91,11 @@ def _in_folder(path: Path, options: DetectionOptions) -> Iterator[_Item]:
 
 
 def _in_list(path: Path, root: Path, options: DetectionOptions) -> Iterator[_Item]:
-    top = _xml_folder(root)
+    top = xml_folder(root)
     folders = _image_folders(top, top, options)
     starts = [*([Path(options.images)] if options.images else []), path.parent, path.parent.parent]
     for _, line in lines_of(path):
-        if pair := _PADDLE_LINE.fullmatch(line.replace("\\", "/")):
+        if pair := PADDLE_LINE.fullmatch(line.replace("\\", "/")):
             start = next((start for start in starts if os.path.isfile(start / pair[2])), starts[0])
             yield _Item(start / pair[2], [start], pair[1])
             continue
