@@ -14,6 +14,8 @@ from milepost.datasets.detection.stored import Stored, turned
 from milepost.errors import ConfigError
 
 _SHOWN_ERRORS = 20
+_BYTES_TO_DECODE = 2**25
+"""Decoding finds damage in the middle of a file, but would take minutes for a large set."""
 _ROUNDING = 0.02
 """In pixels. Fractions of a side, and a corner plus a width, overshoot the edge by this much through rounding alone."""
 
@@ -64,6 +66,7 @@ class _Collector:
     def __init__(self, findings: Findings, images: bool) -> None:
         self.labels_by_name: dict[str, int] = {}
         self._findings, self._images = findings, images
+        self._left_to_decode = _BYTES_TO_DECODE if images else 0
         self._taken: set[Id] = set()
         self._ids, self._names, self._paths = Texts(), Texts(), Texts()
         self._sizes, self._spans, self._offsets, self._labels = array("q"), array("q"), array("q", [0]), array("q")
@@ -96,7 +99,8 @@ class _Collector:
     def _frame(self, entry: Entry) -> tuple[tuple[int, int], int]:
         """The size of the picture that the boxes were drawn on, and the orientation that gives that picture."""
         stored = Stored(entry.path, *entry.span)
-        size, orientation = stored.inspect()
+        size, orientation, count = stored.inspect(self._left_to_decode)
+        self._left_to_decode -= count
         upright = turned(size, orientation)
         if entry.size is None or entry.size == upright:
             return upright, orientation

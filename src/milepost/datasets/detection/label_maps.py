@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from milepost.datasets.detection.entries import DetectionOptions, decoded, lines_of, read_bytes
-from milepost.datasets.detection.messages import message
+from milepost.datasets.detection.messages import message, protobuf
 from milepost.errors import ConfigError, some
 
 MOST_BYTES = 2**24
 LISTS = ("label_list.txt", "classes.txt", "labels.txt", "obj.names", "classes.names")
 PBTXT = ("label_map.pbtxt", "*.pbtxt")
-YAML = ("data.yaml", "data.yml", "dataset.yaml")
+YAMLS = ("data.yaml", "data.yml", "dataset.yaml")
 
 
 def find(options: DetectionOptions, folders: Iterable[Path], patterns: Iterable[str]) -> Path | None:
@@ -57,8 +57,7 @@ def aliases(path: Path) -> dict[str, str]:
 
 def _items(path: Path) -> list[Any]:
     """Those of a label_map.pbtxt. A file of another kind has none."""
-    from google.protobuf import text_format
-
+    text_format = protobuf("text_format")
     text = "\n".join(decoded(read_bytes(path, MOST_BYTES)).replace("\xa0", " ").splitlines()).rstrip("\x1a")
     if path.suffix.lower() != ".pbtxt" and not re.search(r"^[ \t]*item\s*:?\s*[{<]", text, re.MULTILINE):
         return []
@@ -75,7 +74,8 @@ def _items(path: Path) -> list[Any]:
 
 
 def _yaml_document(path: Path) -> dict[str, Any]:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         # The base loader builds only strings, lists and mappings, so no tag runs code and `no` stays a name.

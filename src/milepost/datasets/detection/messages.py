@@ -1,7 +1,10 @@
 """The two protobuf messages that TF Object Detection's data uses, described here so that TensorFlow is not needed."""
 
 import functools
+from types import ModuleType
 from typing import Any
+
+from milepost.errors import require
 
 _SCHEMA = {
     "BytesList": ["repeated bytes value 1"],
@@ -20,6 +23,10 @@ _SCHEMA = {
 }
 
 
+def protobuf(module: str) -> ModuleType:
+    return require(f"google.protobuf.{module}", "vision")
+
+
 def message(name: str) -> Any:
     """A new, empty `Example` or `LabelMap`."""
     return _classes()[f"milepost.{name}"]()
@@ -27,8 +34,7 @@ def message(name: str) -> Any:
 
 @functools.cache
 def _classes() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory
-
+    descriptor_pb2 = protobuf("descriptor_pb2")
     file = descriptor_pb2.FileDescriptorProto(name="milepost_detection.proto", package="milepost")
     kinds = descriptor_pb2.FieldDescriptorProto
     for name, fields in _SCHEMA.items():
@@ -39,4 +45,4 @@ def _classes() -> Any:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, f".milepost.{kind}"
             else:
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    return message_factory.GetMessages([file])
+    return protobuf("message_factory").GetMessages([file])

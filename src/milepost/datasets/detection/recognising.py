@@ -39,8 +39,12 @@ def format_of(path: str | Path) -> Format | None:
 
 def likeliest_format(path: Path) -> Format | None:
     """For a path that is meant to be detection data. If it is damaged, its reader can best say how."""
-    if (found := _recognised(path)) or path.is_dir():
-        return found or ("coco" if coco.files_in(path / "annotations") else None)
+    if found := _recognised(path):
+        return found
+    if path.is_dir():
+        if coco.files_in(path / "annotations"):
+            return "coco"
+        return "yolo" if any(map(yolo.holds_boxes, files_under(path))) else None
     return _BY_SUFFIX.get(path.suffix.lower()) or ("tfrecord" if tfrecord.is_named_so(path) else None)
 
 

@@ -32,33 +32,38 @@ class Stored(NamedTuple):
 
     @contextmanager
     def _content(self) -> Iterator[IO[bytes]]:
+        if not os.path.isfile(self.path):
+            raise ConfigError(f"{self.path} {'is not a file' if os.path.exists(self.path) else 'does not exist'}")
         try:
             with open(self.path, "rb") as file:
                 file.seek(self.offset)
                 yield io.BytesIO(file.read(self.length)) if self.length else file
         except ConfigError:
             raise
-        except FileNotFoundError as error:
-            raise ConfigError(f"{self.path} does not exist") from error
-        except (PermissionError, IsADirectoryError, NotADirectoryError) as error:
+        except PermissionError as error:
             raise ConfigError(f"{self.path} cannot be read: {error.strerror}") from error
         except (OSError, SyntaxError, ValueError) as error:
             raise ConfigError(f"{self} is damaged: {error}") from error
 
-    def inspect(self) -> tuple[tuple[int, int], int]:
-        """The size as stored, and the EXIF orientation. Only a file that does not end as it should is decoded."""
+    def inspect(self, decode_up_to: int) -> tuple[tuple[int, int], int, int]:
+        """The size as stored, the EXIF orientation and the count of bytes.
+
+        An image of more than `decode_up_to` bytes is decoded only if it does not end as its format should.
+        """
         with self._content() as content:
-            content.seek(max(0, content.seek(0, os.SEEK_END) - 8))
+            count = content.seek(0, os.SEEK_END)
+            content.seek(max(0, count - 8))
             tail = content.read()
             with opened(str(self), content) as image:
                 # Asked for its EXIF, a PNG decodes all its pixels. Pillow turns a TIFF by itself.
                 tagged = "exif" in image.info and image.format != "TIFF"
                 size, orientation = image.size, image.getexif().get(_ORIENTATION) if tagged else 1
-                if image.format not in _LAST_BYTES or not tail.endswith(_LAST_BYTES[image.format]):
+                ending = _LAST_BYTES.get(image.format or "")
+                if count <= decode_up_to or not ending or not tail.endswith(ending):
                     image.draft(None, (1, 1))
                     image.load()
                     size = image.size if image.format == "TIFF" else size
-        return size, int(orientation) if orientation and orientation in _TRANSPOSES else 1
+        return size, int(orientation) if orientation and orientation in _TRANSPOSES else 1, count
 
     def decode(self, orientation: int, at_least: tuple[int, int] | None) -> "Image":
         from PIL.Image import Transpose

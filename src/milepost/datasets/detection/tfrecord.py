@@ -17,7 +17,7 @@ from milepost.datasets.detection.entries import (
     decoded,
     stated_size,
 )
-from milepost.datasets.detection.messages import message
+from milepost.datasets.detection.messages import message, protobuf
 from milepost.datasets.detection.stored import stem
 from milepost.errors import ConfigError, some
 
@@ -69,12 +69,10 @@ def _records(path: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def _features(record: bytes) -> Features:
-    from google.protobuf.message import DecodeError
-
     example = message("Example")
     try:
         example.ParseFromString(record)
-    except DecodeError as error:
+    except protobuf("message").DecodeError as error:
         raise ConfigError("is not a tf.Example") from error
     return {
         decoded(pair.key): pair.value.bytes_list.value or pair.value.float_list.value or pair.value.int64_list.value

@@ -107,7 +107,7 @@ def _in_list(path: Path, root: Path, options: DetectionOptions) -> Iterator[_Ite
 class _ShallowTree(TreeBuilder):
     depth = 0
 
-    def start(self, tag: str, attributes: dict[str, str], /) -> Element:  # type: ignore[override]
+    def start(self, tag: str, attributes: dict[str, str], /) -> Element:
         self.depth += 1
         if self.depth > MOST_DEPTH:
             raise ConfigError(f"is nested more than {MOST_DEPTH} deep")

@@ -22,7 +22,7 @@ def read(path: Path, options: DetectionOptions, findings: Findings, images: bool
         label_map, path = Path(options.label_map or path), path.parent
     else:
         near = [folder for each in (path, *path.parents[:2]) for folder in (each, labels_for(each))]
-        label_map = label_maps.find(options, near, (*label_maps.YAML, *label_maps.LISTS))
+        label_map = label_maps.find(options, near, (*label_maps.YAMLS, *label_maps.LISTS))
     names = {own: name for name, own in label_maps.read(label_map, first=0).items()} if label_map else {}
     classes: dict[str, Id] = {name: own for own, name in names.items()}
 
@@ -94,7 +94,8 @@ def _in_folder(path: Path, options: DetectionOptions, findings: Findings) -> Ite
             if image.parent not in folders:
                 folders[image.parent] = labels_for(label_top / image.parent.relative_to(top))
             twin, beside = os.path.join(folders[image.parent], image.stem), str(image.with_suffix(""))
-            yield image, unused.pop(twin, None) or unused.pop(beside, None) or Path(f"{twin}.txt")
+            labels = unused.pop(twin if twin in unused else beside, None)
+            yield image, labels or Path(f"{twin}.txt")
     findings.errors += [f"{file}: its image is not in {top}" for file in unused.values() if holds_boxes(file)]
 
 
