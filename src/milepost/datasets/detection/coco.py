@@ -91,7 +91,7 @@ def _categories(path: Path, categories: list[dict[str, Any]], findings: Findings
     for index, category in enumerate(categories):
         with findings.at(f"{path}, categories[{index}]"):
             own = _id(category, "id")
-            name = str(own if category.get("name") is None else category["name"]).strip()
+            name = str(own if category.get("name") in (None, "") else category["name"]).strip()
             if names.setdefault(own, name) != name:
                 raise ConfigError(f"the id {own} is a duplicate: it is given to {names[own]} and to {name}")
     return names
