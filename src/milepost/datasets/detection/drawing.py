@@ -36,5 +36,5 @@ def draw(image: "Image", boxes: ArrayLike, names: Sequence[str], scores: Iterabl
 
 
 def _colour(name: str) -> tuple[int, ...]:
-    hue = zlib.crc32(name.encode(errors="replace")) / 2**32
+    hue = zlib.crc32(name.encode(errors="replace")) % 359 / 359
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))
