@@ -46,7 +46,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def _only_file(folder: Path) -> Path:
-    files = files_in(folder) or files_in(folder / "annotations")
+    files = files_in(folder) or files_in(folder / "annotations") or sorted(folder.glob("*/_annotations*.json"))
     if len(files) != 1:
         raise ConfigError(f"{folder} holds {len(files)} JSON files. Give the path of one. {some(files)}".rstrip())
     return files[0]
@@ -91,7 +91,7 @@ def _categories(path: Path, categories: list[dict[str, Any]], findings: Findings
     for index, category in enumerate(categories):
         with findings.at(f"{path}, categories[{index}]"):
             own = _id(category, "id")
-            name = str(own if category.get("name") is None else category["name"]).strip()
+            name = str(own if category.get("name") in (None, "") else category["name"]).strip()
             if names.setdefault(own, name) != name:
                 raise ConfigError(f"the id {own} is a duplicate: it is given to {names[own]} and to {name}")
     return names
