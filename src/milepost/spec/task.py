@@ -116,6 +116,10 @@ class Task(abc.ABC):
         """Images of an evaluated batch, as `ctx.log_image` takes them. Yield them, since only a few are wanted."""
         return ()
 
+    def probe(self, model: Any, batch: Any) -> Any:
+        """What the proof compares, in place of the loss and predictions, where those jump with the last bits."""
+        raise NotImplementedError
+
     def prepare_input(self, data: Any, role: Role) -> Any:
         """What an `input_fn` has returned, as it is to be read: the place to encode raw data once."""
         return data
