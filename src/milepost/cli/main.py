@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import data, inspecting, predicting, running
+from milepost.cli import data, inspecting, predicting, running, score
 from milepost.errors import MilepostError, explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +19,7 @@ for command in (
     inspecting.verify,
     inspecting.diff,
     data.data,
+    score.score,
 ):
     app.command()(command)
 

@@ -3,12 +3,13 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
 
+from milepost.cli import boxes
 from milepost.cli.common import ConfigOption, JsonOption, stdout_kept_clean
 from milepost.errors import ConfigError
 from milepost.notices import say
@@ -31,7 +32,13 @@ def predict(
     output: Annotated[
         Path | None, typer.Option(help="A .csv, .jsonl or .json file. By default, CSV is printed.")
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1)] = 256,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="By default, 256, or 4 for a detector.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(min=0, max=1, help="For a detector: the least score of a box. By default, 0.5.")
+    ] = None,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For a detector: save each image here with its boxes.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Predict with a run's best model."""
@@ -46,6 +53,7 @@ def predict(
     from milepost.loading import task_of
     from milepost.spec.specs import RunConfig
     from milepost.state.proof import seed_of
+    from milepost.tasks.detection.outputs import BoxOutputs
 
     stdout = sys.stdout
     with stdout_kept_clean(True):
@@ -54,33 +62,45 @@ def predict(
         else:
             task = task_of(checkpoint, "Name its config with --config.")
             estimator = Estimator(task, RunConfig(run_dir, seed=seed_of(checkpoint)))
+        detects, wanted = isinstance(estimator.task, BoxOutputs), keys.split(",") if keys else None
+        if not detects and (draw or threshold is not None):
+            raise ConfigError(f"--threshold and --draw are for detectors, not for {type(estimator.task).__name__}")
         dataset = DataSet(source).reader(estimator.task, "predict")()
+        if draw and not hasattr(dataset, "annotations"):
+            raise ConfigError("--draw needs an image, a folder of images or a labelled set as the input")
         names, weights = getattr(dataset, "names", None), checkpoint.resolve()
-        data = input_fn(lambda: dataset, {"batch_size": batch_size})
-        predictions = estimator.predict(data, keys.split(",") if keys else None, checkpoint.path, weights=weights)
+        data = input_fn(lambda: dataset, {"batch_size": batch_size or (4 if detects else 256)})
+        predictions = estimator.predict(data, None if detects else wanted, checkpoint.path, weights=weights)
         say(f"predicting with the {'averaged ' * (weights == 'ema')}weights of step {checkpoint.step}")
-        rows = (
+        rows: Iterator[dict[str, Any]] = (
             {"input": names[index] if names else index, **(row if isinstance(row, dict) else {"prediction": row})}
             for index, row in enumerate(strict(to_plain(prediction)) for prediction in predictions)
         )
+        form, header = output.suffix if output else ".json" if as_json else ".csv", list[str]()
+        if detects:
+            rows = boxes.above(rows, boxes.DEFAULT_THRESHOLD if threshold is None else threshold)
+            rows = boxes.drawn(rows, dataset.annotations, draw) if draw else rows
+            if form == ".csv":
+                rows, header = boxes.by_box(rows), ["input", *wanted] if wanted else list(boxes.COLUMNS)
+            rows = (boxes.only(row, wanted) for row in rows) if wanted else rows
         labels = estimator.task.describe().get("labels") or []
         if output is None:
-            _write(rows, labels, ".json" if as_json else ".csv", stdout)
+            _write(rows, labels, form, stdout, header)
             return
         output.parent.mkdir(parents=True, exist_ok=True)
         partial = output.with_name(f".{output.name}.{os.getpid()}")  # A failure must not cost the file that was there.
         try:
             with partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-                _write(rows, labels, output.suffix, file)
+                _write(rows, labels, form, file, header)
             partial.replace(output)
         finally:
             partial.unlink(missing_ok=True)
     print(json.dumps({"output": str(output)}) if as_json else f"wrote {output}")
 
 
-def _write(rows: Iterator[dict[str, Any]], labels: list[str], form: str, stream: TextIO) -> None:
+def _write(rows: Iterator[dict[str, Any]], labels: list[str], form: str, stream: TextIO, header: Sequence[str]) -> None:
     if form == ".csv":
-        write_csv(rows, labels, stream)
+        write_csv(rows, labels, stream, header)
     elif form == ".jsonl":
         stream.writelines(f"{json.dumps(row)}\n" for row in rows)
     else:

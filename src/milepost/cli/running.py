@@ -133,7 +133,8 @@ def evaluate(
         if data:
             read = DataSet(data).reader(experiment.estimator.task, "predict" if save_prediction_only else "eval")
             like = _without_rules(specs[0]) if specs else EvalSpec(read)
-            specs = [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": 256}), name=name)]
+            size = getattr(experiment.estimator.task, "defaults", dict)().get("eval_batch_size", 256)
+            specs = [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": size}), name=name)]
         elif name:
             known = [spec.label for spec in specs]
             if not (specs := [spec for spec in specs if spec.label == name]):

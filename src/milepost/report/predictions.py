@@ -36,7 +36,10 @@ def _columns(row: Mapping[str, Any], labels: Sequence[str]) -> dict[str, Any]:
     return flat
 
 
-def write_csv(rows: Iterable[Mapping[str, Any]], labels: Sequence[str], stream: TextIO) -> None:
+def write_csv(
+    rows: Iterable[Mapping[str, Any]], labels: Sequence[str], stream: TextIO, if_empty: Sequence[str] = ()
+) -> None:
+    """`if_empty` is the header for when there is no row to take it from."""
     writer, header = csv.writer(stream, lineterminator="\n"), None
     for row in rows:
         flat = _columns(row, labels)
@@ -47,3 +50,5 @@ def write_csv(rows: Iterable[Mapping[str, Any]], labels: Sequence[str], stream: 
                 "the predictions differ in length from one example to the next, so they need .jsonl or --json"
             )
         writer.writerow(map(_cell, flat.values()))
+    if header is None and if_empty:
+        writer.writerow(if_empty)

@@ -67,6 +67,7 @@ class DetectionScores:
     def reset(self) -> None:
         self._truth: list[Truth] = []
         self._found: list[Found] = []
+        self._ids: list[Any] = []
 
     def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
         for prediction, target in zip(predictions, targets, strict=True):
@@ -86,16 +87,23 @@ class DetectionScores:
                 boxes=_array(prediction["boxes"], np.float64).reshape(-1, 4),
                 scores=_array(prediction["scores"], np.float64),
             )
-            _check(found, len(self.classes), f"image {prediction.get('image_id', place)}")
+            image_id = prediction.get("image_id", place)
+            _check(found, len(self.classes), f"image {image_id}")
+            self._ids.append(image_id.item() if hasattr(image_id, "item") else image_id)
             self._truth.append(truth)
             self._found.append(found)
 
     def compute(self) -> dict[str, float]:
-        return self.score(_joined(Truth, self._truth), _joined(Found, self._found))
+        return self.score(_joined(Truth, self._truth), _joined(Found, self._found), self._ids)
 
-    def score(self, truth: Truth, found: Found) -> dict[str, float]:
+    def score(self, truth: Truth, found: Found, image_ids: Sequence[int | str]) -> dict[str, float]:
         """The scores of whole columns, whatever `update` was given."""
         _check(found, len(self.classes), "the detections")
+        # Equal scores rank by image id, as in pycocotools, so that the order of the data changes nothing.
+        order = sorted(range(len(image_ids)), key=lambda place: (isinstance(image_ids[place], str), image_ids[place]))
+        ranks = np.argsort(order)
+        truth = dataclasses.replace(truth, images=ranks[truth.images])
+        found = dataclasses.replace(found, images=ranks[found.images])
         if self.metric == "coco":
             totals, each = _coco(truth, found, len(self.classes), self.max_detections)
         else:
@@ -207,7 +215,7 @@ def _voc_hits(truth: Truth, found: Found, threshold: float, cap: int) -> Array:
     """
     from hotcoco.primitives import bbox_iou
 
-    found = _take(found, np.argsort(-found.scores, kind="stable"))
+    found = _take(found, np.lexsort((found.images, -found.scores)))
     hits, counted = np.zeros(len(found.scores), np.bool_), np.zeros(len(found.scores), np.bool_)
     labelled, excused = dict(_by_image(truth.images)), truth.difficult | truth.crowd
     guesses, answers = _sized(found.boxes, 1), _sized(truth.boxes, 1)  # VOC's widths count both end pixels.

@@ -12,15 +12,16 @@ from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say, warn
 from milepost.settings import Count, Settings, hints
 from milepost.spec.optimizers import Decay, Fraction
-from milepost.spec.task import EvalOutput, Loss, Role, Task, overrides
+from milepost.spec.task import EvalOutput, Loss, Role, overrides
 from milepost.tasks.detection.detector import Detector, Found
+from milepost.tasks.detection.outputs import BoxOutputs
 from milepost.tasks.published import fetch_failed, timm_facts
 
 _LEAST_SIZE, _MOST_SIZE = 64, 8192
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Detection(Settings, Task):
+class Detection(Settings, BoxOutputs):
     """A batch is a list of resized images of bytes, and a list of targets. For a detector of your own, subclass it."""
 
     classes: Sequence[str]
