@@ -37,7 +37,7 @@ def drawn(rows: Iterable[Row], annotations: Any, folder: Path) -> Iterator[Row]:
             stem = f"{stem}_{index}"
         taken.add(stem.lower())
         picture = draw(annotations.image(index), row["boxes"], row["classes"], row["scores"])
-        picture.save(folder / f"{stem}_boxes.jpg", quality=92)
+        picture.save(folder / f"{stem}_boxes.jpg", quality=92, subsampling=0)  # Or thin lines lose their colour.
         yield row
     say(f"drew the boxes in {folder}")
 

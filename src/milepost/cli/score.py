@@ -1,5 +1,6 @@
 """`score`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -32,11 +33,11 @@ def score(
     require("hotcoco", "vision")
     import numpy as np
 
-    from milepost.datasets.detection import open_detections
+    from milepost.datasets.detection import DetectionOptions, open_detections
     from milepost.tasks.detection.results import read_results
     from milepost.tasks.detection.scores import DetectionScores, Truth
 
-    labelled = open_detections(truth, detection_options(overrides or ()), images=False)
+    labelled = open_detections(truth, DetectionOptions.from_mapping(_options(overrides or ())), images=False)
     for problem in labelled.problems:
         warn(problem)
     scorer = DetectionScores(
@@ -59,3 +60,13 @@ def score(
     width = max(map(len, scores))
     for name, value in scores.items():
         print(f"{name:<{width}}  {'undefined' if np.isnan(value) else f'{value:.4f}'}")
+
+
+def _options(overrides: Sequence[str]) -> dict[str, int | str]:
+    options: dict[str, int | str] = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise ConfigError(f"-o takes KEY=VALUE, such as format=yolo, and not {override!r}")
+        options[key] = int(value) if key == "every" and value.isdecimal() else value
+    return options
