@@ -133,7 +133,8 @@ def evaluate(
         if data:
             read = DataSet(data).reader(experiment.estimator.task, "predict" if save_prediction_only else "eval")
             like = _without_rules(specs[0]) if specs else EvalSpec(read)
-            size = getattr(experiment.estimator.task, "defaults", dict)().get("eval_batch_size", 256)
+            task = experiment.estimator.task
+            size = task.defaults().get("eval_batch_size", 256) if hasattr(task, "defaults") else 256
             specs = [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": size}), name=name)]
         elif name:
             known = [spec.label for spec in specs]
