@@ -123,9 +123,10 @@ def test_tensorboard_shows_the_first_images_with_detections_beside_labels(traine
     assert list(found) == [(f"examples/{index}", 1) for index in range(3)]
     pixels = np.asarray(found["examples/0", 1])
     plain = np.asarray(Image.open("set/0.png").resize((96, 64), Image.Resampling.BILINEAR), int)
-    for panel in (pixels[:, :96], pixels[:, 96:]):
+    plain = plain.repeat(5, axis=0).repeat(5, axis=1)
+    for panel in (pixels[:, :480], pixels[:, 480:]):
         changed = np.abs(panel - plain).sum(axis=2) > 60
-        assert changed[25:45, 4:7].any(axis=1).all() and not changed[25:45, 10:30].any()
+        assert changed[125:225, 23:29].any(axis=1).all() and not changed[125:225, 50:150].any()
 
 
 def test_a_task_with_no_records_saves_an_empty_array(run):

@@ -1,5 +1,6 @@
 """What a task that predicts boxes saves and shows."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ from milepost.spec.task import Task
 from milepost.tasks.detection import results
 
 _PER_BOX = ("boxes", "scores", "class_ids", "classes", "category_ids")
-_PICTURED_SCORE = 0.3
-"""Low, so that the pictures of early checkpoints are not all empty."""
+_PICTURED_SCORE = 0.5
+_LEAST_PICTURED_SIDE = 480
+"""A smaller image is enlarged, or the names would cover it."""
 
 
 class BoxOutputs(Task):
@@ -27,11 +29,13 @@ class BoxOutputs(Task):
         labels = self.describe()["labels"]
         for pixels, target, prediction in zip(*batch, predictions, strict=True):
             image = Image.fromarray(pixels.permute(1, 2, 0).contiguous().cpu().numpy())
-            resized = prediction["boxes"] * target["scale"].repeat(2)
+            zoom = math.ceil(_LEAST_PICTURED_SIDE / max(image.size))
+            image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
+            resized = prediction["boxes"] * target["scale"].repeat(2) * zoom
             found = confident(to_plain({**prediction, "boxes": resized}), _PICTURED_SCORE)
             panels = [draw(image, found["boxes"], found["classes"], found["scores"])]
             if names := [labels[label] for label in target["labels"].tolist()]:
-                panels.append(draw(image, target["boxes"].tolist(), names))
+                panels.append(draw(image, (target["boxes"] * zoom).tolist(), names))
             picture = Image.new("RGB", (image.width * len(panels), image.height))
             for place, panel in enumerate(panels):
                 picture.paste(panel, (place * image.width, 0))
