@@ -37,16 +37,21 @@ def decode(data: bytes, name: str) -> str:
         return "\n".join(lines)
 
 
-def read_config(path: Path, chain: tuple[Path, ...] = ()) -> Node:
-    """The file, laid over its bases in their order."""
-    if path.resolve() in chain or len(chain) > MOST_DEPTH:
-        raise ConfigError(f"{path} is its own base: {' -> '.join(file.name for file in (*chain, path))}")
+def read_text(path: Path, chain: tuple[Path, ...] = ()) -> str:
+    """`chain` holds the files that led here through their bases."""
     if not path.is_file():
         origin = f", the base of {chain[-1].name}," if chain else ""
         raise ConfigError(f"{path}{origin} {'is not a file' if path.exists() else 'does not exist'}")
     if path.stat().st_size > MOST_BYTES:
         raise ConfigError(f"{path} is larger than the {MOST_BYTES // 2**20} MB that a config may be")
-    own = parse(decode(path.read_bytes(), path.name), path.name, path.absolute().parent)
+    return decode(path.read_bytes(), path.name)
+
+
+def read_config(path: Path, chain: tuple[Path, ...] = ()) -> Node:
+    """The file, laid over its bases in their order."""
+    if path.resolve() in chain or len(chain) > MOST_DEPTH:
+        raise ConfigError(f"{path} is its own base: {' -> '.join(file.name for file in (*chain, path))}")
+    own = parse(read_text(path, chain), path.name, path.absolute().parent)
     entries = own.entries("")
     bases = entries.pop("base", None)
     config = Node({}, path.name, own.folder)
@@ -78,7 +83,8 @@ def overridden(config: Node, overrides: Iterable[str]) -> Node:
     return config
 
 
-def parse(text: str, name: str, folder: Path, *, lines: bool = True) -> Node:
+def parse(text: str, name: str, folder: Path, *, lines: bool = True, tags: bool = False) -> Node:
+    """With `tags`, a mapping tagged `!Word` gets that word as its `name`, and as its `text`."""
     # Text pasted from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text)
     hidden = re.sub(r"(\$?)\$\{(\w+)\}", rf"\1{_OPEN}\2{_CLOSE}", text)
@@ -96,12 +102,13 @@ def parse(text: str, name: str, folder: Path, *, lines: bool = True) -> Node:
         ) from None
     except RecursionError:
         raise ConfigError(f"{name} is nested more than {MOST_DEPTH} deep") from None
-    return Node(None, name, folder) if root is None else _Converter(name, folder, lines).convert(root, root, "", 0)
+    return Node(None, name, folder) if root is None else _Converter(name, folder, lines, tags).convert(root, root, "", 0)
 
 
 class _Converter:
-    def __init__(self, name: str, folder: Path, lines: bool) -> None:
+    def __init__(self, name: str, folder: Path, lines: bool, tags: bool) -> None:
         self._name, self._folder, self._lines, self._values = name, folder, lines, 0
+        self._tags = tags
 
     def _place(self, node: Any) -> str:
         return f"{self._name}, line {node.start_mark.line + 1}" if self._lines else self._name
@@ -112,6 +119,9 @@ class _Converter:
         if depth > MOST_DEPTH or self._values > MOST_VALUES:  # Aliases can make a small file enormous.
             raise ConfigError(f"{self._name} is nested more than {MOST_DEPTH} deep, or has over {MOST_VALUES:,} values")
         tag = str(node.tag)
+        if self._tags and re.fullmatch(r"!\w+", tag) and (isinstance(node, MappingNode) or not node.value):
+            named = {**self._mapping(node, path, depth), "name": Node(tag[1:], place, self._folder)}
+            return Node(named, place, self._folder, tag[1:])
         if not tag.startswith(_STANDARD) or "/" in tag:
             raise ConfigError(f"{path or 'the config'} has the tag {tag}, and tags are not supported ({place})")
         if isinstance(node, SequenceNode):

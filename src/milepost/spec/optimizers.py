@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any, Literal
 
 import torch
@@ -46,6 +46,7 @@ class OptimizerSpec(Settings):
     momentum: NonNegative | None = None
     nesterov: bool | None = None
     betas: Sequence[Decay] | None = None
+    alpha: Decay | None = None
     eps: Positive | None = None
     initial_accumulator_value: NonNegative | None = None
     fused: bool | None = None
@@ -95,39 +96,70 @@ class OptimizerSpec(Settings):
 class ScheduleSpec(Settings):
     """A linear warm-up to the optimizer's rate, and then a decay."""
 
-    name: Literal["constant", "cosine", "linear", "step", "plateau"] = "cosine"
+    name: Literal["constant", "cosine", "linear", "step", "exponential", "plateau"] = "cosine"
     _: KW_ONLY
+    unit: Literal["steps", "epochs"] = "steps"
+    """What `milestones` and `period` count."""
     warmup_steps: Whole = 0
+    warmup_epochs: NonNegative = 0.0
     warmup_fraction: Fraction = 0.0
-    """The warm-up as a share of the whole schedule, where `warmup_steps` is not given."""
+    """The warm-up as a share of the whole schedule, where neither of the two above is given."""
+    warmup_start: Fraction | None = None
+    """The first rate, as a share of the full one. By default, one increment above zero."""
+    period: Count | None = None
+    """Where `cosine` and `linear` end, if not with the run. For `exponential`, the time between multiplications."""
     final_factor: Fraction = 0.0
-    """Where `cosine` and `linear` end, as a share of the full rate."""
+    """Where the decay ends, as a share of the full rate."""
     milestones: Sequence[Count] = ()
-    """The steps at which `step` multiplies the rate by `factor`."""
+    """Where `step` multiplies the rate by `factor`."""
     factor: Decay = 0.1
+    levels: Sequence[NonNegative] = ()
+    """In place of `factor`: the rate from each milestone on, as a share of the full one."""
     patience: Whole = 2
     """Evaluations without a lower loss that `plateau` lets pass before it multiplies the rate by `factor`."""
 
     def check(self) -> None:
         if (self.name == "step") != bool(self.milestones):
             raise SettingError("milestones", "are needed by the `step` schedule, and by no other")
-        if self.name == "plateau" and (self.warmup_steps or self.warmup_fraction):
+        if self.levels and (len(self.levels) != len(self.milestones) or [*self.milestones] != sorted(self.milestones)):
+            raise SettingError("levels", "need one milestone each, in rising order")
+        if self.name == "exponential" and not self.period:
+            raise SettingError("period", "is needed by the `exponential` schedule")
+        if self.name == "plateau" and (self.warmup_steps or self.warmup_epochs or self.warmup_fraction):
             raise SettingError("name", "cannot be plateau together with a warm-up")
-        users = {"final_factor": ("cosine", "linear"), "factor": ("step", "plateau"), "patience": ("plateau",)}
+        gradual, stepwise = ("cosine", "linear", "exponential"), ("step", "exponential", "plateau")
+        users = {"final_factor": gradual, "period": gradual, "factor": stepwise, "patience": ("plateau",)}
         for key, names in users.items():
             if self.name not in names and getattr(self, key) != getattr(ScheduleSpec, key):
                 raise SettingError(key, f"is not a setting of the `{self.name}` schedule")
 
+    def in_steps(self, per_epoch: int | None) -> "ScheduleSpec":
+        """The same schedule, with nothing counted in epochs."""
+        if self.unit == "steps" and not self.warmup_epochs:
+            return self
+        if not per_epoch:
+            raise SettingError("schedule", "counts epochs, and the training data has no known length", "Count steps.")
+        scale = per_epoch if self.unit == "epochs" else 1
+        return replace(
+            self,
+            unit="steps",
+            warmup_steps=self.warmup_steps or round(self.warmup_epochs * per_epoch),
+            warmup_epochs=0.0,
+            period=self.period and self.period * scale,
+            milestones=[milestone * scale for milestone in self.milestones],
+        )
+
     def build(self, optimizer: torch.optim.Optimizer, total_steps: int | None) -> Any:
         if self.name == "plateau":
             return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=self.factor, patience=self.patience)
-        decays = self.name in ("cosine", "linear")
-        if total_steps is None and (decays or (self.warmup_fraction and not self.warmup_steps)):
+        decays, total = self.name in ("cosine", "linear"), self.period or total_steps
+        if (decays and not total) or (total_steps is None and self.warmup_fraction and not self.warmup_steps):
             raise SettingError(
                 "schedule", f"{self.name} needs the run's length", "Set max_steps or schedule_steps, or use `constant`."
             )
         warmup = self.warmup_steps or round(self.warmup_fraction * (total_steps or 0))
-        return _Schedule(optimizer, self.plain() | {"warmup_steps": warmup, "total": total_steps if decays else None})
+        shape = self.in_steps(None).plain("unit", "warmup_epochs")
+        return _Schedule(optimizer, shape | {"warmup_steps": warmup, "total": total if decays else None})
 
 
 class _Schedule(torch.optim.lr_scheduler.LRScheduler):
@@ -139,11 +171,14 @@ class _Schedule(torch.optim.lr_scheduler.LRScheduler):
 
     def get_lr(self) -> list[Any]:
         shape, step = self.shape, self.last_epoch
-        warmup = shape["warmup_steps"]
+        warmup, start = shape["warmup_steps"], shape["warmup_start"]
         if step < warmup:
-            factor = (step + 1) / warmup
+            factor = (step + 1) / warmup if start is None else start + (1 - start) * step / warmup
+        elif shape["name"] == "exponential":
+            factor = max(shape["factor"] ** ((step - warmup) // shape["period"]), shape["final_factor"])
         elif shape["total"] is None:
-            factor = shape["factor"] ** sum(step >= milestone for milestone in shape["milestones"])
+            passed = sum(step >= milestone for milestone in shape["milestones"])
+            factor = [1, *shape["levels"]][passed] if shape["levels"] else shape["factor"] ** passed
         else:
             done = min((step - warmup) / max(shape["total"] - warmup, 1), 1.0)
             left = (1 + math.cos(math.pi * done)) / 2 if shape["name"] == "cosine" else 1 - done

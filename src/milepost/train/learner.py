@@ -1,6 +1,7 @@
 """Everything that a step changes, as one object that can take a step, be saved and be restored."""
 
 import collections
+import dataclasses
 import math
 import sys
 import time
@@ -179,6 +180,10 @@ class Learner:
     def _assemble(self, horizon: int | None) -> None:
         spec = self.spec
         self._prepare_model()
+        if spec.schedule:
+            first, second = (self.source.steps_until(self.source.epoch + ahead) for ahead in (1, 2))
+            per_epoch = None if first is None or second is None else second - first
+            spec = dataclasses.replace(spec, schedule=spec.schedule.in_steps(per_epoch))
         self.schedule = Schedule(self.task, self.model, spec, spec.schedule_steps or horizon)
         self.ctx.optimizers = self.schedule.optimizers
         check_every = 1 if self.device.type == "cpu" else self.config.log_step_count_steps or 100
