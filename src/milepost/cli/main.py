@@ -7,18 +7,20 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import data, inspecting, predicting, running, score
+from milepost.cli import convert, data, evaluating, inspecting, predicting, score, training
+from milepost.cli.spellings import respelt
 from milepost.errors import MilepostError, explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    running.train,
-    running.evaluate,
+    training.train,
+    evaluating.evaluate,
     inspecting.status,
     predicting.predict,
     inspecting.verify,
     inspecting.diff,
     data.data,
+    convert.convert,
     score.score,
 ):
     app.command()(command)
@@ -38,8 +40,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="milepost", obj=sys.argv[1:] if arguments is None else arguments)
+        app(respelt(arguments), prog_name="milepost", obj=arguments)
     except (MilepostError, OSError) as error:
         if os.environ.get("MILEPOST_TRACEBACK"):
             raise

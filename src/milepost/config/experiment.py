@@ -1,9 +1,10 @@
 """What a config comes to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from milepost.config.data_sets import DataSet
 from milepost.config.nodes import Node
 from milepost.errors import ConfigError
 from milepost.estimator.estimator import Estimator
@@ -18,6 +19,8 @@ class Experiment:
     eval_specs: Sequence[EvalSpec]
     resolved: str | None = None
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
+    eval_sets: Mapping[str, DataSet] = field(default_factory=dict)
+    """For a YAML config: what each evaluation reads."""
 
 
 def check_replacements(task: Task, entries: Mapping[str, Node], settings: Mapping[str, Any]) -> None:

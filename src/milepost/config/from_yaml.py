@@ -77,13 +77,13 @@ class Builder:
         config = dataclasses.replace(config, model_dir=model_dir)
         self._resolved["run"] = config.plain()
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
-        return Experiment(Estimator(task, config), train_spec, eval_specs, resolved)
+        return Experiment(Estimator(task, config), train_spec, eval_specs, resolved, eval_sets)
 
     def _code(self, node: Node, key: str) -> Any:
         self._allow(node.as_path(), key)
         return user_code.resolve(node.as_path())
 
-    def _allow(self, reference: str, key: str) -> None:
+    def _allow(self, reference: Any, key: str) -> None:
         if user_code.names_code(reference) and not self._trusted:
             raise ConfigError(
                 f"this run's {key} is your own code ({Path(reference).name}), and reading a run never runs code that "

@@ -6,11 +6,15 @@ from pathlib import Path
 
 from milepost.config import yaml_files
 from milepost.config.experiment import Experiment
+from milepost.config.foreign import conversion, offline
+from milepost.config.foreign.flags import Flags
 from milepost.config.from_python import from_python
 from milepost.config.from_yaml import Builder
 from milepost.config.nodes import Node, merge
 from milepost.errors import ConfigError
+from milepost.notices import say, warn
 from milepost.store.run import CONFIG, Run
+from milepost.world.placement import find_placement
 
 
 def _overridden(config: Node, overrides: Sequence[str], **literal: str | None) -> Node:
@@ -31,20 +35,53 @@ def load_experiment(
     model_dir: str | None = None,
     resume: str | None = None,
     training: bool = True,
+    flags: Flags | None = None,
 ) -> Experiment:
     """Without `training`, the training data of a YAML config need not be there."""
+    flags = flags or Flags()
+    if tool := conversion.tool_of(path):
+        converted = conversion.convert(path, tool, overrides)
+        config = _overridden(converted.config, (), run__model_dir=model_dir, train__resume=resume)
+        if tool == conversion.PADDLE and training and flags.eval is None and not config.get("eval", "when"):
+            say("without --eval, checkpoints are kept for `milepost evaluate`")
+            flags = replace(flags, eval=False)
+        return _from_foreign(path, replace(converted, config=config), flags, training)
     python = path.suffix == ".py"
     config = Node({}, path.name, Path.cwd()) if python else yaml_files.read_config(path)
     config = _overridden(config, overrides, run__model_dir=model_dir, train__resume=resume)
+    config = flags.applied(config, training=training)
     return from_python(path, config) if python else Builder(config, path.stem, trusted=True).build(training=training)
 
 
+def _from_foreign(path: Path, converted: conversion.Conversion, flags: Flags, training: bool) -> Experiment:
+    config, comments = converted.config, converted.comments
+    if training:
+        say(comments.rstrip())
+    if not config.get("data", "train") and (source := config.get("data", "eval")):
+        if training:
+            raise ConfigError(f"{path.name} names no training data. It can only evaluate, as with --checkpoint_dir.")
+        first = source if "path" in source.value else next(iter(source.value.values()))
+        config.value["data"].value["train"] = first  # Where the task reads the classes.
+    if flags.eval and not config.get("data", "eval"):
+        raise ConfigError(f"--eval needs a set to evaluate on, and {path.name} names none")
+    named = config.get("run", "model_dir")
+    model_dir = named.as_path() if named else find_placement().model_dir or Path("runs", path.stem)
+    if offline.needs_fallback(config, Run(model_dir)):
+        wanted = config.value["task"].value["backbone"].value
+        note = f"{offline.FALLBACK} stands in for {wanted}, whose weights could not be fetched when the run began"
+        warn(f"{note}. `-o task.backbone={wanted}` insists on it.")
+        config = yaml_files.overridden(config, [f"task.backbone={offline.FALLBACK}"])
+        comments += f"# Substituted: {note}.\n"
+    experiment = Builder(flags.applied(config, training=training), path.stem, trusted=True).build(training=training)
+    return replace(experiment, resolved=f"{comments}{experiment.resolved}")
+
+
 def experiment_of(
-    run: Run, config: Path | None, overrides: Sequence[str] = (), *, training: bool = False
+    run: Run, config: Path | None, overrides: Sequence[str] = (), *, training: bool = False, flags: Flags | None = None
 ) -> Experiment:
     """The experiment behind a run: from `config` if one is named, or else from the run's resolved YAML."""
     if config:
-        return load_experiment(config, overrides, model_dir=str(run), training=training)
+        return load_experiment(config, overrides, model_dir=str(run), training=training, flags=flags)
     run.require()
     try:
         text = yaml_files.decode(run.store.read(CONFIG), CONFIG)
@@ -59,5 +96,5 @@ def experiment_of(
         # A lone set is saved beside its name. To stand among other named sets, it goes under that name.
         saved.value["data"].value["eval"] = replace(source, value={name.as_text(): source})
         del saved.value["eval"].value["name"]
-    changed = _overridden(saved, overrides, run__model_dir=str(run))
+    changed = (flags or Flags()).applied(_overridden(saved, overrides, run__model_dir=str(run)), training=training)
     return Builder(changed, "run", trusted=False).build(training=training)

@@ -102,7 +102,9 @@ def parse(text: str, name: str, folder: Path, *, lines: bool = True, tags: bool 
         ) from None
     except RecursionError:
         raise ConfigError(f"{name} is nested more than {MOST_DEPTH} deep") from None
-    return Node(None, name, folder) if root is None else _Converter(name, folder, lines, tags).convert(root, root, "", 0)
+    return (
+        Node(None, name, folder) if root is None else _Converter(name, folder, lines, tags).convert(root, root, "", 0)
+    )
 
 
 class _Converter:

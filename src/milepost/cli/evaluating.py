@@ -1,0 +1,129 @@
+"""`evaluate`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from milepost.cli import bbox_json
+from milepost.cli import their_flags as theirs
+from milepost.cli.common import ConfigOption, JsonOption, OverridesOption, PredictionOnlyOption, stdout_kept_clean
+from milepost.cli.processes import ProcessesOption, as_ranks
+from milepost.cli.results import predicting_only, print_results, without_rules
+from milepost.errors import ConfigError, did_you_mean
+from milepost.store.records import Result
+from milepost.store.run import Run
+from milepost.store.waiting import await_run
+
+if TYPE_CHECKING:
+    from milepost.config.experiment import Experiment
+    from milepost.config.foreign.flags import Flags
+    from milepost.spec.specs import EvalSpec
+
+
+def evaluate(
+    context: typer.Context,
+    run_dir: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="The run directory. By default, that of --config.")
+    ] = None,
+    config: ConfigOption = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep going until the run has ended.")] = False,
+    step: Annotated[int | None, typer.Option(help="Only this checkpoint.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only this evaluation. With --data, the name of a new one.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Evaluate on this set, under a new --name.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="How long --follow waits without a trainer: 3600.")
+    ] = None,
+    retry: Annotated[
+        bool | None, typer.Option("--retry/--no-retry", help="Try failed evaluations again. On, except with --follow.")
+    ] = None,
+    processes: ProcessesOption = None,
+    overrides: OverridesOption = None,
+    save_prediction_only: PredictionOnlyOption = False,
+    as_json: JsonOption = False,
+    classwise: theirs.Classwise = False,
+    json_eval: theirs.JsonEval = False,
+    output_eval: theirs.OutputEval = None,
+    amp: theirs.Amp = False,
+    slim_config: theirs.SlimConfig = None,
+) -> None:
+    """Evaluate every checkpoint that has no result yet."""
+    theirs.refuse_slim(slim_config)
+    if data and not name:
+        raise ConfigError("--data needs a --name for the new evaluation")
+    weights = [item.partition("=")[2] for item in overrides or () if item.startswith("weights=")]
+    changes = [item for item in overrides or () if not item.startswith("weights=")] + ["eval.precision=fp16"] * amp
+    if weights:
+        if run_dir:
+            raise ConfigError("RUN and -o weights both name what to evaluate. Keep one.")
+        run_dir, step = _run_of(weights[-1], step)
+    if run_dir and follow and not config:  # The run holds the only config there is.
+        await_run(Run(run_dir), 3600 if timeout is None else timeout)
+    elif run_dir and not follow:
+        Run(run_dir).require()
+
+    from milepost.config.foreign.flags import Flags
+    from milepost.config.load import experiment_of, load_experiment
+    from milepost.estimator.estimator import evaluate_run
+
+    with stdout_kept_clean(as_json):
+        flags = Flags(classwise=classwise)
+        if run_dir:
+            experiment = experiment_of(Run(run_dir), config, changes, flags=flags)
+        elif config:
+            experiment = load_experiment(config, changes, training=False, flags=flags)
+        else:
+            raise ConfigError("name the run to evaluate, or its config with --config")
+    if json_eval:
+        bbox_json.score_saved(experiment, output_eval or Path(), name, data, as_json)
+        return
+    estimator, run = experiment.estimator, Run(experiment.estimator.model_dir)
+    if output_eval:
+        bbox_json.require_detection(experiment, "--output_eval")
+    with stdout_kept_clean(as_json):
+        chosen = _chosen(experiment, name, data, save_prediction_only)
+        specs = predicting_only(chosen) if save_prediction_only else chosen
+        with as_ranks(processes, context.obj):
+            results = evaluate_run(estimator, specs, follow=follow, step=step, timeout_secs=timeout, retry=retry)
+            if output_eval:
+                bbox_json.save(estimator, chosen[0], step, output_eval)
+    print_results(run, results, as_json)
+
+
+def _run_of(weights: str, step: int | None) -> tuple[str, int | None]:
+    """Paddle's `weights` is a file in the run's folder, such as `model_final`. A run or a checkpoint will do too."""
+    theirs.refuse_paddle_weights("-o weights", weights)
+    path = Path(weights)
+    if path.parent.name == "checkpoints" and path.name.isdecimal():
+        return str(path.parent.parent), int(path.name)
+    return str(path.parent) if path.name in ("model_final", "best_model") else weights, step
+
+
+def _chosen(experiment: "Experiment", name: str | None, data: str | None, unlabelled: bool) -> "list[EvalSpec]":
+    from milepost.config.data_sets import DataSet, input_fn
+    from milepost.spec.specs import EvalSpec
+
+    specs, task = list(experiment.eval_specs), experiment.estimator.task
+    if data:
+        read = DataSet(data).reader(task, "predict" if unlabelled else "eval")
+        like = without_rules(specs[0]) if specs else EvalSpec(read)
+        size = getattr(task, "defaults", dict)().get("eval_batch_size", 256)
+        return [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": size}), name=name)]
+    known = [spec.label for spec in specs]
+    if name and name not in known:
+        raise ConfigError(f"there is no evaluation {name!r}. {did_you_mean(name, known)}")
+    return [spec for spec in specs if not name or spec.label == name]
+
+
+def follow_run(
+    run: Run, config: Path, overrides: Sequence[str], flags: "Flags", timeout: float | None, predictions_only: bool
+) -> dict[str, list[Result]]:
+    """What `train --checkpoint_dir` does."""
+    from milepost.config.load import experiment_of
+    from milepost.estimator.estimator import evaluate_run
+
+    experiment = experiment_of(run, config, overrides, flags=flags)
+    specs = predicting_only(experiment.eval_specs) if predictions_only else experiment.eval_specs
+    return evaluate_run(experiment.estimator, specs, follow=True, timeout_secs=timeout)

@@ -1,0 +1,40 @@
+"""What `train` and `evaluate` share: evaluations on the side, and how results are printed."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from milepost.cli.common import print_json
+from milepost.store.records import Result
+from milepost.store.run import Run
+
+if TYPE_CHECKING:
+    from milepost.spec.specs import EvalSpec
+
+
+def without_rules(spec: "EvalSpec") -> "EvalSpec":
+    return dataclasses.replace(spec, exporters=(), keep_best=None, early_stopping=None, plateau_metric=None)
+
+
+def predicting_only(specs: "Sequence[EvalSpec]") -> "list[EvalSpec]":
+    """Under a name of their own, so that the scores and the best model stay as they are."""
+    return [
+        dataclasses.replace(without_rules(spec), name=f"{spec.label}-predictions", save_prediction_only=True)
+        for spec in specs
+    ]
+
+
+def numbers(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))
+
+
+def print_results(run: Run, results: Mapping[str, Sequence[Result]], as_json: bool) -> None:
+    if not results:  # Another rank is the chief.
+        return
+    rows = [result for found in results.values() for result in found]
+    if as_json:
+        print_json({"evaluations": [result.shown(run.store) for result in rows]})
+        return
+    for result in rows:
+        saved = f"  {run.store.url(result.predictions)}" if result.predictions else ""
+        print(f"{result.name} at step {result.step}: {numbers(result.metrics)}{saved}")
