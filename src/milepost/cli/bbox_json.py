@@ -30,7 +30,7 @@ def save(estimator: "Estimator", spec: "EvalSpec", step: int | None, folder: Pat
     from milepost.estimator.estimator import evaluate_run
 
     run = Run(estimator.model_dir)
-    step = step or max(run.checkpoints.steps())
+    step = step or max(run.checkpoints.all())
     for results in evaluate_run(estimator, predicting_only([spec]), step=step).values():
         saved = next(result.predictions for result in results if result.step == step)
         assert saved

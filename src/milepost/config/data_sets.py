@@ -17,8 +17,11 @@ from milepost.spec.task import Role, Task, overrides
 
 @dataclass(frozen=True)
 class DataSet:
-    path: str
-    """A file or folder for the task to read, or `file.py:function`, which returns a dataset."""
+    path: Any
+    """A file or folder for the task to read, or `file.py:function`, which returns a dataset.
+
+    Or a list of files, for a task that has `several_paths`.
+    """
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def plain(self) -> Any:
@@ -35,8 +38,12 @@ class DataSet:
 
 
 def data_set(node: Node, key: str, task: type[Task]) -> DataSet:
-    entries = node.expanded("path").entries(key)
-    if "path" not in entries or not isinstance(path := entries.pop("path").as_path(), str) or not path:
+    entries = node.entries(key) if isinstance(node.value, dict) else {"path": node}
+    where = entries.pop("path", node)
+    several = isinstance(where.value, list) and getattr(task, "several_paths", False)
+    paths = [item.as_path() for item in (where.value if several else [where])]
+    path = paths if several else paths[0]
+    if not paths or not all(isinstance(item, str) and item for item in paths):
         raise ConfigError(f"{key} must be a path, or a mapping with a `path` ({node.place})")
     known: Mapping[str, Any] | None = getattr(task, "data_options", None)
     if known is None and not user_code.names_code(path) and task.read_data is Task.read_data:

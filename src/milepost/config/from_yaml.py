@@ -83,7 +83,7 @@ class Builder:
         self._allow(node.as_path(), key)
         return user_code.resolve(node.as_path())
 
-    def _allow(self, reference: Any, key: str) -> None:
+    def _allow(self, reference: str, key: str) -> None:
         if user_code.names_code(reference) and not self._trusted:
             raise ConfigError(
                 f"this run's {key} is your own code ({Path(reference).name}), and reading a run never runs code that "

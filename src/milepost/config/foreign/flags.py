@@ -72,7 +72,8 @@ class Flags:
 
 
 def _sampled(source: Node, every: int, flag: str) -> Node:
-    return merge(source.expanded("path"), _node({"every": every}, flag))
+    whole = source if isinstance(source.value, dict) else replace(source, value={"path": source})
+    return merge(whole, _node({"every": every}, flag))
 
 
 def _node(value: Any, flag: str) -> Node:

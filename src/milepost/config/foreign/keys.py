@@ -29,8 +29,8 @@ class Account:
     asked: set[Route] = field(default_factory=set)
     """Keys that were looked for, whether or not the config has them."""
     substituted: list[str] = field(default_factory=list)
-    ignored: dict[str, list[str]] = field(default_factory=dict)
-    """Keys, by the reason."""
+    reasons: list[tuple[str, "Keys"]] = field(default_factory=list)
+    """Why whatever is left unread in a place does not carry over. The first reason for a key counts."""
 
 
 @dataclass(frozen=True)
@@ -129,15 +129,16 @@ class Keys:
         self.account.substituted.append(f"{self}: {what}")
 
     def ignore(self, reason: str, *keys: str) -> None:
-        """Say why these entries, or else this one, do not carry over. What was read inside them still does."""
-        for item in [self[key] for key in keys] or [self]:
-            self.account.ignored.setdefault(reason, []).extend(item._unread())
+        """Say why these entries, or else this one, do not carry over. What is read inside them still does."""
+        self.account.reasons += [(reason, item) for item in [self[key] for key in keys] or [self]]
 
     def _unread(self) -> list[str]:
         """The largest parts of which nothing was read. They count as listed from now on."""
         if not self or self.route in self.account.listed:
             return []
-        if self.route not in self.account.read:
+        # A list's item has no name of its own, and that of the list would seem to cover the others too.
+        unnamed = self.route and isinstance(self.route[-1], int) and isinstance(self.raw, dict)
+        if self.route not in self.account.read and not unnamed:
             self.account.listed.add(self.route)
             self.accept()
             return [str(self)]
@@ -153,11 +154,11 @@ class Keys:
 
     def notes(self) -> list[str]:
         """Lines that list all that was substituted, and all that was not read."""
-        self.ignore(_UNREAD)
+        ignored: dict[str, list[str]] = {}
+        for reason, place in (*self.account.reasons, (_UNREAD, self)):
+            ignored.setdefault(reason, []).extend(place._unread())
         lines = [f"Substituted: {note}." for note in dict.fromkeys(self.account.substituted)]
-        for reason, names in self.account.ignored.items():
-            if names:
-                lines.append(f"Ignored, since {reason}: {', '.join(dict.fromkeys(names))}.")
+        lines += [f"Ignored, since {reason}: {_grouped(names)}." for reason, names in ignored.items() if names]
         # A key or a path may hold a line break, which would end the comment that these lines go into.
         printable = ("".join(sign if sign.isprintable() else " " for sign in line) for line in lines)
         return [
@@ -167,6 +168,20 @@ class Keys:
                 line, 118, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
             )
         ]
+
+
+def _grouped(names: list[str]) -> str:
+    """`a.b` and `a.c` as `a.{b, c}`."""
+    inner: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        first, _, rest = name.partition(".")
+        inner.setdefault(first, []).extend([rest] if rest else [])
+    return ", ".join(
+        f"{first}.{{{_grouped(rest)}}}"
+        if len({name.partition(".")[0] for name in rest}) > 1
+        else f"{first}.{_grouped(rest)}".rstrip(".")
+        for first, rest in inner.items()
+    )
 
 
 def given(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _BACKBONES = (
     (r"mobilenet_?v3|mobiledet|edgetpu|ghostnet", "mobilenetv3_large_100"),
     (r"mobilenet_?v2|shufflenet|mnasfpn", "mobilenetv2_100"),
     (r"mobilenet", "mobilenetv1_100"),
-    (r"lcnet|esnet", "lcnet_100"),
+    (r"lcnet|^esnet", "lcnet_100"),
     (r"darknet", "cspdarknet53"),
     (r"resnet_?(?:v\d_)?(18|34|50|101|152)", r"resnet\1"),
 )

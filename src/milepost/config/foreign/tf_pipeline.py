@@ -25,7 +25,7 @@ _CHECKPOINT_DETAILS = (
     *("fine_tune_checkpoint_type", "fine_tune_checkpoint_version"),
     *("from_detection_checkpoint", "load_all_detection_checkpoint_vars"),
 )
-_RUNS_TF = "they only concern how TensorFlow runs"
+_RUNS_TF = "only TensorFlow's runtime has a use for it"
 
 
 def convert(root: Keys) -> dict[str, Any]:

@@ -53,6 +53,7 @@ class Detection(Settings, BoxOutputs):
     classwise: bool = False
 
     data_options: ClassVar[Mapping[str, Any]] = hints(DetectionOptions)
+    several_paths: ClassVar[bool] = True
 
     def check(self) -> None:
         if not self.classes or len(set(self.classes)) < len(self.classes):
