@@ -131,7 +131,12 @@ def test_a_paddle_config_carries_over_with_its_bases_and_overrides(convert, tmp_
     }
     assert config["train"].items() >= {"max_epochs": 24, "workers": 1, "ema_decay": 0.9998}.items()
     assert config["train"]["schedule"] == {
-"name": "step", "unit": "epochs", "milestones": [8, 11], "levels": [0.5, 0.05], "warmup_epochs": 1, "warmup_start": 0,
+        "name": "step",
+        "unit": "epochs",
+        "milestones": [8, 11],
+        "levels": [0.5, 0.05],
+        "warmup_epochs": 1,
+        "warmup_start": 0,
     }
     assert config["run"].items() >= {"device": "cpu", "log_step_count_steps": 5, "keep_checkpoint_max": 0}.items()
     assert "Mixup" in notes and "prior_prob" in notes

@@ -1,6 +1,5 @@
 """`evaluate --output_eval` and `--json_eval`: PaddleDetection's `bbox.json`, which is COCO results JSON."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +55,6 @@ def score_saved(experiment: "Experiment", folder: Path, name: str | None, data: 
         iou=task.iou_threshold if voc else None,
         classwise=task.classwise,
         max_detections=task.max_detections,
-        overrides=[f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in options.items()],
+        overrides=[f"{key}={value}" for key, value in options.items()],
         as_json=as_json,
     )
