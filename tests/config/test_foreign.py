@@ -94,6 +94,12 @@ def test_a_pipeline_config_carries_over(convert, tmp_path):
     assert "num_classes" not in notes and "horizontal_flip" not in notes
 
 
+def test_a_pods_batch_is_computed_in_pieces(convert):
+    big = ("pipeline.config", "-o", "train_config.batch_size=800")
+    assert convert(*big)[0]["train"]["micro_batches"] == 4
+    assert convert(*big, "train.batch_size=2")[0]["train"]["micro_batches"] == 1
+
+
 def test_tfs_class_count_is_the_highest_id(convert, tmp_path):
     (tmp_path / "labels.pbtxt").write_text("item { id: 1 name: 'a' } item { id: 7 name: 'b' }")
     assert convert("pipeline.config", "-o", "model.ssd.num_classes=7")[0]["task"]["num_classes"] == 2

@@ -109,7 +109,7 @@ def _chosen(experiment: "Experiment", name: str | None, data: str | None, unlabe
     if data:
         read = DataSet(data).reader(task, "predict" if unlabelled else "eval")
         like = without_rules(specs[0]) if specs else EvalSpec(read)
-        size = getattr(task, "defaults", dict)().get("eval_batch_size", 256)
+        size = (task.defaults() if hasattr(task, "defaults") else {}).get("eval_batch_size", 256)
         return [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": size}), name=name)]
     known = [spec.label for spec in specs]
     if name and name not in known:

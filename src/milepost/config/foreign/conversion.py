@@ -1,5 +1,6 @@
 """Recognising another tool's config, and converting it with its overrides."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,7 +53,17 @@ def convert(path: Path, tool: str, overrides: Sequence[str] = ()) -> Conversion:
     lines = [f"Converted from {tool}'s {path.name!r}.", *root.notes()]
     # Through text, so that what trains is exactly what `convert` prints.
     config = yaml_files.parse(yaml_files.dump(settings), f"converted from {path.name}", Path.cwd(), lines=False)
-    return Conversion(yaml_files.overridden(config, own), "".join(f"# {line}\n" for line in lines))
+    config = yaml_files.overridden(config, own)
+    return Conversion(_resplit(config, settings.get("train", {})), "".join(f"# {line}\n" for line in lines))
+
+
+def _resplit(config: Node, converted: dict[str, Any]) -> Node:
+    """The importer's pieces keep their size under `-o train.batch_size`, and so change in number."""
+    batch, pieces = config.get("train", "batch_size"), config.get("train", "micro_batches")
+    if not batch or not pieces or pieces.place.startswith("-o") or not isinstance(batch.value, int):
+        return config
+    count = max(math.ceil(batch.value * pieces.value / converted["batch_size"]), 1)
+    return yaml_files.overridden(config, [f"train.micro_batches={count}"])
 
 
 def _check_known(key: str, written: Node, account: Account) -> None:

@@ -41,7 +41,10 @@ def convert(root: Keys) -> dict[str, Any]:
     sets = {item["name"].take(str) or f"set{index}": _data_set(item) for index, item in enumerate(readers)}
     if len(sets) < len(readers):
         raise root["eval_input_reader"].wrong("must have a different name each time")
-    data = {"train": _data_set(reader) if reader else None, "eval": sets if len(sets) != 1 else sets.popitem()[1]}
+    data: dict[str, Any] = {
+        "train": _data_set(reader) if reader else None,
+        "eval": sets if len(sets) != 1 else sets.popitem()[1],
+    }
     if not reader:
         reader.substitute("there is none, so this config can evaluate a run, and cannot train")
     train |= {"shuffle": reader["shuffle"].take(bool), "max_epochs": reader["num_epochs"].take(int) or None}
