@@ -77,7 +77,7 @@ class Builder:
         config = dataclasses.replace(config, model_dir=model_dir)
         self._resolved["run"] = config.plain()
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
-        return Experiment(Estimator(task, config), train_spec, eval_specs, resolved)
+        return Experiment(Estimator(task, config), train_spec, eval_specs, resolved, eval_sets)
 
     def _code(self, node: Node, key: str) -> Any:
         self._allow(node.as_path(), key)

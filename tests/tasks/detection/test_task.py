@@ -72,7 +72,9 @@ def test_evaluating_changes_nothing_and_resuming_is_exact(run, other, tmp_path, 
     train(other, task, path, 5, evaluate=False, ema_decay=0.9)
     for steps in (3, 5):
         train(run, task, path, steps, config={"save_checkpoints_steps": 2}, ema_decay=0.9, workers=2 * (steps == 3))
-    norms = {type(module).__name__ for module in mp.load(run).net.backbone.modules() if "Norm" in type(module).__name__}
+    norms = {
+        type(module).__name__ for module in mp.load(run).net.backbone.body.modules() if "Norm" in type(module).__name__
+    }
     assert final(run) == final(other) and [result["step"] for result in results(run)] == [2, 3, 4, 5]
     assert norms == {{"bn": "BatchNorm2d", "group": "GroupNorm", "frozen": "FrozenBatchNorm2d"}[norm_type]}
 

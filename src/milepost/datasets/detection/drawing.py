@@ -1,7 +1,7 @@
 """Boxes drawn on an image."""
 
 import colorsys
-import zlib
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -36,5 +36,5 @@ def draw(image: "Image", boxes: ArrayLike, names: Sequence[str], scores: Iterabl
 
 
 def _colour(name: str) -> tuple[int, ...]:
-    hue = zlib.crc32(name.encode(errors="replace")) % 359 / 359
+    hue = hashlib.blake2b(name.encode(errors="replace"), digest_size=1).digest()[0] / 256
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))

@@ -4,12 +4,13 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import timm
 import torch
 from torch import nn
 from torchvision import ops
 
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, require
+
+timm: Any = require("timm", "vision")
 
 Maps = collections.OrderedDict[str, torch.Tensor]
 
