@@ -84,3 +84,19 @@ def test_processes_trains_on_ranks_stops_on_a_signal_and_prints_one_document(run
     second = spawn(lambda: command("-o", f"train.max_steps={steps}"))
     assert second.wait() == 0 and "on 2 ranks (ddp)" in second.output
     assert json.loads((tmp_path / "out").read_text())["step"] == steps
+
+
+def test_the_language_example_accumulates_and_shards_to_one_processs_loss(run, other, jobs, tmp_path):
+    (tmp_path / "tinyshakespeare").mkdir()
+    (tmp_path / "tinyshakespeare/input.txt").write_text("".join(f"{n} and {n * 7 % 13}.\n" for n in range(400)))
+
+    def program(path):
+        os.environ["MILEPOST_DATA"] = str(tmp_path)
+        with pytest.raises(SystemExit, match="0"):
+            config = Path(DIGITS).with_name("shakespeare.yaml")
+            main(["train", str(config), "--model-dir", str(path), "-o", "train.max_steps=3"])
+
+    jobs.run(1, lambda: program(other))
+    jobs.run(2, lambda: program(run))
+    assert results(run)[0]["metrics"] == pytest.approx(results(other)[0]["metrics"], rel=1e-4)
+    assert "probe" in results(run)[0]["checks"] and len(list(run.glob("checkpoints/3/model-*"))) == 2

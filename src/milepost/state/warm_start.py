@@ -1,19 +1,23 @@
 """Starting a new run from pretrained weights. Every tensor is either loaded or accounted for."""
 
 import collections
+import contextlib
 import fnmatch
+import json
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from milepost.errors import ConfigError, some
-from milepost.notices import say
+from milepost.notices import say, warn
 from milepost.state import weights
-from milepost.state.sources import WeightsLike, read_weights
+from milepost.state.proof import TASK
+from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
 
 
-def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()) -> None:
+def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = (), labels: Any = None) -> None:
     """Load by name. A tensor that is missing or of another shape is an error, unless `ignore` has a pattern for it."""
     own = {weights.plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
     offered = weights.unflatten(read_weights(source, hub=True))
@@ -50,6 +54,18 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
         )
     weights.assign(model, loaded)
     say(f"warm start from {label}: {report}")
+    if labels and not ignore and (theirs := _labels_of(source)) not in (None, labels):
+        warn(
+            f"{label} was trained for the classes {some(theirs)}, and its head now starts those of {some(labels)}. "
+            "To start the head afresh, name it in pretrain_ignore."
+        )
+
+
+def _labels_of(source: WeightsLike) -> Any:
+    with contextlib.suppress(ConfigError):  # A name on the hub is no checkpoint.
+        if checkpoint := as_checkpoint(source):
+            return json.loads(checkpoint.read(f"{TASK}.json"))["description"].get("labels")
+    return None
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -118,7 +118,8 @@ class Learner:
         self._materialize()
         with randomness.borrowed(device=self.device):
             if self.spec.pretrain_weights:
-                warm_start(self.model, self.spec.pretrain_weights, self.spec.pretrain_ignore)
+                labels = proof.description_of(self.task).get("labels")
+                warm_start(self.model, self.spec.pretrain_weights, self.spec.pretrain_ignore, labels)
             else:
                 self.task.initialize(self.model)
         self._assemble(self.last_step())

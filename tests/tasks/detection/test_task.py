@@ -79,6 +79,33 @@ def test_evaluating_changes_nothing_and_resuming_is_exact(run, other, tmp_path, 
     assert norms == {{"bn": "BatchNorm2d", "group": "GroupNorm", "frozen": "FrozenBatchNorm2d"}[norm_type]}
 
 
+@pytest.mark.parametrize("model", ["fcos", "ssd", "faster_rcnn"])
+def test_anchors_and_boxes_stay_in_single_precision_under_autocast(model):
+    detector, anchors = Detection(**SMALL, model=model, score_threshold=0.0).build_model().eval(), []
+    getattr(detector.net, "rpn", detector.net).anchor_generator.register_forward_hook(
+        lambda *call: anchors.extend(call[2])
+    )
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        (found,) = detector([torch.zeros(3, 64, 64, dtype=torch.uint8)])
+    assert anchors[0].dtype == found["boxes"].dtype == found["scores"].dtype == torch.float32
+
+
+def test_predictions_take_the_datas_own_ids_and_else_the_models(tmp_path):
+    task = Detection(**SMALL | {"category_ids": [1, 2, 3]})
+    coco, voc = squares(tmp_path / "set", 1), tmp_path / "voc"
+    voc.mkdir()
+    Image.new("RGB", (64, 64)).save(voc / "a.png")
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    (voc / "a.xml").write_text(
+        f"<annotation><filename>a.png</filename><object><name>green</name>{box}</object></annotation>"
+    )
+    for role in ("eval", "predict"):
+        assert [task.read_data(str(path), role)[0][1]["category_ids"] for path in (coco, voc)] == [
+            [0, 7, 90],
+            [1, 2, 3],
+        ]
+
+
 def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
     task = Detection(**SMALL, augment=["flip", "vflip", "crop"], scales=[64, 128])
     dataset, shapes = task.read_data(squares(tmp_path / "set", 1, sizes=[(160, 128)]), "train"), set()
@@ -139,7 +166,9 @@ def test_a_detector_of_the_users_own_gives_losses_without_its_batch_norm_seeing_
     assert seen[0][0] == 3 and seen[0][1][0]["classes"] == ["red"]
 
 
-def test_a_backbone_starts_from_its_published_weights_and_a_new_head_is_explicit(run, other, tmp_path, monkeypatch):
+def test_a_backbone_starts_from_its_published_weights_and_a_new_head_is_explicit(
+    run, other, tmp_path, monkeypatch, caplog
+):
     create, path = timm.create_model, squares(tmp_path / "set")
 
     def published(name, pretrained=False, **settings):
@@ -157,6 +186,9 @@ def test_a_backbone_starts_from_its_published_weights_and_a_new_head_is_explicit
         train(other, wider, path, 1, pretrain_weights=run, **still)
     train(other, wider, path, 1, pretrain_weights=run, pretrain_ignore=["*.cls_logits.*"], **still)
     assert read_weights(other)["net.backbone.body.bn1.weight"].eq(0.01).all()
+    renamed = Detection(**SMALL | {"classes": ["red", "blue", "pink"]}, norm_type="frozen")
+    train(tmp_path / "renamed", renamed, path, 1, pretrain_weights=run, **still)
+    assert "was trained for the classes blue, red, green" in caplog.text
     with pytest.raises(mp.MismatchError, match="has 3 labels"):
         mp.load(run, wider)
 

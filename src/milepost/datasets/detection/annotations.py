@@ -46,6 +46,8 @@ class Annotations:
     classes: list[str]
     class_ids: list[Id]
     """The data's own ids, in the order of `classes`."""
+    invented: frozenset[str]
+    """The classes to which the data gives no id, so that theirs is only a position."""
     sizes: NDArray[np.int64]
     """Width and height, upright. 0 where the annotation has none and the images were not opened."""
     offsets: NDArray[np.int64]
@@ -112,9 +114,15 @@ class Annotations:
                 f"{self.source} has boxes of {some(unknown, 20)}, which the model does not know. "
                 f"The data's classes are {some(self.classes, 100)}, and the model's are {some(classes, 100)}."
             )
-        ids = with_free_ids([*zip(self.classes, self.class_ids, strict=True), *zip(classes, class_ids, strict=True)])
+        ids = self.ids_for(classes, class_ids)
         labels = np.array([place.get(name, -1) for name in self.classes], np.int64)[self.labels]
-        return dataclasses.replace(self, classes=list(classes), class_ids=[ids[n] for n in classes], labels=labels)
+        return dataclasses.replace(self, classes=list(classes), class_ids=ids, invented=frozenset(), labels=labels)
+
+    def ids_for(self, classes: Sequence[str], class_ids: Sequence[Id]) -> list[Id]:
+        """For each of a model's classes, this data's id where it gives one, and else the model's."""
+        own = [pair for pair in zip(self.classes, self.class_ids, strict=True) if pair[0] not in self.invented]
+        ids = with_free_ids([*own, *zip(classes, class_ids, strict=True)])
+        return [ids[name] for name in classes]
 
 
 def with_free_ids(wishes: Iterable[tuple[str, Id | None]]) -> dict[str, Id]:

@@ -146,6 +146,7 @@ class _Collector:
             source=source,
             classes=classes,
             class_ids=[ids[name] for name in classes],
+            invented=frozenset(ids) - {_name(name) for name, own in declared if own is not None},
             sizes=np.array(self._sizes, np.int64).reshape(-1, 2),
             offsets=np.array(self._offsets, np.int64),
             boxes=np.array(self._corners, np.float64).reshape(-1, 4),

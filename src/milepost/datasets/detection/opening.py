@@ -12,6 +12,7 @@ from milepost.datasets.detection.recognising import expand, likeliest_format
 from milepost.datasets.detection.stored import is_image, stem
 from milepost.datasets.pictures import files_under
 from milepost.errors import ConfigError
+from milepost.notices import warn
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -25,7 +26,13 @@ def open_detections(path: Paths, options: DetectionOptions | None = None, *, ima
 
 def open_unlabelled(path: Paths, options: DetectionOptions | None = None) -> Annotations:
     """An image, a folder of images, or a labelled set, whose image ids are kept."""
-    return _open(path, options or DetectionOptions(), True, labelled=False)
+    options = options or DetectionOptions()
+    found = _open(path, options, True, labelled=False)
+    if isinstance(path, str | Path) and os.path.isdir(path) and (options.every or 1) == 1:
+        others = sum(is_image(file.name) for file in files_under(Path(path))) - len(found)
+        if others > 0:
+            warn(f"{path} is read as a labelled set, which leaves out {others} images. Move those to a new folder.")
+    return found
 
 
 def _open(path: Paths, options: DetectionOptions, images: bool, labelled: bool) -> Annotations:

@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from torchvision import ops
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from milepost.data import nested
 from milepost.tasks.detection import backbones
 
 if TYPE_CHECKING:
@@ -36,10 +38,19 @@ def first_label(model: str) -> int:
 def build(task: "Detection", mean: list[float], std: list[float]) -> nn.Module:
     body = backbones.with_norm(backbones.stages(task.backbone, strides_of(task.model)), task.norm_type)
     builder = {"fcos": _fcos, "retinanet": _retinanet, "faster_rcnn": _faster_rcnn}.get(task.model, _ssd)
-    detector: nn.Module = builder(task, body, len(task.classes) + first_label(task.model))
+    detector = builder(task, body, len(task.classes) + first_label(task.model))
     # SSD's anchors are shares of the image, so its square is not padded.
     detector.transform = _Padding(task.size, task.size, mean, std, size_divisible=1 if builder is _ssd else 32)
-    return detector
+    # torchvision makes anchors and boxes in the type of the maps, and half precision cannot tell 1024 from 1028.
+    dense = getattr(detector, "rpn", detector)
+    dense.anchor_generator.register_forward_pre_hook(lambda _, inputs: (inputs[0], _in_single(inputs[1])))
+    for head in (dense.head, *([] if dense is detector else [detector.roi_heads.box_predictor])):
+        head.register_forward_hook(lambda _, __, outputs: _in_single(outputs))
+    return detector  # type: ignore[no-any-return]
+
+
+def _in_single(tensors: Any) -> Any:
+    return nested.map_leaves(torch.Tensor.float, tensors)
 
 
 def _limits(task: "Detection") -> dict[str, Any]:

@@ -11,6 +11,8 @@ from milepost.errors import ConfigError
 
 Found = dict[str, torch.Tensor]
 
+_PARTS = "torchvision.models.detection."
+
 
 class Detector(nn.Module):
     """It takes a list of images of bytes, channels first. Its labels count from 0, whatever the detector's do."""
@@ -40,12 +42,9 @@ class Detector(nn.Module):
 
     @contextlib.contextmanager
     def _giving_losses(self) -> Iterator[None]:
-        """Train mode for the modules that only direct others. BatchNorm and dropout stay as they are."""
-        directing = [
-            module
-            for module in self.net.modules()
-            if module is self.net or (any(module.children()) and next(module.buffers(False), None) is None)
-        ]
+        """Train mode for the detector itself and for torchvision's parts of one. Every layer stays in test mode."""
+        parts = (module for module in self.net.modules() if type(module).__module__.startswith(_PARTS))
+        directing = list(dict.fromkeys([self.net, *parts]))
         before = [module.training for module in directing]
         try:
             for module in directing:

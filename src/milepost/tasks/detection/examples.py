@@ -37,7 +37,7 @@ class Examples:
 
     def __init__(self, task: "Detection", annotations: Annotations, role: Role) -> None:
         self._task, self.annotations, self._training = task, annotations, role == "train"
-        self._category_ids = list(task.category_ids if role == "predict" else annotations.class_ids)
+        self._category_ids = annotations.ids_for(task.classes, task.category_ids)
         self._labelled, self.names = role != "predict", _Names(annotations)
         chosen = {name: make() for name, make in _AUGMENTATIONS.items() if self._training and name in task.augment}
         self._crop, self._after = chosen.pop("crop", None), list(chosen.values())

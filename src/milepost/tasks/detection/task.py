@@ -112,7 +112,7 @@ class Detection(Settings, BoxOutputs):
             return self.size, self.size
         if self.stretch:
             return round((self.max_size or self.size) * side / self.size), side
-        longest = max(self.max_size, side) if self.max_size else side * 5 / 3
+        longest = self.max_size or side * 5 / 3
         factor = min(side / min(width, height), longest / max(width, height))
         return max(round(width * factor), 1), max(round(height * factor), 1)
 
@@ -217,7 +217,7 @@ class Detection(Settings, BoxOutputs):
                 **{key: getattr(self, key) for key in keys},
                 "resize": "bilinear with antialiasing, upright by the EXIF tag",
                 "range": [0, 255],
-                "inside_the_model": {"divide_by": 255, "mean": mean, "std": std},
+                "inside_the_model": {"divide_by": 255} | ({} if self._users_own else {"mean": mean, "std": std}),
             },
         }
 
