@@ -22,6 +22,7 @@ from milepost.world.placement import Address, Placement, rank_names
 from milepost.world.signals import StopSignals
 
 _MOST_RESTARTS = 3
+_MOST_SIGN_INS = 5
 _RELAY_SECS = 0.2
 _LEAST_PATIENCE_SECS = 10.0
 _ECHO_SECS = 10.0
@@ -67,10 +68,7 @@ def _connected(ray: Any, config: RunConfig) -> Iterator[None]:
             # Ray's own attempts to connect know nothing of join_timeout_secs.
             deadline = sockets.Deadline(config.join_timeout_secs, "the client")
             sockets.connect(_address(str(config.remote_cluster)), cluster, deadline, signals.check).close()
-            try:
-                ray.init(config.remote_cluster, logging_level=logging.ERROR)
-            except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-                raise PeerError(f"{cluster} did not accept the client: {error}") from None
+            _sign_in(ray, config, signals)
             stack.callback(ray.shutdown)
             signals.check()
         try:
@@ -79,6 +77,23 @@ def _connected(ray: Any, config: RunConfig) -> Iterator[None]:
             if ray.util.client.ray.is_connected():
                 raise
             raise PeerError(f"the connection to {cluster} was lost. Run the same command again to resume.") from None
+
+
+def _sign_in(ray: Any, config: RunConfig, signals: StopSignals) -> None:
+    """Ray forks a server for each client. On a busy head that process sometimes dies at once, and the next does not."""
+    for left in reversed(range(_MOST_SIGN_INS)):
+        try:
+            ray.init(config.remote_cluster, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            if not left or "Starting Ray client server failed" not in str(error):
+                raise PeerError(
+                    f"the Ray cluster at {config.remote_cluster} did not accept the client: {error}"
+                ) from None
+            warn("Ray could not start its server for this client, and is asked again")
+            ray.shutdown()
+            signals.check()
+        else:
+            return
 
 
 def _address(url: str) -> Address:

@@ -47,7 +47,7 @@ def with_norm(module: nn.Module, norm_type: str) -> nn.Module:
         plain = group_norm(module.num_features)
         if not hasattr(module, "act"):
             return plain
-        fused = timm.layers.GroupNormAct(module.num_features, plain.num_groups)
+        fused: nn.Module = timm.layers.GroupNormAct(module.num_features, plain.num_groups)
         fused.act, fused.drop = module.act, module.drop
         return fused
     for name, child in module.named_children():
