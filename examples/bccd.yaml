@@ -2,8 +2,13 @@
 # github.com/Shenggan/BCCD_Dataset, and save it as bccd in the folder that MILEPOST_DATA names.
 task:
   kind: detection
-  size: 240
-  augment: [flip, vflip, color]    # A smear has no up or down.
+  augment: [flip, vflip, crop, color]    # A smear has no up or down.
+  # Cropping enlarges the cells, so training at 256 x 320 matches evaluating at 288 x 360.
+  size: 288
+  max_size: 360
+  stretch: true
+  scales: [256]
+  nms_threshold: 0.6
 data:
   train: ${MILEPOST_DATA}/bccd/ImageSets/Main/train.txt
   eval:
