@@ -13,5 +13,5 @@ data:
   train: ${MILEPOST_DATA}/bccd/ImageSets/Main/train.txt
   eval:
     val: ${MILEPOST_DATA}/bccd/ImageSets/Main/val.txt
-train: {max_steps: 1000, ema_decay: 0.99}
-run: {save_checkpoints_steps: 200}
+train: {max_steps: 900, ema_decay: 0.99}
+run: {save_checkpoints_steps: 300}

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from milepost.tasks.detection.task import Detection
 
 _AUGMENTATIONS = {
-    "crop": lambda: v2.RandomIoUCrop(min_scale=0.5),
+    # Two images in three, around any box. Asking for an overlap would mostly be tried in vain on small ones.
+    "crop": lambda: v2.RandomIoUCrop(min_scale=0.5, sampler_options=[0.0, 0.0, 1.0]),
     "flip": v2.RandomHorizontalFlip,
     "vflip": v2.RandomVerticalFlip,
     "color": lambda: v2.ColorJitter(0.2, 0.2, 0.2, 0.02),
