@@ -201,13 +201,10 @@ class Estimator:
         result = next((item for item in results if item.fingerprint == proof.fingerprint), None)
         parent, _, folder = target.url().rpartition("/")
         # Every process of a job may come here at once. The first writes, and the rest find it done.
-        with run.turn("manual-export") if find_placement().source else contextlib.nullcontext():
+        in_job = bool(find_placement().source)
+        with run.turn("manual-export") if in_job else contextlib.nullcontext():
             there = open_checkpoint(target, "")
-            if (
-                there
-                and (there.step, there.fingerprint) == (source.step, proof.fingerprint)
-                and find_placement().source
-            ):
+            if in_job and there and (there.step, there.fingerprint) == (source.step, proof.fingerprint):
                 return there.path
             if output and target.list():
                 raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")

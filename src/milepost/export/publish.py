@@ -4,7 +4,6 @@ Nothing here remembers anything. After a crash, or with results that came out of
 """
 
 import functools
-import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
@@ -33,10 +32,8 @@ def publish(
     """
     if not exporters:
         return []
-    while (lease := run.leases.acquire(f"export.{name}")) is None:
-        if not final:
-            return []
-        time.sleep(run.poll_secs)
+    if (lease := (run.turn if final else run.leases.acquire)(f"export.{name}")) is None:
+        return []
     with lease:
         ledger = run.ledger({name: digest})
         settled, problems = ledger.settled(name), []
