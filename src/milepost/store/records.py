@@ -45,6 +45,11 @@ class Result(Record):
     examples: int
     fingerprint: str
     """Of the weights that were scored."""
+    intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The low and high end of a 95% confidence interval, for each metric that has one."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """`confusion`: `labels`, and `counts` with a row for each true class. With many classes, `confusions` in its place:
+    the most frequent `[truth, predicted, count]`. For detection, `classes`: the AP of each by name, or None."""
     weights: str = "raw"
     partial: bool = False
     """Whether `steps`, or a hook, ended it before the data did."""
@@ -65,6 +70,7 @@ class Result(Record):
         # JSON has no NaN and no tuples. A result must be the same before and after it is stored.
         stored = documents.strict(self.metrics)
         object.__setattr__(self, "metrics", {key: math.nan if item is None else item for key, item in stored.items()})
+        object.__setattr__(self, "intervals", {key: tuple(ends) for key, ends in self.intervals.items()})
         object.__setattr__(self, "checks", tuple(self.checks))
         object.__setattr__(self, "notes", tuple(self.notes))
 

@@ -67,10 +67,10 @@ def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
         declaration = ledger.declared.get(name)
         if declaration and declaration.best_exporter and not declaration.best:
             if exports := run.exports(declaration.best_exporter).all():
-                found[name] = {"step": max(exports), "metric": None}
+                found[name] = {"step": max(exports), "metric": None, "tied": []}
         elif result := ledger.best(name):
             metric = declaration.best.metric if declaration and declaration.best else "loss"
-            found[name] = {"step": result.step, "metric": metric}
+            found[name] = {"step": result.step, "metric": metric, "tied": []}
     return found
 
 
