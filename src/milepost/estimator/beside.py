@@ -7,6 +7,7 @@ from milepost.errors import Interrupted
 from milepost.estimator import evaluating
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain
+from milepost.evaluate.station import Station
 from milepost.notices import say
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
@@ -37,7 +38,7 @@ class Evaluations:
         self._run, self._task, self._config, self.specs, self._signals = run, task, config, specs, signals
         self._place, self._group = place, group
         self._began = time.time()
-        self._evaluators: list[Evaluator] = []
+        self._evaluators: list[Evaluator[Station]] = []
         self._sidecar = None
         if group.chief and (beside := self._those("sidecar")):
             from milepost.estimator.sidecar import Sidecar
@@ -47,7 +48,7 @@ class Evaluations:
     def _those(self, *when: str) -> list[EvalSpec]:
         return [spec for spec in self.specs if spec.when in when]
 
-    def _open(self, specs: Sequence[EvalSpec], learner: Learner, group: Group) -> Evaluator:
+    def _open(self, specs: Sequence[EvalSpec], learner: Learner, group: Group) -> Evaluator[Station]:
         evaluator = evaluating.open_evaluator(
             self._run, self._task, self._config, specs, self._signals, guest=True, live=learner.model, group=group
         )
@@ -119,7 +120,7 @@ class Evaluations:
             self._interrupt()
             time.sleep(self._run.poll_secs)
 
-    def _finish(self, evaluator: Evaluator) -> None:
+    def _finish(self, evaluator: Evaluator[Station]) -> None:
         evaluator.retry_before = self._began
         drain(evaluator, self._interrupt, deferred=False)
         for station in evaluator.stations:

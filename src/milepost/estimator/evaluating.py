@@ -108,7 +108,7 @@ def open_evaluator(
     guest: bool,
     live: nn.Module | None = None,
     group: Group = ALONE,
-) -> Evaluator:
+) -> Evaluator[Station]:
     """An evaluator whose evaluations have each passed a trial. Nothing is written yet.
 
     Every rank opens one. The chief's does the work while it leads, and the others' lend it their stations.
@@ -138,7 +138,7 @@ def check_signals(group: Group, signals: StopSignals) -> None:
         signals.check()
 
 
-def close(evaluator: Evaluator) -> None:
+def close(evaluator: Evaluator[Station]) -> None:
     for station in evaluator.stations:
         station.scorer.source.close()
 

@@ -4,26 +4,25 @@ Inline, in a sidecar, afterwards or on another machine, this is the one class th
 matters, so any number of them can run, die and start again.
 """
 
-import functools
 import time
-import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from milepost.errors import DamagedError, FormatError, MismatchError, PeerError, explain
-from milepost.evaluate.station import Station
+from milepost.errors import FormatError, PeerError, explain
+from milepost.evaluate.contract import AnyStation
 from milepost.notices import alarm, say, warn
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.ledger import Ledger, Standing
-from milepost.store.records import Failure
+from milepost.store.records import Cause, Failure
 from milepost.store.run import Run, claim_name
-from milepost.world.resources import out_of_memory
 
 _UNREADABLE = "unreadable"
 """The digest of an evaluation whose data cannot be read through. Its failures are recorded under that."""
 
+Station = TypeVar("Station", bound=AnyStation)
 
-class Evaluator:
+
+class Evaluator(Generic[Station]):
     def __init__(
         self,
         run: Run,
@@ -40,17 +39,10 @@ class Evaluator:
         self.only: int | None = None
         """The one step that was asked for."""
 
-    @functools.cached_property
-    def _averaged(self) -> bool:
-        return bool(self.run.require().get("ema"))
-
-    def _weights(self, station: Station) -> str:
-        return station.spec.weights if station.spec.weights != "auto" else "ema" if self._averaged else "raw"
-
     def digest(self, station: Station) -> str:
         if station.name not in self._digests:
             try:
-                self._adopt(station.name, station.scorer.digest(self._weights(station)))
+                self._adopt(station.name, station.digest())
             except Exception:  # noqa: BLE001  # Each attempt will meet the error again, and record it.
                 self._adopt(station.name, _UNREADABLE)
             else:
@@ -60,14 +52,14 @@ class Evaluator:
     def _score_exports(self, station: Station) -> None:
         """After a change of data or settings, an export whose checkpoint is gone competes again on its own files."""
         digest = self._digests[station.name]
-        for exporter in station.spec.all_exporters:
-            for step, export in self.run.exports(exporter.name).all().items():
+        for exporter in station.exporters:
+            for step, export in self.run.exports(exporter).all().items():
                 if (
                     export.evaluation_digest != digest
                     and step not in self.run.ledger(self._digests).standings[station.name]
                 ):
                     try:
-                        station.evaluate(export, self._weights(station))
+                        station.score(export)
                     except PeerError:
                         raise
                     except Exception as error:  # noqa: BLE001  # It then stays as it is, unranked.
@@ -113,7 +105,7 @@ class Evaluator:
             if steps := self.backlog(ledger, station, deferred):
                 self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
             work += [(step, index) for step in steps]
-            if ledger.unexported(station.name, [exporter.name for exporter in station.spec.all_exporters]):
+            if ledger.unexported(station.name, station.exporters):
                 self._export(station, self.digest(station))
         for step, index in sorted(work):
             station = stations[index]
@@ -162,19 +154,20 @@ class Evaluator:
 
     def _attempt(self, station: Station, checkpoint: Checkpoint, standing: Standing, deferred: bool) -> bool:
         try:
-            result = station.evaluate(checkpoint, self._weights(station))
+            result = station.score(checkpoint)
         except (FormatError, PeerError):
             raise
         except Exception as error:  # noqa: BLE001  # One checkpoint's failure must not block the rest, or training.
             if self.run.checkpoints.get(checkpoint.step) != checkpoint:
                 return False  # It was deleted or saved anew meanwhile, which is no fault of its own.
-            if out_of_memory(error):
-                cause, then = "memory", "give up" if deferred else "defer"
-            elif isinstance(error, DamagedError | MismatchError):
-                cause, then = "damaged" if isinstance(error, DamagedError) else "mismatch", "give up"
+            cause, detail = station.diagnose(error)
+            if cause == "memory":
+                then = "give up" if deferred else "defer"
+            elif cause in ("damaged", "mismatch"):
+                then = "give up"
             else:
-                cause, then = "error", "retry" if len(standing.failures) + 1 < station.spec.max_attempts else "give up"
-            self._fail(station, checkpoint, standing, cause, explain(error), then, traceback.format_exc())
+                then = "retry" if len(standing.failures) + 1 < station.spec.max_attempts else "give up"
+            self._fail(station, checkpoint, standing, cause, explain(error), then, detail)
             return False
         if result.digest != self._digests[station.name]:
             self._adopt(station.name, result.digest)
@@ -185,7 +178,7 @@ class Evaluator:
         station: Station,
         checkpoint: Checkpoint,
         standing: Standing,
-        cause: Any,
+        cause: Cause,
         message: str,
         then: Any,
         trace: str = "",

@@ -4,6 +4,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from milepost.errors import RunBusyError
 from milepost.evaluate.evaluator import Evaluator
@@ -14,7 +15,7 @@ from milepost.store.waiting import Patience
 _ONLY = "only-evaluator"
 
 
-def _refusal(evaluator: Evaluator, rival: object) -> RunBusyError:
+def _refusal(evaluator: Evaluator[Any], rival: object) -> RunBusyError:
     return RunBusyError(
         f"{evaluator.run} is on a store without conditional writes, which allows only one evaluator, and {rival} "
         f"evaluates it already. Stop that one, or use a store that has them. A dead evaluator's claim ends within "
@@ -23,7 +24,7 @@ def _refusal(evaluator: Evaluator, rival: object) -> RunBusyError:
 
 
 @contextlib.contextmanager
-def admitted(evaluator: Evaluator) -> Iterator[Callable[[], None]]:
+def admitted(evaluator: Evaluator[Any]) -> Iterator[Callable[[], None]]:
     """Refuse a second evaluator where two could both win a claim. Gives a check to repeat while the work lasts."""
     run = evaluator.run
     if run.store.exclusive():
@@ -45,7 +46,7 @@ def admitted(evaluator: Evaluator) -> Iterator[Callable[[], None]]:
         yield check
 
 
-def drain(evaluator: Evaluator, interrupt: Callable[[], None], *, deferred: bool) -> None:
+def drain(evaluator: Evaluator[Any], interrupt: Callable[[], None], *, deferred: bool) -> None:
     """Work until what is now on disk is done, waiting for the part that other evaluators have claimed."""
     run, stations = evaluator.run, evaluator.stations
     last = max(run.ledger().checkpoints, default=0)
@@ -59,7 +60,7 @@ def drain(evaluator: Evaluator, interrupt: Callable[[], None], *, deferred: bool
         time.sleep(run.poll_secs)
 
 
-def follow(evaluator: Evaluator, timeout: float, interrupt: Callable[[], None], *, deferred: bool = True) -> None:
+def follow(evaluator: Evaluator[Any], timeout: float, interrupt: Callable[[], None], *, deferred: bool = True) -> None:
     """Raises if there is no trainer for `timeout` seconds. With `deferred`, it also takes what waited for the end."""
     run, patience = evaluator.run, Patience(timeout)
     presence = run.leases.acquire(f"evaluator.{uuid.uuid4().hex[:8]}")

@@ -1,12 +1,14 @@
 """One evaluation, ready to run: its network, its data and its share of the machine."""
 
 import contextlib
+import functools
 import time
+import traceback
 from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from milepost.errors import ConfigError, MilepostError, explain
+from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, explain
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
 from milepost.notices import alarm, say, warn
@@ -16,7 +18,7 @@ from milepost.state.proof import Loader, Proof
 from milepost.store import visualdl
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.events import EventLog, open_events
-from milepost.store.records import Result
+from milepost.store.records import Cause, Result
 from milepost.store.run import Run, events_folder
 from milepost.world import devices, randomness, resources
 from milepost.world.group import ALONE, Group
@@ -51,6 +53,27 @@ class Station:
         self.scorer = self.scorer_class(task, spec, self.device, config.seed, interrupt, group)
         self.loader = Loader(task, self.device, config.seed, live, group if self._sharded else ALONE)
         self._events: EventLog | None = None
+        self.exporters = [exporter.name for exporter in spec.all_exporters]
+
+    @functools.cached_property
+    def _weights(self) -> str:
+        if self.spec.weights != "auto":
+            return self.spec.weights
+        return "ema" if self._run.require().get("ema") else "raw"
+
+    def digest(self) -> str:
+        return self.scorer.digest(self._weights)
+
+    def score(self, checkpoint: Checkpoint) -> Result:
+        return self.evaluate(checkpoint, self._weights)
+
+    def diagnose(self, error: Exception) -> tuple[Cause, str]:
+        trace = "".join(traceback.format_exception(error))
+        if resources.out_of_memory(error):
+            return "memory", trace
+        if isinstance(error, DamagedError):
+            return "damaged", trace
+        return "mismatch" if isinstance(error, MismatchError) else "error", trace
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

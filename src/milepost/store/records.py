@@ -14,6 +14,8 @@ from milepost.store.files import Files
 
 CURRENT = "current.json"
 
+Cause = Literal["error", "timeout", "memory", "died", "damaged", "mismatch"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
@@ -89,7 +91,7 @@ class Failure(Record):
     kind = "failure"
 
     attempt: int
-    cause: Literal["error", "memory", "died", "damaged", "mismatch"]
+    cause: Cause
     message: str
     then: Literal["retry", "defer", "give up"]
     """`defer` waits until training has ended."""
