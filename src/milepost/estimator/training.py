@@ -20,6 +20,10 @@ from milepost.world.group import Group
 from milepost.world.placement import Placement
 from milepost.world.signals import StopSignals
 
+_BATCH_SETTINGS = ("batch_size", "micro_batches", "shuffle", "drop_last")
+_LONGEST_SETTING = 1000
+"""Every poll reads the header, so a vocabulary or a corpus that a task holds stays out of it."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -96,7 +100,7 @@ def _declarations(run: Run, eval_specs: Sequence[EvalSpec], step: int) -> dict[s
 
 def _record(run: Run, trainer: Trainer, eval_specs: Sequence[EvalSpec], resolved: str | None) -> dict[str, Any]:
     """Keep the config, before the header that a waiting evaluator looks for. Returns the header's facts."""
-    learner, start = trainer.learner, trainer.origin.checkpoint
+    learner, start, batches = trainer.learner, trainer.origin.checkpoint, trainer.learner.facts["settings"]
     if resolved:
         run.store.replace(CONFIG, resolved.encode())
     else:
@@ -107,7 +111,8 @@ def _record(run: Run, trainer: Trainer, eval_specs: Sequence[EvalSpec], resolved
         "versions": {"milepost": metadata.version("milepost"), **learner.facts["stack"]},
         "settings": {
             "run": learner.config.plain(),
-            "train": learner.spec.plain("input_fn", "hooks"),
+            "task": {key: item for key, item in learner.facts["task"].items() if len(str(item)) <= _LONGEST_SETTING},
+            "train": learner.spec.plain("input_fn", "hooks") | {name: batches.get(name) for name in _BATCH_SETTINGS},
             "eval": {spec.label: spec.plain("input_fn", "hooks", "exporters") for spec in eval_specs},
         },
     }

@@ -20,7 +20,7 @@ from milepost.store.rules import Declaration, Retention
 TRAINER = "trainer"
 CONFIG = "resolved.yaml"
 _RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
-_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "train", "eval")
+_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval")
 
 
 def claim_name(evaluation: str, step: int) -> str:

@@ -107,11 +107,12 @@ class Trainer:
         events = open_events(run, "train", learner.config.vdl_log_dir)
         if lease:
             events.rewind(self._saved_events, learner.step)
-        self._progress = Progress(learner, events)
+        self._progress = Progress(learner, events, run.store)
         try:
             with contextlib.closing(self._progress), contextlib.closing(self._saver):
                 ending = self._loop()
         except Exception as error:
+            self._progress.note_attempt("failed", explain(error))
             with contextlib.suppress(OSError, MilepostError):  # The disk may be the very thing that failed.
                 if lease:
                     lease.fence()
@@ -121,10 +122,12 @@ class Trainer:
         finally:
             learner.source.close()
         if ending is None:
+            self._progress.note_attempt("interrupted", "stopped by a signal")
             say(f"stopped by a signal at step {learner.step}. Run the same command again to resume.")
             self._signals.check()
         elif lease:
             lease.fence()
+            self._progress.note_attempt("finished", ending.detail)
             run.end(ending)
             (warn if ending.reason == "end_of_data" else say)(f"finished at step {ending.step}: {ending.detail}")
 
@@ -210,16 +213,20 @@ class Trainer:
         self._written()
         for spec in self._evaluations.specs:
             if spec.max_backlog:
-                self._group.lead(functools.partial(self._make_room, spec))
+                with self._progress.waiting_for("evaluation"):
+                    self._group.lead(functools.partial(self._make_room, spec))
         now = self._pulse.now()
         stop = self._stop_reason(now)
         extra = {"events": self._progress.flush(), "stop": dataclasses.asdict(stop) if stop else None}
         fence = self._lease.fence if self._lease else lambda: None
-        self._saver.save(fence, extra, scheduled=scheduled, elapsed=self._elapsed_before + now - self._began)
+        with self._progress.waiting_for("save"):
+            self._saver.save(fence, extra, scheduled=scheduled, elapsed=self._elapsed_before + now - self._began)
         self._saved_step, self._saved_at = learner.step, self._pulse.now()
 
     def _written(self, wait: bool = True) -> None:
-        if checkpoint := self._saver.collect(wait=wait):
+        with self._progress.waiting_for("save"):
+            checkpoint = self._saver.collect(wait=wait)
+        if checkpoint:
             self._project_size(checkpoint.size)
             for hook in self.learner.hooks:
                 hook.on_checkpoint(self.learner.ctx, checkpoint)
@@ -227,7 +234,8 @@ class Trainer:
     def _listen(self) -> float:
         """Let inline evaluations run, and act on whatever results there now are. Returns the time."""
         self._written(wait=self._group.lead(self._evaluations.due))
-        self._group.lead(self._evaluations.catch_up)
+        with self._progress.waiting_for("evaluation"):
+            self._group.lead(self._evaluations.catch_up)
         began = self._pulse.now()
         if self._lease:
             self._lease.note["step"] = self.learner.step

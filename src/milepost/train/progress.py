@@ -1,18 +1,22 @@
-"""What people watch: log lines, a bar on a terminal, and TensorBoard's curves."""
+"""What people watch: log lines, a bar on a terminal, TensorBoard's curves, and the record of this attempt."""
 
+import contextlib
 import math
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 
 from milepost.notices import duration_text, say
+from milepost.store.attempts import AttemptLog, Outcome
 from milepost.store.events import EventLog, Picture
+from milepost.store.files import Files
 from milepost.train.learner import Learner
 
 _BAR_SECS = 0.2
+_ATTEMPT_SECS = 5.0
 
 
 class _Window:
@@ -54,13 +58,15 @@ def _mean(values: list[Any]) -> float | None:
 class Progress:
     """On any rank but the chief it shows and writes nothing."""
 
-    def __init__(self, learner: Learner, events: EventLog) -> None:
+    def __init__(self, learner: Learner, events: EventLog, store: Files) -> None:
         self._learner, self._events, self._chief = learner, events, learner.group.chief
         self._line_steps = (learner.config.log_step_count_steps or 0) * self._chief
         self._summary_steps = (learner.config.save_summary_steps or 0) * self._chief
         self._recorded = learner.step
         self._lines, self._summaries = _Window(learner), _Window(learner)
         self._first_step, self._last_step, self._began = learner.step, learner.last_step(), time.monotonic()
+        self._attempt = AttemptLog(store, learner.step) if self._chief else None
+        self._waits, self._noted = {"save": 0.0, "evaluation": 0.0}, self._began
         self._bar: Any = None
         self._next_draw = math.inf
         if sys.stderr.isatty() and self._line_steps:
@@ -128,6 +134,25 @@ class Progress:
             parts.append(f"ETA {duration_text(max(last - step, 0) * pace)}")
         return "  ".join(parts)
 
+    @contextlib.contextmanager
+    def waiting_for(self, what: Literal["save", "evaluation"]) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._waits[what] += time.monotonic() - began
+
+    def note_attempt(self, outcome: Outcome | None = None, detail: str = "") -> None:
+        """Bring the attempt's record up to date: at its end, and before that every few seconds at most."""
+        learner, now = self._learner, time.monotonic()
+        if self._attempt and (outcome or now - self._noted >= _ATTEMPT_SECS):
+            self._noted = now
+            seconds = {"data": learner.data_secs, "step": learner.step_secs - learner.data_secs, **self._waits}
+            seconds["other"] = max(now - self._began - sum(seconds.values()), 0.0)
+            self._attempt.update(step=learner.step, seconds=seconds, outcome=outcome, detail=detail)
+            if outcome:
+                self._attempt = None
+
     def flush(self) -> dict[str, int]:
         """Write out what is pending. Returns how far the event files then reach."""
         ctx = self._learner.ctx
@@ -139,6 +164,7 @@ class Progress:
                 self._events.image(step, name, value)
             else:
                 self._events.scalars(step, {name: _mean([value])})
+        self.note_attempt()
         return self._events.position()
 
     def finish(self) -> None:
