@@ -79,7 +79,7 @@ class Client(Learner):
     def _norms(self) -> dict[str, float]:
         """Only where the user's code has had a chance to write to the parameters."""
         named = {name: item.detach() for name, item in self.parameters.items() if name not in self._tables}
-        if not named or not (self._before or self._after or overrides(self.task, "train_step")):
+        if not named or not (self.hooks.before_step or self.hooks.after_step or overrides(self.task, "train_step")):
             return {}
         return dict(zip(named, torch.stack(torch._foreach_norm(list(named.values()))).tolist(), strict=True))
 

@@ -31,7 +31,7 @@ class _WorkerLearner(Client):
         self._place, self._news = place, news
         self.ctx.rank, self.ctx.ranks = place.index, len(place.trainers)
 
-    def _plateau_source(self) -> None:
+    def _connect_feedback(self) -> None:
         """The schedule is the chief's."""
 
     def _insist(self, question: str, *arguments: Any) -> Any:
@@ -42,7 +42,7 @@ class _WorkerLearner(Client):
 
     def join(self, chief: Link) -> None:
         self._chief = chief
-        self._materialize()
+        self.dry_runs.materialize()
         welcome = self._insist("join", self._place.name, self.token)
         self.ctx.step, self._first, self._restored_modes = welcome["step"], welcome["first"], welcome["modes"]
         self._assemble(welcome["horizon"])

@@ -15,7 +15,7 @@ def print_side_by_side(run: Run, learner: Learner) -> None:
     loader.load(choose(run, "latest"), "raw", with_probe=False)
     columns = ("step", "example", "train mode", "training", "evaluation", "difference")
     lines, worst, counts = ["".join(f"{column:>14}" for column in columns)], 0.0, dict[int, int]()
-    for step, piece, in_train_mode, live in learner.frozen:
+    for step, piece, in_train_mode, live in learner.dry_runs.frozen:
         with loader.bound():
             loaded = per_example_losses(learner.task, loader.model, piece, learner.device, test_mode=True)
         for noisy, ours, theirs in zip(in_train_mode, live, loaded, strict=True):

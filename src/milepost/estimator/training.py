@@ -77,7 +77,7 @@ def train(plan: Plan, place: Placement, group: Group, signals: StopSignals, buil
         stack.enter_context(signals)
         if trains := group.lead(open_run):
             trainer.train()
-        if learner.frozen and group.chief:
+        if learner.dry_runs.frozen and group.chief:
             print_side_by_side(run, learner)
         learner.release()
         training.close()

@@ -120,7 +120,7 @@ def _replay(
             learner.start()
             ledger = Run(estimator.model_dir).ledger()
             while learner.step < end.step and not learner.source.exhausted:
-                learner.deliver(learner.undelivered(ledger))
+                learner.feedback.deliver(learner.feedback.undelivered(ledger))
                 learner.advance()
     verdict.checks.append("replay")
     for kind, tensors in learner.weights().items():

@@ -250,10 +250,10 @@ class Trainer:
 
         def read() -> tuple[list[dict[str, Any]], str | None]:
             ledger = self._run.ledger()
-            return list(map(vars, self.learner.undelivered(ledger))), ledger.stop_verdict(self.learner.step)
+            return list(map(vars, self.learner.feedback.undelivered(ledger))), ledger.stop_verdict(self.learner.step)
 
         results, verdict = self._group.lead(read) if self._evaluations.specs else ([], None)
-        self.learner.deliver([Result(**fields) for fields in results])
+        self.learner.feedback.deliver([Result(**fields) for fields in results])
         return verdict
 
     def _make_room(self, spec: EvalSpec) -> None:

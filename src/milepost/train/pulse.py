@@ -2,7 +2,7 @@
 
 import time
 
-from milepost.train.learner import TrainingContext
+from milepost.train.context import TrainingContext
 from milepost.world.group import Group
 from milepost.world.signals import StopSignals
 
