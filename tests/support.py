@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import random
@@ -17,6 +18,7 @@ import torchmetrics
 from torch import nn
 
 import milepost as mp
+from milepost.store.leases import Clock
 
 
 def points(count=64, seed=0):
@@ -131,6 +133,22 @@ def at_step(step, function):
     return Call(after_step=lambda ctx: function(ctx) if ctx.step == step else None)
 
 
+class StillClock(Clock):
+    """Time passes only when it is slept. Its date is wrong by `error`."""
+
+    def __init__(self):
+        self.now = self.error = 0.0
+
+    def date(self):
+        return self.now + self.error
+
+    def stopwatch(self):
+        return self.now
+
+    def sleep(self, secs):
+        self.now += secs
+
+
 class Crash(Exception):
     pass
 
@@ -202,12 +220,20 @@ def wait_until(condition, timeout=60):
 def _context():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "milepost.estimator.estimator"]
+        [
+            "torch._dynamo",
+            "torch.distributed.fsdp",
+            "torchmetrics",
+            "pydantic.type_adapter",
+            "tensorboard.summary.writer.record_writer",
+            "milepost.estimator.estimator",
+        ]
     )
     return context
 
 
 def _child(payload, log):
+    gc.freeze()  # One full collection would copy every page of the server, and cost more than most tests.
     os.setsid()
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     torch.set_num_threads(1)

@@ -44,6 +44,10 @@ class StoreError(MilepostError):
     """The run directory could not be read or written."""
 
 
+class RequestError(StoreError, OSError):
+    """A disk or a remote store refused a request, or did not answer in time."""
+
+
 class DamagedError(StoreError):
     """A file is not what its manifest says."""
 

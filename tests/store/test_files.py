@@ -8,10 +8,9 @@ import pytest
 import milepost as mp
 from milepost.store import checkpoints
 from milepost.store.files import open_files
-from milepost.store.leases import LIFETIME_SECS, Leases
 from milepost.store.run import Run
 
-from support import at_step, estimator, eval_data, on_disk, scores, train
+from support import estimator, eval_data, scores, train
 
 
 def refuse(code):
@@ -43,38 +42,18 @@ def test_data_is_flushed_before_the_manifest_appears(tmp_path, monkeypatch):
     assert {path.stat().st_ino for path in (tmp_path, *tmp_path.rglob("*"))} <= set(flushed)
 
 
+@pytest.mark.parametrize("change", ["write", "create", "replace", "append"])
+def test_a_refused_write_is_a_store_error_that_names_the_file(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(os, "mkdir", refuse(errno.ENOSPC))
+    with pytest.raises(mp.StoreError, match=f"cannot write {tmp_path}/a/b: No space left"):
+        getattr(open_files(tmp_path), change)("a/b", [b"1"] if change == "write" else b"1")
+
+
 def test_a_failed_listing_is_not_taken_for_an_empty_run(run, monkeypatch):
     train(run)
     monkeypatch.setattr(os, "listdir", refuse(errno.EIO))
     with pytest.raises(OSError, match="Input/output"):
         Run(run).checkpoints.all()
-
-
-def test_another_hosts_claim_holds_until_it_expires_and_its_holder_then_knows(tmp_path, monkeypatch):
-    now = [0.0]
-    leases = Leases(open_files(tmp_path), lambda: now[0])
-    with monkeypatch.context() as patch:
-        patch.setattr("socket.gethostname", lambda: "elsewhere")
-        first = leases.acquire("work")
-    now[0] = LIFETIME_SECS - 1
-    first.renew()
-    now[0] += LIFETIME_SECS - 1
-    assert leases.acquire("work") is None
-    now[0] += 1
-    second = leases.acquire("work")
-    first.renew(), first.release()
-    assert second.held()
-    with pytest.raises(mp.StoreError, match="lost its claim"):
-        first.fence()
-
-
-def test_a_trainer_that_lost_its_claim_commits_nothing(run):
-    def usurp(ctx):
-        assert Leases(open_files(run), lambda: 1e18).acquire("trainer")
-
-    with pytest.raises(mp.StoreError, match="lost its claim"):
-        train(run, evals=mp.EvalSpec(eval_data()), hooks=[at_step(7, usurp)])
-    assert on_disk(run) == [5]
 
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/10/manifest.json"])

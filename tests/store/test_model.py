@@ -15,6 +15,8 @@ from milepost.store.records import Exported, Result
 from milepost.store.rules import Declaration, Retention
 from milepost.store.run import Run, claim_name
 
+from support import StillClock
+
 
 class Killed(BaseException):
     pass
@@ -77,7 +79,7 @@ WORKERS = st.integers(0, 2)
 class Store(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.store, self.now = Fallible(), 0.0
+        self.store, self.clock = Fallible(), StillClock()
         self.trainer, *self.workers = (self.process() for _ in range(4))
         declared = {"a": Declaration(exporters=["best"]), "b": Declaration()}
         self.trainer.write_header(declared=declared, retention=Retention(newest=1))
@@ -86,7 +88,7 @@ class Store(RuleBasedStateMachine):
         self.committed, self.first, self.exported, self.claims, self.attempts = [], {}, set(), {}, 0
 
     def process(self):
-        return Run(self.store, clock=lambda: self.now)
+        return Run(self.store, self.clock)
 
     @contextlib.contextmanager
     def dying_after(self, life):
@@ -148,7 +150,7 @@ class Store(RuleBasedStateMachine):
 
     @rule()
     def let_claims_expire(self):
-        self.now += LIFETIME_SECS
+        self.clock.sleep(LIFETIME_SECS)
 
     def needed(self):
         owed = {step for step in self.committed if step not in self.exported or ("b", step) not in self.first}

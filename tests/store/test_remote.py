@@ -20,6 +20,8 @@ from milepost.store.leases import LIFETIME_SECS, Leases
 from milepost.store.records import Result
 from milepost.store.run import Run
 
+from support import StillClock
+
 PART = 5 * 2**20
 LARGE = random.Random(0).randbytes(2 * PART + 17)
 
@@ -175,12 +177,11 @@ def test_a_stale_listing_costs_no_checkpoint(mock):
 
 
 def test_a_stale_listing_neither_loses_a_claim_nor_gives_it_twice(mock):
-    now = [0.0]
-    leases = Leases(open_files(mock.url), lambda: now[0])
+    leases = Leases(open_files(mock.url), StillClock())
     mock.freeze_listings()
     first = leases.acquire("work")
     assert first.held() and leases.holder("work") and leases.acquire("work") is None
-    now[0] += LIFETIME_SECS
+    leases.clock.sleep(LIFETIME_SECS)
     second = leases.acquire("work")
     assert leases.acquire("work") is None and second.held() and not first.held()
     mock.freeze_listings()
@@ -199,12 +200,12 @@ def test_a_stale_listing_gives_no_second_result(mock):
 
 @pytest.mark.parametrize("usurped", [False, True])
 def test_a_writer_that_was_cut_off_goes_on_unless_another_took_over(mock, usurped):
-    store, now = open_files(mock.url), [0.0]
-    leases = Leases(store, lambda: now[0])
+    store = open_files(mock.url)
+    leases = Leases(store, StillClock())
     lease = leases.acquire("trainer")
 
     def outage():
-        now[0] += 10 * LIFETIME_SECS
+        leases.clock.sleep(10 * LIFETIME_SECS)
         if usurped:
             commit(store, 1, b"theirs", fence=leases.acquire("trainer").fence)
 

@@ -37,7 +37,7 @@ class Evaluations:
     ) -> None:
         self._run, self._task, self._config, self.specs, self._signals = run, task, config, specs, signals
         self._place, self._group = place, group
-        self._began = time.time()
+        self._earlier: set[str] = set()
         self._evaluators: list[Evaluator[Station]] = []
         self._sidecar = None
         if group.chief and (beside := self._those("sidecar")):
@@ -62,6 +62,7 @@ class Evaluations:
             self._sidecar.await_trial(self._signals.check)
 
     def opened(self) -> None:
+        self._earlier = self._run.records.setbacks()
         if self._sidecar:
             self._sidecar.go()
         if external := ", ".join(spec.label for spec in self._those("external")):
@@ -121,7 +122,7 @@ class Evaluations:
             time.sleep(self._run.poll_secs)
 
     def _finish(self, evaluator: Evaluator[Station]) -> None:
-        evaluator.retry_before = self._began
+        evaluator.retry = self._earlier
         drain(evaluator, self._interrupt, deferred=False)
         for station in evaluator.stations:
             station.inherit_memory()

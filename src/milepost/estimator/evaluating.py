@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -195,7 +194,7 @@ def evaluate_run(
         choose(run, "latest" if step is None else step)
     specs = [_with_own_exporters(run, spec) for spec in specs]
     evaluator = open_evaluator(run, task, config, specs, signals, guest=False, group=group)
-    evaluator.retry_before, evaluator.only = time.time() if retry else 0.0, step
+    evaluator.retry, evaluator.only = run.records.setbacks() if retry else (), step
     interrupt = functools.partial(check_signals, group, signals)
 
     def work() -> None:

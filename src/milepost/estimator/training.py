@@ -102,9 +102,9 @@ def _record(run: Run, trainer: Trainer, eval_specs: Sequence[EvalSpec], resolved
     """Keep the config, before the header that a waiting evaluator looks for. Returns the header's facts."""
     learner, start, batches = trainer.learner, trainer.origin.checkpoint, trainer.learner.facts["settings"]
     if resolved:
-        run.store.replace(CONFIG, resolved.encode())
+        run.owned.replace(CONFIG, resolved.encode())
     else:
-        run.store.remove(CONFIG)  # It would describe another program than the one that now trains.
+        run.owned.remove(CONFIG)  # It would describe another program than the one that now trains.
     facts: dict[str, Any] = {
         "ema": learner.spec.ema_decay is not None,
         "task": type(learner.task).__name__,

@@ -5,7 +5,7 @@ matters, so any number of them can run, die and start again.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
 from milepost.errors import FormatError, PeerError, explain
@@ -34,8 +34,8 @@ class Evaluator(Generic[Station]):
         self.run, self.stations, self._export, self._interrupt = run, stations, export, interrupt
         self._digests: dict[str, str] = {}
         self._not_before = {station.name: time.monotonic() + station.spec.start_delay_secs for station in stations}
-        self.retry_before = 0.0
-        """Evaluations given up before this time get one more attempt, and those skipped before it their first."""
+        self.retry: Collection[str] = ()
+        """Files of failures that get one more attempt, and of skips that get their first."""
         self.only: int | None = None
         """The one step that was asked for."""
 
@@ -86,10 +86,10 @@ class Evaluator(Generic[Station]):
         if standing is None:
             return False
         if standing.state == "failed":
-            return standing.failures[-1].created < self.retry_before
+            return standing.failures[-1].file() in self.retry
         if standing.state == "skipped" and standing.skip:
             skips = station.spec.latest_only or station.spec.on_backlog == "skip"
-            return self.only is not None or (not skips and standing.skip.created < self.retry_before)
+            return self.only is not None or (not skips and standing.skip.file() in self.retry)
         return standing.state == "waiting" or (deferred and standing.state == "deferred")
 
     def backlog(self, ledger: Ledger, station: Station, deferred: bool = False) -> list[int]:
@@ -193,6 +193,8 @@ class Evaluator(Generic[Station]):
             message=message,
             then=then,
             traceback=trace,
+            # It must come after the skip that it overrules, whatever the clock of the host that wrote that.
+            created=max(time.time(), standing.skip.created + 1 if standing.skip else 0),
         )
         self.run.records.add(failure)
         outlook = {"retry": " It is tried again.", "defer": " It waits until training has ended.", "give up": ""}[then]

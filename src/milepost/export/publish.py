@@ -16,6 +16,7 @@ from milepost.spec.exporters import Exporter
 from milepost.spec.task import overrides
 from milepost.store import checkpoints
 from milepost.store.checkpoints import Checkpoint
+from milepost.store.leases import Lease
 from milepost.store.ledger import Ledger
 from milepost.store.records import Exported, Result
 from milepost.store.run import Run
@@ -39,7 +40,7 @@ def publish(
         settled, problems = ledger.settled(name), []
         for exporter in exporters:
             try:
-                _reconcile(run, ledger, exporter, settled, model_of, final)
+                _reconcile(run, ledger, exporter, settled, model_of, final, lease)
             except Exception as error:  # noqa: BLE001  # A failed export must not stop training or evaluation.
                 problems.append(f"the exporter `{exporter.name}` failed: {explain(error)}")
                 alarm(problems[-1])
@@ -79,7 +80,13 @@ def _sound(export: Checkpoint) -> bool:
 
 
 def _reconcile(
-    run: Run, ledger: Ledger, exporter: Exporter, settled: Sequence[Result], model_of: ModelOf, thorough: bool
+    run: Run,
+    ledger: Ledger,
+    exporter: Exporter,
+    settled: Sequence[Result],
+    model_of: ModelOf,
+    thorough: bool,
+    lease: Lease,
 ) -> None:
     shelf = run.exports(exporter.name)
     present = shelf.all()
@@ -89,7 +96,8 @@ def _reconcile(
         if source and not (there and there.fingerprint == result.fingerprint and (not thorough or _sound(there))):
             own = overrides(exporter, "export", Exporter)
             more = functools.partial(_add_own_files, exporter, model_of, source, result) if own else None
-            present[step] = write_export(run.store, shelf.folder_of(step), source, result.weights, result, more)
+            folder = shelf.folder_of(step)
+            present[step] = write_export(run.store, folder, source, result.weights, result, more, lease.fence)
             say(f"exported step {step} to {present[step].path}")
     # Only once the newest choice is safely there. An export chosen on other data is that data's best, and stays.
     if wanted and max(wanted) in present:

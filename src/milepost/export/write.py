@@ -23,6 +23,7 @@ def write_export(
     kind: str,
     result: Result | None = None,
     more: Callable[[Path], None] | None = None,
+    fence: Callable[[], None] = lambda: None,
 ) -> Checkpoint:
     """Copy one set of weights out of `source`, checking it on the way. `more` adds files to a folder it is given."""
     description = json.loads(source.read(f"{proof.TASK}.json"))["description"]
@@ -45,12 +46,13 @@ def write_export(
         if taken := [name for name in names if name in contents or name == MANIFEST]:
             raise ConfigError(f"an exporter wrote {some(taken)}, which Milepost writes itself. Choose another name.")
         contents |= {name: LocalFiles(scratch).chunks(name) for name in names}
-        if earlier := checkpoints.open_checkpoint(store, folder, source.step):
+        if earlier := checkpoints.open_checkpoint(store.fenced(fence), folder, source.step):
             checkpoints.delete(earlier)
         return checkpoints.commit(
             store,
             folder,
             contents,
+            fence=fence,
             step=source.step,
             fingerprints={kind: source.fingerprints[kind]},
             evaluation_digest=result.digest if result else None,

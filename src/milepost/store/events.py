@@ -25,7 +25,7 @@ class Picture(NamedTuple):
 
 def open_events(run: Run, folder: str, vdl_log_dir: str | Path | None) -> "EventLog":
     mirror = VisualDLLog(vdl_log_dir, folder, (run.header() or {}).get("created", 0)) if vdl_log_dir else None
-    return EventLog(run.store, folder, mirror)
+    return EventLog(run.owned if folder == "train" else run.store, folder, mirror)
 
 
 class EventLog:

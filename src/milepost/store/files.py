@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, RequestError, StoreError
 
 Chunk = bytes | memoryview
 
@@ -102,8 +102,16 @@ class Files(abc.ABC):
 
 
 class LocalFiles(Files):
-    def __init__(self, root: str) -> None:
+    """A fenced writer may be frozen at any point, and wake after another has taken over. So it only creates files that
+    are not there, and passes the fence between staging a file and publishing it, and just before any other change.
+    """
+
+    def __init__(self, root: str, fence: Callable[[], None] | None = None) -> None:
         self.root = os.path.abspath(os.path.expanduser(root))
+        self._fence, self._overwrites = fence or (lambda: None), fence is None
+
+    def fenced(self, fence: Callable[[], None]) -> Files:
+        return LocalFiles(self.root, fence)
 
     def local_path(self, name: str = "") -> Path:
         return Path(self.url(name))
@@ -117,50 +125,70 @@ class LocalFiles(Files):
         except FileNotFoundError:
             return []
 
+    @contextlib.contextmanager
+    def _changing(self, verb: str, name: str) -> Iterator[str]:
+        try:
+            yield self.url(name)
+        except OSError as error:
+            if isinstance(error, StoreError):
+                raise
+            if isinstance(error, FileExistsError | FileNotFoundError):
+                self._fence()  # The likeliest cause is a successor's work.
+            raise RequestError(f"cannot {verb} {self.url(name)}: {error.strerror or error}") from error
+
     def write(self, name: str, chunks: Iterable[Chunk]) -> None:
-        _write(self.url(name), chunks, durable=True)
-        _flush_folder(os.path.dirname(self.url(name)))
+        with self._changing("write", name) as path:
+            _write(path, chunks, durable=True, mode="wb" if self._overwrites else "xb")
+            _flush_folder(os.path.dirname(path))
 
     def create(self, name: str, data: bytes, *, durable: bool = True) -> bool:
-        try:
-            with self._staged(name, data, durable) as staged:
-                try:
-                    os.link(staged, self.url(name))
-                except OSError as error:
-                    if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                        raise
-                    _write(self.url(name), [data], durable, mode="xb")  # FAT and FUSE mounts have no hard links.
-        except FileExistsError:
-            return False
+        with self._changing("write", name) as path:
+            try:
+                with self._staged(path, data, durable) as staged:
+                    try:
+                        os.link(staged, path)
+                    except OSError as error:
+                        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                            raise
+                        _write(path, [data], durable, mode="xb")  # FAT and FUSE mounts have no hard links.
+            except FileExistsError:
+                return False
         return True
 
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        with self._staged(name, data, durable) as staged:
-            os.replace(staged, self.url(name))
+        with self._changing("write", name) as path, self._staged(path, data, durable) as staged:
+            os.replace(staged, path)
 
     @contextlib.contextmanager
-    def _staged(self, name: str, data: bytes, durable: bool) -> Iterator[str]:
-        folder = os.path.dirname(self.url(name))
+    def _staged(self, path: str, data: bytes, durable: bool) -> Iterator[str]:
+        folder = os.path.dirname(path)
         staged = f"{folder}/.{uuid.uuid4().hex}"
         try:
             _write(staged, [data], durable)
+            self._fence()
             yield staged
         finally:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):  # No reader sees it.
                 os.unlink(staged)
         if durable:
             _flush_folder(folder)
 
     def append(self, name: str, data: bytes) -> None:
-        _write(self.url(name), [data], durable=False, mode="ab")
+        self._fence()
+        with self._changing("write", name) as path:
+            _write(path, [data], durable=False, mode="ab")
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.url(name))
+        self._remove(name, os.unlink)
 
     def remove_folder(self, folder: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.url(folder))
+        self._remove(folder, shutil.rmtree)
+
+    def _remove(self, name: str, remove: Callable[[str], None]) -> None:
+        with self._changing("remove", name) as path, contextlib.suppress(FileNotFoundError):
+            os.lstat(path)  # What is not there yet may be a successor's by the time that it is removed.
+            self._fence()
+            remove(path)
 
 
 def _write(path: str, chunks: Iterable[Chunk], durable: bool, mode: str = "wb") -> None:

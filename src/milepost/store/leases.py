@@ -3,6 +3,9 @@
 A claim is the file `leases/<name>.<generation>.json`, and the highest generation holds. Taking a claim over means
 creating the next generation, which only one process can do, and which the old holder can see. A listing may be stale,
 so it only suggests generations: each is asked for by name, with the first and the next.
+
+The hosts' clocks need not agree. A claim has expired once the process that wants it has seen no renewal for a lifetime,
+by its own stopwatch. The time that is written in a claim can only shorten that watch, for one that looks long dead.
 """
 
 import contextlib
@@ -20,11 +23,25 @@ from typing import Any, Self
 import psutil
 
 from milepost.errors import DamagedError, StoreError
+from milepost.notices import say
 from milepost.store import documents
 from milepost.store.files import Files
 
 LIFETIME_SECS = 60.0
 RENEW_SECS = 5.0
+WATCH_SECS = 3 * RENEW_SECS
+
+
+class Clock:
+    def date(self) -> float:
+        """Another host's may differ, and it may be set at any moment."""
+        return time.time()
+
+    def stopwatch(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, secs: float) -> None:
+        time.sleep(secs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,18 +54,26 @@ class Holder:
     """Seconds from boot to the start of the process, which tells a reused id from the holder."""
     token: str
     expires: float
+    """By the holder's clock. Every renewal changes it."""
     note: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
 
-    def alive(self, now: float) -> bool:
-        if now >= self.expires:
-            return False
+    def gone(self) -> bool:
+        """Only its own host can tell."""
         if (self.host, self.namespace) != _here():
-            return True
+            return False
         started = _started(self.pid)
-        return started is not None and abs(started - self.started) < 2
+        return started is None or abs(started - self.started) >= 2
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    holder: Holder
+    since: float
+    """When this process first saw the claim as it is now."""
+    renewed: bool
 
 
 def _here() -> tuple[str, str]:
@@ -67,8 +92,9 @@ def _started(pid: int) -> float | None:
 
 
 class Leases:
-    def __init__(self, store: Files, clock: Callable[[], float] = time.time) -> None:
-        self.store, self.clock = store, clock
+    def __init__(self, store: Files, clock: Clock | None = None) -> None:
+        self.store, self.clock = store, clock or Clock()
+        self._seen: dict[str, _Sighting] = {}
 
     def generations(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
@@ -85,9 +111,32 @@ class Leases:
         except DamagedError:  # Claims are not flushed, so a power cut can tear one. Its holder is gone too.
             return None
 
+    def _sight(self, name: str, generations: list[int]) -> _Sighting | None:
+        holder, last = self.read(name, max(generations)) if generations else None, self._seen.get(name)
+        if holder is None or holder.gone():
+            return None
+        same = last is not None and last.holder.token == holder.token
+        if not (last and same and last.holder.expires == holder.expires):
+            last = self._seen[name] = _Sighting(holder, self.clock.stopwatch(), renewed=same)
+        return last
+
     def _living(self, name: str, generations: list[int]) -> Holder | None:
-        holder = self.read(name, max(generations)) if generations else None
-        return holder if holder and holder.alive(self.clock()) else None
+        """It waits, for `WATCH_SECS` at most, where either the holder is dead or one of the two clocks is wrong."""
+        told = False
+        while True:
+            asked = self.clock.stopwatch()  # Before the read, or a stall of this process would count as silence.
+            if (seen := self._sight(name, generations)) is None:
+                return None
+            silence = max(asked - seen.since, 0)
+            if seen.renewed or 0 < seen.holder.expires - self.clock.date() < 2 * LIFETIME_SECS:
+                return seen.holder if silence < LIFETIME_SECS else None
+            if silence >= WATCH_SECS:
+                return None
+            if not told:
+                told = True
+                say(f"the claim `{name}` of {seen.holder} seems to have expired. It has {WATCH_SECS:.0f} s to renew.")
+                self.glance()  # One watch then serves for all that a dead host has left.
+            self.clock.sleep(RENEW_SECS / 10)
 
     def present(self, name: str, above: int = 0) -> list[int]:
         """The generations of a claim that are really there."""
@@ -105,13 +154,20 @@ class Leases:
 
     def live(self) -> dict[str, Holder]:
         holders = {name: self._living(name, found) for name, found in self.generations().items()}
+        self._seen = {name: seen for name, seen in self._seen.copy().items() if name in holders}
         return {name: holder for name, holder in holders.items() if holder}
+
+    def glance(self) -> dict[str, Holder]:
+        """The claims that look live by this host's clock. It never waits, and is only for showing."""
+        found = {name: self._sight(name, generations) for name, generations in self.generations().items()}
+        return {name: seen.holder for name, seen in found.items() if seen and self.clock.date() < seen.holder.expires}
 
     def acquire(self, name: str, **note: Any) -> "Lease | None":
         """The claim, or None if a living process holds it. Use it in a `with` block, which keeps it renewed."""
         older = self.present(name)
         if self._living(name, older):
             return None
+        self._seen.pop(name, None)
         lease = Lease(self, name, max(older, default=0) + 1, note)
         if not self.store.create(lease.file, lease.document(), durable=False):
             return None
@@ -153,8 +209,10 @@ class Lease:
         self._renewer = threading.Thread(target=self._keep_renewed, name=f"milepost-lease-{name}", daemon=True)
 
     def document(self) -> bytes:
-        holder = dataclasses.replace(self._holder, expires=self._leases.clock() + LIFETIME_SECS, note=dict(self.note))
-        return documents.dump(dataclasses.asdict(holder))
+        expires = self._leases.clock.date() + LIFETIME_SECS
+        return documents.dump(
+            dataclasses.asdict(dataclasses.replace(self._holder, expires=expires, note={**self.note}))
+        )
 
     def held(self) -> bool:
         """Expiry alone loses nothing: after an outage of any length, the claim holds unless another has taken it."""

@@ -176,6 +176,10 @@ class Records:
                 warn(f"{error}. It is passed over.")
             return None
 
+    def setbacks(self) -> set[str]:
+        """The files of the failures and skips so far. Their dates would not tell: they are by other hosts' clocks."""
+        return {item.file() for name in self.names() for item in self.of(name) if isinstance(item, Failure | Skip)}
+
     def current(self, name: str) -> str | None:
         """The digest under which this evaluation now runs. Rules compare only results that have it."""
         document = documents.read(self._store, f"results/{name}/{CURRENT}")

@@ -72,7 +72,7 @@ class RemoteFiles(Files):
         return RemoteFiles(self.root, fence)
 
     def _pass_fence(self, again: bool) -> None:
-        if self._fence and (again or time.time() - self._fenced_at > _FENCE_HOLDS_SECS):
+        if self._fence and (again or abs(time.time() - self._fenced_at) > _FENCE_HOLDS_SECS):
             self._fenced_at = 0.0  # Once it has raised, it is asked before every change.
             self._fence()
             self._fenced_at = time.time()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from milepost.errors import ConfigError, StoreError
+from milepost.errors import ConfigError, RequestError
 from milepost.notices import say, warn
 
 T = TypeVar("T")
@@ -22,10 +22,6 @@ _QUIET_SECS = 5.0
 _WRITTEN_OFF_SECS = 60.0
 
 _jitter = random.SystemRandom()  # The global generator is part of the training state.
-
-
-class RequestError(StoreError, OSError):
-    """A remote store refused a request, or did not answer in time. It is caught wherever a disk's errors are."""
 
 
 def without_secrets(text: str) -> str:

@@ -12,7 +12,7 @@ from milepost.notices import say
 from milepost.store import checkpoints, documents
 from milepost.store.checkpoints import Checkpoint, Shelf
 from milepost.store.files import Files, open_files
-from milepost.store.leases import LIFETIME_SECS, Lease, Leases
+from milepost.store.leases import LIFETIME_SECS, Clock, Lease, Leases
 from milepost.store.ledger import Ending, Ledger, standings_of
 from milepost.store.records import Failure, Records, Result, Skip
 from milepost.store.rules import Declaration, Retention
@@ -34,8 +34,10 @@ def events_folder(evaluation: str) -> str:
 class Run:
     """Opening a run reads and writes nothing."""
 
-    def __init__(self, location: str | os.PathLike[str] | Files, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, location: str | os.PathLike[str] | Files, clock: Clock | None = None) -> None:
         self.store = location if isinstance(location, Files) else open_files(location)
+        self.owned = self.store
+        """For the files that only the trainer writes. It refuses a trainer that has lost its claim."""
         self.checkpoints = Shelf(self.store, "checkpoints")
         self.records = Records(self.store)
         self.leases = Leases(self.store, clock)
@@ -57,7 +59,7 @@ class Run:
         evaluations = {name: declaration.plain() for name, declaration in declared.items()}
         header = {"created": time.time(), **(self.header() or {}), **facts}
         header |= {"evaluations": evaluations, "retention": retention.plain()}
-        self.store.replace(_RUN, documents.dump(header))
+        self.owned.replace(_RUN, documents.dump(header))
 
     def exports(self, exporter: str) -> Shelf:
         return Shelf(self.store, f"export/{exporter}")
@@ -67,17 +69,17 @@ class Run:
         return documents.build(Ending, document, self.store.url(_ENDED)) if document else None
 
     def end(self, ending: Ending) -> None:
-        self.store.replace(_ENDED, documents.dump(dataclasses.asdict(ending)))
+        self.owned.replace(_ENDED, documents.dump(dataclasses.asdict(ending)))
 
     def failure(self) -> dict[str, Any] | None:
         return documents.read(self.store, _FAILED)
 
     def fail(self, step: int, message: str) -> None:
-        self.store.replace(_FAILED, documents.dump({"step": step, "message": message}))
+        self.owned.replace(_FAILED, documents.dump({"step": step, "message": message}))
 
     def reopen(self) -> None:
-        self.store.remove(_ENDED)
-        self.store.remove(_FAILED)
+        self.owned.remove(_ENDED)
+        self.owned.remove(_FAILED)
 
     def ledger(self, digests: Mapping[str, str] | None = None) -> Ledger:
         """`digests` gives an evaluator its own view, whichever digests are current."""
@@ -134,6 +136,7 @@ class Run:
         self.check_usable()
         if (lease := self.leases.acquire(TRAINER)) is None:
             raise RunBusyError(f"{self} was just claimed by another trainer")
+        self.owned = self.store.fenced(lease.fence)
         return lease
 
     def turn(self, name: str) -> Lease:
@@ -147,13 +150,13 @@ class Run:
         self.reopen()
         evaluations = self.records.names()
         # Results go first and the newest checkpoint last, so that a wipe cut short leaves a run that still opens.
-        self.store.remove_folder("results")
+        self.owned.remove_folder("results")
         for checkpoint in self.checkpoints.all().values():
             checkpoints.delete(checkpoint)
         for folder in (*_FOLDERS, *map(events_folder, evaluations)):
-            self.store.remove_folder(folder)
-        self.store.remove(CONFIG)
-        self.store.remove(_RUN)
+            self.owned.remove_folder(folder)
+        self.owned.remove(CONFIG)
+        self.owned.remove(_RUN)
 
     def withdraw(self, checkpoint: Checkpoint) -> None:
         """Take out a damaged checkpoint, with the failures that it caused, so that its step can be saved again."""

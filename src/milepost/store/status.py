@@ -15,7 +15,7 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
     """The state of a run, its checkpoints, results, exports, live roles and backlog."""
     run = run if isinstance(run, Run) else Run(run)
     run.require()
-    live, ledger, failure = run.leases.live(), run.ledger(), run.failure()
+    live, ledger, failure = run.leases.glance(), run.ledger(), run.failure()
     trainer = live.get(TRAINER)
     state = "finished" if ledger.ending else "running" if trainer else "failed" if failure else "interrupted"
     document = {
