@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from milepost.state.diff import diff as diff
     from milepost.state.weights import fingerprint as fingerprint
     from milepost.store.checkpoints import Checkpoint as Checkpoint
+    from milepost.store.comparison import compare as compare
     from milepost.store.records import Result as Result
     from milepost.store.rules import EarlyStopping as EarlyStopping
     from milepost.store.rules import KeepBest as KeepBest
@@ -71,6 +72,7 @@ _NAMES = {
     "state.diff": "diff",
     "state.weights": "fingerprint",
     "store.checkpoints": "Checkpoint",
+    "store.comparison": "compare",
     "store.records": "Result",
     "store.rules": "EarlyStopping KeepBest",
     "store.status": "status",

@@ -2,7 +2,9 @@ import json
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -78,6 +80,13 @@ def test_every_example_counts_once_on_any_number_of_ranks(run, jobs, ranks, dist
         (result,), expected = results(run, name), by_hand(run, count)
         assert (result["examples"], result["partial"]) == (count, name == "capped") and "probe" in result["checks"]
         assert {key: result["metrics"][key] for key in expected} == pytest.approx(expected, abs=1e-6)
+    x, y = points(101, 1).tensors
+    losses = F.cross_entropy(mp.load(run, Many())(x), y, reduction="none").tolist()
+    alone = estimator(run, Many()).evaluate(eval_data(101, 50), name="alone").result
+    for (result,) in (results(run, name) for name in ("uneven", "hooked", "stream")):
+        assert safetensors.numpy.load_file(result["per_example"])["values/loss"] == pytest.approx(losses, abs=1e-6)
+        assert result["details"] == alone.details and list(result["intervals"]) == ["loss", "accuracy", "auc"]
+        assert np.allclose(list(result["intervals"].values()), list(alone.intervals.values()), atol=1e-6)
     lines = [json.loads(line) for line in Path(results(run, "uneven")[0]["predictions"]).read_text().splitlines()]
     expected = mp.load(run, Many())(points(101, 1).tensors[0])
     assert torch.allclose(torch.tensor([line["prediction"] for line in lines]), expected, atol=1e-6)
@@ -93,6 +102,10 @@ def test_uneven_streams_of_the_ranks_own_are_all_counted(run, jobs, distribute):
 
     found, expected = jobs.run(3, program), by_hand(run, 101)
     del expected["order"]
+    assert (
+        safetensors.numpy.load_file(run / found[0].result.per_example)["truth"].tolist()
+        == points(101, 1)[:][1].tolist()
+    )
     assert found[0] == found[1] == found[2] and found[0].result.examples == 101
     assert {key: found[0][key] for key in expected} == pytest.approx(expected, abs=1e-6)
 

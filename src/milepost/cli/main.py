@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import convert, data, evaluating, inspecting, predicting, score, training
+from milepost.cli import comparing, convert, data, evaluating, inspecting, predicting, score, training
 from milepost.cli.spellings import respelt
 from milepost.errors import MilepostError, explain
 
@@ -16,6 +16,7 @@ for command in (
     training.train,
     evaluating.evaluate,
     inspecting.status,
+    comparing.compare,
     predicting.predict,
     inspecting.verify,
     inspecting.diff,

@@ -103,6 +103,7 @@ class Estimator:
         if checkpoint is not None:
             raise ConfigError("give a model or a checkpoint, not both")
         device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), randomness.CPU)
+        spec = dataclasses.replace(spec, per_example_limit=0)  # There is no result to keep them with.
         scorer = Scorer(self.task, spec, device, self.config.seed, lambda: None)
         with contextlib.closing(scorer.source), scorer.isolated(model):
             return Metrics(scorer.score(EvaluationContext(spec.label, 0, model, self.model_dir)).metrics)

@@ -13,6 +13,9 @@ import torch
 from milepost.data import nested
 from milepost.data.identity import digest_code, digest_data, digest_function
 from milepost.errors import ConfigError
+from milepost.evaluate import parts
+from milepost.evaluate.columns import Columns, Key, joined
+from milepost.evaluate.evidence import Evidence
 from milepost.spec.task import EvalOutput, Task, as_sum
 from milepost.state.preserve import reachable
 from milepost.store.documents import digest
@@ -22,7 +25,8 @@ _MOST_DEPTH = 6
 
 
 class Tally:
-    def __init__(self, task: Task, device: torch.device, *, with_metrics: bool) -> None:
+    def __init__(self, task: Task, device: torch.device, *, with_metrics: bool, limit: int = 0) -> None:
+        """Up to `limit` examples, it keeps each one's values."""
         built = task.build_metrics() if with_metrics else {}
         if not hasattr(built, "items"):
             raise ConfigError(f"build_metrics must return a dictionary of metrics by name, not {type(built).__name__}")
@@ -35,7 +39,7 @@ class Tally:
         for metric in _torchmetrics_in(self.metrics.values()):
             metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False  # It would wait for idle ranks.
         self._merged, self.unmerged = list(self.metrics), list[str]()
-        self._device = device
+        self._device, self._limit = device, limit
         self._wide = torch.float32 if device.type == "mps" else torch.float64
         self.reset()
         self.identity = {name: _identity(metric) for name, metric in self.metrics.items()}
@@ -44,6 +48,9 @@ class Tally:
         self.examples = 0
         self._sums: dict[str, Any] = {}
         self._count: Any = 0
+        self.columns = Columns(self._limit)
+        self._scores: dict[Key, tuple[str, Any]] = {}
+        """The name in the result and the value, of each score that has been computed."""
         for metric in self.metrics.values():
             metric.reset()
             if isinstance(metric, torch.nn.Module):
@@ -58,7 +65,15 @@ class Tally:
             )
             for name, total in {"loss": loss.total, **loss.parts}.items():
                 self._sums[name] = self._sums.get(name, 0) + total.to(self._wide)
-        self.update(self._merged, output.predictions, output.targets)
+        predictions = nested.map_leaves(_at_least_single, output.predictions) if self.metrics else None
+        for name in self._merged:
+            self.metrics[name].update(predictions, output.targets)
+        if self.columns.takes(examples):
+            if output.loss is not None and (part := parts.of_loss(output.loss, examples)):
+                self.columns.add(("loss", "loss"), part)
+            for name, metric in self.metrics.items():
+                for key, part in parts.of_metric(name, metric, predictions, output.targets, examples).items():
+                    self.columns.add((name, key), part)
 
     def update(self, names: Sequence[str], predictions: Any, targets: Any) -> None:
         if names:
@@ -85,9 +100,9 @@ class Tally:
         for name in self._merged:
             metric = self.metrics[name]
             for key, reduce in metric._reductions.items():
-                parts = [state["metrics"][name][key] for state in states]
-                joined = [item for part in parts for item in part] if isinstance(parts[0], list) else None
-                setattr(metric, key, reduce(torch.stack(parts)) if joined is None else joined)
+                shares = [state["metrics"][name][key] for state in states]
+                listed = [item for share in shares for item in share] if isinstance(shares[0], list) else None
+                setattr(metric, key, reduce(torch.stack(shares)) if listed is None else listed)
             metric._update_count, metric._computed = len(states), None
 
     def compute(self) -> dict[str, Any]:
@@ -96,11 +111,32 @@ class Tally:
         found: dict[str, Any] = {
             name: float(total) / count if count else math.nan for name, total in self._sums.items()
         }
+        self._scores = {("loss", "loss"): ("loss", found.get("loss"))}
         for name, metric in self.metrics.items():
             value = nested.to_plain(metric.compute())
             for key, item in value.items() if isinstance(value, Mapping) else [(name, value)]:
                 taken = key in found or (key != name and key in self.metrics)
-                found[f"{name}/{key}" if taken else key] = item[0] if _is_single(item) else item
+                found[shown := f"{name}/{key}" if taken else key] = item[0] if _is_single(item) else item
+                self._scores[name, key] = shown, found[shown]
+        return found
+
+    def evidence(self, states: Sequence[Mapping[str, Any]], labels: Any, *, in_turn: bool = True) -> Evidence:
+        """After `compute`, from the state of every rank's `columns`."""
+        found = Evidence()
+        for metric in self.metrics.values():
+            if callable(details := getattr(metric, "result_details", None)):
+                found.details |= nested.to_plain(details())
+        if self.examples > self._limit:
+            if self._limit:
+                found.notes.append(f"no intervals: there are more examples than per_example_limit, {self._limit:,}")
+            return found
+        numbers = {key: score for key, score in self._scores.items() if isinstance(score[1], int | float)}
+        for key, part in joined(states, in_turn=in_turn).items():
+            if key in numbers:
+                found.add(*numbers[key], part, labels if isinstance(labels, list) else None)
+        for name, metric in self.metrics.items():
+            if callable(getattr(metric, "resampled", None)) and (given := metric.resampled()):
+                found.add_resampled({key: numbers[name, key] for key in given.draws if (name, key) in numbers}, given)
         return found
 
 
@@ -108,8 +144,8 @@ def _torchmetrics_in(metrics: Iterable[Any]) -> Iterator[Any]:
     if library := sys.modules.get("torchmetrics"):
         for metric in metrics:
             for item in (metric, *(reachable(metric) if hasattr(metric, "__dict__") else ())):
-                parts = item.modules() if isinstance(item, torch.nn.Module) else ()
-                yield from (part for part in parts if isinstance(part, library.Metric))
+                modules = item.modules() if isinstance(item, torch.nn.Module) else ()
+                yield from (part for part in modules if isinstance(part, library.Metric))
 
 
 def _merges(metric: Any) -> bool:

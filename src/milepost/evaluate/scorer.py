@@ -14,6 +14,7 @@ from milepost.data import nested
 from milepost.data.source import Piece
 from milepost.data.sources import open_source
 from milepost.errors import ConfigError, did_you_mean
+from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.metrics import Tally
 from milepost.evaluate.predictions import PredictionFile
 from milepost.notices import warn
@@ -59,6 +60,7 @@ class Score:
     metrics: dict[str, Any]
     examples: int
     partial: bool
+    evidence: Evidence
 
 
 class Scorer:
@@ -79,7 +81,7 @@ class Scorer:
         self.source = open_source(input_fn, seed=seed, role=role, pin=device.type == "cuda", group=group)
         self.group = group
         with randomness.borrowed(seed, device):
-            self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only)
+            self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only, limit=spec.per_example_limit)
         self._most: int | None = None
         """The largest batch that has not run out of memory, once one has."""
         self._drawn = 0
@@ -151,7 +153,7 @@ class Scorer:
                 hook.start(ctx)
         try:
             partial = self._pass(ctx, self.spec.steps, hooks, predictions)
-            score = Score(self._compute(), self._tally.examples, partial)
+            score = Score(self._compute(), self._tally.examples, partial, self._evidence())
         finally:
             self._tally.reset()  # Some metrics hold every prediction.
             ctx.batch = None
@@ -166,6 +168,13 @@ class Scorer:
 
     def _compute(self) -> dict[str, Any]:
         return self._tally.compute()
+
+    @functools.cached_property
+    def _labels(self) -> Any:
+        return description_of(self._task).get("labels")
+
+    def _evidence(self) -> Evidence:
+        return self._tally.evidence([self._tally.columns.state()], self._labels)
 
     def _pass(
         self, ctx: EvaluationContext, steps: int | None, hooks: Sequence[Hook], file: PredictionFile | None

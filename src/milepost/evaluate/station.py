@@ -15,7 +15,7 @@ from milepost.notices import alarm, say, warn
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, overrides
 from milepost.state.proof import Loader, Proof
-from milepost.store import visualdl
+from milepost.store import values, visualdl
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.events import EventLog, open_events
 from milepost.store.records import Cause, Result
@@ -118,6 +118,7 @@ class Station:
             proof, ctx, score = self._measure(checkpoint, wanted, file)
             if file:
                 file.flush()
+            kept = self._keep(checkpoint.step, score) if record else None
             on_failure.pop_all()
         result = Result(
             name=self.name,
@@ -126,14 +127,17 @@ class Station:
             digest=digest,
             metrics=score.metrics,
             examples=score.examples,
+            intervals=score.evidence.intervals,
+            details=score.evidence.details,
             partial=score.partial,
             fingerprint=proof.fingerprint,
             weights=proof.weights,
             checks=tuple(proof.checks),
             mismatch=proof.mismatch,
-            notes=tuple(proof.notes),
+            notes=(*proof.notes, *score.evidence.notes),
             settings=settings,
             predictions=file.name if file else None,
+            per_example=kept,
             scheduled=checkpoint.scheduled,
             device=str(self.device),
             seconds=time.monotonic() - began,
@@ -141,6 +145,13 @@ class Station:
         if record:
             self._record(result, ctx, file)
         return result
+
+    def _keep(self, step: int, score: Score) -> str | None:
+        """Before the record that names it."""
+        if (data := score.evidence.file()) is None:
+            return None
+        self._run.store.replace(name := values.file_name(self.name, step, data), data)
+        return name
 
     def _measure(
         self, checkpoint: Checkpoint, weights: str, file: PredictionFile | None

@@ -9,6 +9,7 @@ import torch
 from milepost.data import nested
 from milepost.data.source import Piece
 from milepost.errors import Interrupted, PeerError, explain
+from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
 from milepost.evaluate.station import Station
@@ -37,6 +38,15 @@ class SharedScorer(Scorer):
                 self._tally.merge(states)
                 metrics = self._tally.compute()
         return self.group.broadcast(metrics)
+
+    def _evidence(self) -> Evidence:
+        """The chief's alone, since it writes the result."""
+        states, found = self.group.collect(self._tally.columns.state()), Evidence()
+        with self.group.agreeing():
+            if self.group.chief:
+                own_streams = not self.source.seeks and "ranks" in self._data_identity
+                found = self._tally.evidence(states, self._labels, in_turn=not own_streams)
+        return found
 
     def _pass(
         self, ctx: EvaluationContext, steps: int | None, hooks: Sequence[Hook], file: PredictionFile | None

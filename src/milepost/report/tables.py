@@ -1,7 +1,7 @@
 """`status` and `verify` as tables. Names and messages come from users, so they are always plain text, never markup."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from milepost.errors import some
 from milepost.notices import size_text
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _MOST_METRICS = 4
 _MOST_FAILURES = 5
+_MOST_TIED = 10
 
 
 def as_text(value: object, style: str = "") -> Text:
@@ -29,7 +31,7 @@ def plain_table(columns: Iterable[str]) -> Table:
     return table
 
 
-def _result_cell(result: Mapping[str, Any], best: Mapping[str, Any]) -> Text:
+def _result_cell(result: Mapping[str, Any], best: Mapping[str, Any], tied: bool) -> Text:
     numbers = {name: value for name, value in result["metrics"].items() if isinstance(value, int | float | None)}
     names = sorted(numbers, key=lambda name: name != best.get("metric"))[:_MOST_METRICS]
     words = [f"{name} {'undefined' if numbers[name] is None else format(numbers[name], '.4g')}" for name in names]
@@ -39,6 +41,7 @@ def _result_cell(result: Mapping[str, Any], best: Mapping[str, Any]) -> Text:
         "partial": result["partial"],
         "MISMATCH": result["mismatch"],
         "* best": is_best,
+        "= tied": tied,
     }
     words = (words or ["predictions"]) + [mark for mark, applies in marks.items() if applies]
     return as_text("  ".join(words), "red" if result["mismatch"] else "bold green" if is_best else "")
@@ -54,9 +57,11 @@ def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
     for entry in status["failures"]:
         if entry["final"]:
             cells[entry["name"], entry["step"]] = as_text(f"FAILED ({entry['cause']})", "red")
+    tied = {(name, step) for name, best in status["best"].items() for step in best["tied"]}
     for result in status["evaluations"]:
         if result["current"]:
-            cells[result["name"], result["step"]] = _result_cell(result, status["best"].get(result["name"], {}))
+            place = result["name"], result["step"]
+            cells[place] = _result_cell(result, status["best"].get(result["name"], {}), place in tied)
     on_disk = {entry["step"]: entry for entry in status["checkpoints"]}
     names, steps = sorted({name for name, _ in cells}), sorted({*on_disk, *(step for _, step in cells)})
     shown = sorted({*steps[-rows:], *(best["step"] for best in status["best"].values())}) if rows else steps
@@ -74,8 +79,22 @@ def _headline(status: Mapping[str, Any]) -> str:
     return f"{status['path']}: {status['state']} at step {status['step']}" + (f" ({why})" if why else "")
 
 
+def _doubts(status: Mapping[str, Any]) -> Iterator[str]:
+    for result in status["evaluations"]:
+        best = status["best"].get(result["name"], {})
+        if result["current"] and result["step"] == best.get("step") and best["metric"] in result["intervals"]:
+            metric, tied = best["metric"], best["tied"]
+            low, high = result["intervals"][metric]
+            line = f"best by {result['name']}: step {best['step']}, {metric} {result['metrics'][metric]:.4g}"
+            line += f" (95% interval {low:.4g} to {high:.4g})"
+            if tied:
+                line += f". It cannot be told apart from step{'s' * (len(tied) > 1)} {some(tied, _MOST_TIED)}"
+            yield line + (f" ({len(best['unpaired']):,} judged without pairing)" if best["unpaired"] else "")
+
+
 def _footer(status: Mapping[str, Any]) -> list[str]:
-    lines = [f"live: {role['role']}, process {role['pid']} on {role['host']}" for role in status["roles"]]
+    lines = list(_doubts(status))
+    lines += [f"live: {role['role']}, process {role['pid']} on {role['host']}" for role in status["roles"]]
     if backlog := status["backlog"]:
         count = len({entry["step"] for entry in backlog})
         lines.append(f"backlog: {count} checkpoint{'s' * (count > 1)}, {size_text(status['backlog_bytes'])} on disk")

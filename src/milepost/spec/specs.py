@@ -172,6 +172,8 @@ class EvalSpec(_Resources):
     """Save predictions and compute no metric, so that the data needs no labels."""
     pictures: Whole = 4
     """How many of the first examples TensorBoard shows, where the task draws them."""
+    per_example_limit: Whole = 1_000_000
+    """Up to this many examples, each one's values are kept for intervals and comparisons. Beyond it, none are."""
 
     def check(self) -> None:
         super().check()

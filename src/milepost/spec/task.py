@@ -22,6 +22,8 @@ class Loss:
     count: torch.Tensor | float
     parts: Mapping[str, torch.Tensor] = field(default_factory=dict)
     """Named sums over the same things, for the logs and the metrics."""
+    each: torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None = None
+    """Every example's own total, or its total and its count. With these, an evaluation's loss has an interval."""
 
 
 class EvalOutput(NamedTuple):

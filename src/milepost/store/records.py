@@ -64,6 +64,8 @@ class Result(Record):
     """What the digest was made from."""
     predictions: str | None = None
     """The file of saved predictions, relative to the run."""
+    per_example: str | None = None
+    """The file of per-example values, relative to the run."""
     scheduled: bool = True
     device: str = "cpu"
     seconds: float = 0.0
@@ -78,7 +80,8 @@ class Result(Record):
 
     def shown(self, store: Files) -> dict[str, Any]:
         """For `--json`."""
-        return {**vars(self), "predictions": self.predictions and store.url(self.predictions)}
+        files = {"predictions": self.predictions, "per_example": self.per_example}
+        return {**vars(self), **{key: name and store.url(name) for key, name in files.items()}}
 
     def value(self, metric: str) -> float | None:
         """The score that rules may act on. There is none if it is NaN, or if the proof failed."""

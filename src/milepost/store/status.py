@@ -9,6 +9,7 @@ from milepost.store.leases import Holder
 from milepost.store.ledger import Ledger
 from milepost.store.records import Result
 from milepost.store.run import TRAINER, Run, claim_name
+from milepost.store.ties import ties
 
 
 def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
@@ -61,16 +62,22 @@ def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:
     ]
 
 
+def best_of(run: Run, ledger: Ledger, name: str) -> tuple[int, str | None] | None:
+    """The best step, and the metric that says so. There is none where a comparison function decides."""
+    declaration = ledger.declared.get(name)
+    if declaration and declaration.best_exporter and not declaration.best:
+        exports = run.exports(declaration.best_exporter).all()
+        return (max(exports), None) if exports else None
+    result = ledger.best(name)
+    return (result.step, declaration.best.metric if declaration and declaration.best else "loss") if result else None
+
+
 def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for name in ledger.standings:
-        declaration = ledger.declared.get(name)
-        if declaration and declaration.best_exporter and not declaration.best:
-            if exports := run.exports(declaration.best_exporter).all():
-                found[name] = {"step": max(exports), "metric": None, "tied": []}
-        elif result := ledger.best(name):
-            metric = declaration.best.metric if declaration and declaration.best else "loss"
-            found[name] = {"step": result.step, "metric": metric, "tied": []}
+        if best := best_of(run, ledger, name):
+            step, metric = best
+            found[name] = {"step": step, "metric": metric, **ties(run.store, ledger.results(name), step, metric)}
     return found
 
 

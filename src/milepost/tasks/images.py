@@ -16,6 +16,7 @@ from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say
 from milepost.settings import Count, Location, Settings
 from milepost.spec.optimizers import Decay
+from milepost.spec.per_example import Choice, Ranking
 from milepost.spec.task import EvalOutput, Task
 from milepost.tasks.published import fetch_failed, timm_facts
 
@@ -246,6 +247,12 @@ class _Of(nn.Module):
     def update(self, predictions: Mapping[str, torch.Tensor], targets: torch.Tensor) -> None:
         values = predictions[self.key]
         self.metric.update(values if self.column is None else values[:, self.column], targets)
+
+    def per_example(self, predictions: Mapping[str, torch.Tensor], targets: torch.Tensor) -> Choice | Ranking:
+        values = predictions[self.key]
+        if self.column is None:
+            return Choice(values, targets, self.metric.num_classes)
+        return Ranking(values[:, self.column], targets)
 
     def compute(self) -> Any:
         return self.metric.compute()

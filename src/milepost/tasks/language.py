@@ -211,4 +211,5 @@ def _vocabulary(source: str | tuple[int, ...]) -> Characters | Subwords:
 
 
 def _summed(scores: Mapping[str, torch.Tensor]) -> Loss:
-    return Loss(scores["total_loss"].sum(), scores["tokens"].sum())
+    totals, tokens = scores["total_loss"], scores["tokens"]
+    return Loss(totals.sum(), tokens.sum(), each=(totals, tokens))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torchmetrics
 
+from milepost.spec.per_example import Mean
+
 
 class Perplexity(torchmetrics.Metric):
     """exp(loss per token). Its states are sums, so they merge across batches and ranks."""
@@ -24,6 +26,12 @@ class Perplexity(torchmetrics.Metric):
     def update(self, predictions: Mapping[str, torch.Tensor], targets: Any = None) -> None:
         self.total += predictions["total_loss"].sum(dtype=self.total.dtype)
         self.tokens += predictions["tokens"].sum()
+
+    def per_example(self, predictions: Mapping[str, torch.Tensor], targets: Any = None) -> Mean:
+        tokens = predictions["tokens"]
+        # A window's sum of tokens is enough to tell one text from another.
+        truth = targets.flatten(1).sum(1) if isinstance(targets, torch.Tensor) and targets.ndim > 1 else None
+        return Mean(predictions["total_loss"] / tokens.clamp(min=1), tokens, truth, then="exp")
 
     def compute(self) -> torch.Tensor:
         return (self.total / self.tokens).exp()

@@ -72,6 +72,9 @@ def test_evaluating_changes_nothing_and_resuming_is_exact(run, other, tmp_path, 
     train(other, task, path, 5, evaluate=False, ema_decay=0.9)
     for steps in (3, 5):
         train(run, task, path, steps, config={"save_checkpoints_steps": 2}, ema_decay=0.9, workers=2 * (steps == 3))
+    last, compared = results(run)[-1], mp.compare(run, 2, 5)
+    assert list(last["intervals"]) == ["loss", "AP", "AP50", "AP75"] and last["details"]["classes"]["green"] is None
+    assert compared["metrics"]["loss"]["verdict"] and compared["metrics"]["AP"]["verdict"]
     norms = {
         type(module).__name__ for module in mp.load(run).net.backbone.body.modules() if "Norm" in type(module).__name__
     }

@@ -9,6 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.errors import ConfigError, NonFiniteError
+from milepost.spec.per_example import Resampled
+from milepost.tasks.detection import resampling
+from milepost.tasks.detection.resampling import Matches
 
 Array = NDArray[Any]
 METRICS, MAP_TYPES = ("coco", "voc"), ("11point", "integral")
@@ -68,6 +71,7 @@ class DetectionScores:
         self._truth: list[Truth] = []
         self._found: list[Found] = []
         self._ids: list[Any] = []
+        self._each: list[float] = []
 
     def update(self, predictions: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]) -> None:
         for prediction, target in zip(predictions, targets, strict=True):
@@ -99,27 +103,63 @@ class DetectionScores:
     def score(self, truth: Truth, found: Found, image_ids: Sequence[int | str]) -> dict[str, float]:
         """The scores of whole columns, whatever `update` was given."""
         _check(found, len(self.classes), "the detections")
-        # Equal scores rank by image id, as in pycocotools, so that the order of the data changes nothing.
-        order = sorted(range(len(image_ids)), key=lambda place: (isinstance(image_ids[place], str), image_ids[place]))
-        ranks = np.argsort(order)
-        truth = dataclasses.replace(truth, images=ranks[truth.images])
-        found = dataclasses.replace(found, images=ranks[found.images])
+        truth, found, _ = _by_id(truth, found, image_ids)
         if self.metric == "coco":
             totals, each = _coco(truth, found, len(self.classes), self.max_detections)
         else:
             each = [self._voc(truth, found, label) for label in range(len(self.classes))]
             totals = {"mAP": _mean(np.array(each))}
+        self._each = each
         if self.classwise:
             totals |= {f"AP/{name}": value for name, value in zip(self.classes, each, strict=True)}
         return totals
 
     def _voc(self, truth: Truth, found: Found, label: int) -> float:
+        matches = self._matches(truth, found, label)
+        return _voc_average(matches.hits[0], len(matches.objects), self.map_type) if matches else math.nan
+
+    def _matches(self, truth: Truth, found: Found, label: int) -> Matches | None:
+        """None for a class that has nothing to be found."""
         truth, found = _take(truth, truth.labels == label), _take(found, found.labels == label)
-        wanted = int(np.count_nonzero(~(truth.difficult | truth.crowd)))
-        if not wanted:
-            return math.nan
-        hits = _voc_hits(truth, found, self.iou_threshold, self.max_detections)
-        return _voc_average(hits, wanted, self.map_type)
+        objects = truth.images[~(truth.crowd | (truth.difficult & (self.metric == "voc")))]
+        if not len(objects):
+            return None
+        found = _take(found, np.lexsort((found.images, -found.scores)))
+        if self.metric == "coco":
+            return _coco_matches(truth, found, objects, self.max_detections)
+        return _voc_matches(truth, found, objects, self.iou_threshold, self.max_detections)
+
+    def result_details(self) -> dict[str, Any]:
+        """After `compute`."""
+        each = zip(self.classes, self._each, strict=False)
+        return {"classes": {name: None if math.isnan(value) else value for name, value in each}}
+
+    def resampled(self) -> Resampled | None:
+        if not self._ids:
+            return None
+        truth, found, ranks = _by_id(_joined(Truth, self._truth), _joined(Found, self._found), self._ids)
+        classes = [matches for label in range(len(self.classes)) if (matches := self._matches(truth, found, label))]
+        if not classes:
+            return None
+        points = 101 if self.metric == "coco" else 11 if self.map_type == "11point" else None
+        rows = resampling.resampled(classes, len(ranks), points)
+        return Resampled(
+            draws={"AP": rows.mean(0), "AP50": rows[0], "AP75": rows[5]} if self.metric == "coco" else {"mAP": rows[0]},
+            right=resampling.flawless(classes, len(ranks))[ranks],
+            truth=np.bincount(truth.images, minlength=len(ranks))[ranks],
+            ids=self._ids,
+        )
+
+
+def _by_id(truth: Truth, found: Found, image_ids: Sequence[int | str]) -> tuple[Truth, Found, Array]:
+    """Numbered anew, with each image's new number.
+
+    Equal scores rank by image id, as in pycocotools, so that the order of the data changes nothing.
+    """
+    order = sorted(range(len(image_ids)), key=lambda place: (isinstance(image_ids[place], str), image_ids[place]))
+    ranks = np.argsort(order)
+    truth = dataclasses.replace(truth, images=ranks[truth.images])
+    return truth, dataclasses.replace(found, images=ranks[found.images]), ranks
 
 
 def _array(values: Any, dtype: type) -> Array:
@@ -174,13 +214,43 @@ def _coco(truth: Truth, found: Found, classes: int, cap: int) -> tuple[dict[str,
 
 def _coco_tables(truth: Truth, found: Found, classes: int, caps: list[int]) -> tuple[Array, Array]:
     """Precision at the largest cap, by IoU, recall, class and size. Recall by IoU, class, size and cap."""
-    import hotcoco
-
     if not len(truth.labels):
         return np.full((10, 1, classes, 4), -1.0), np.full((10, classes, 4, len(caps)), -1.0)
+    evaluation = _coco_evaluation(truth, found, range(classes), caps)
+    evaluation.evaluate()
+    evaluation.accumulate()
+    tables = evaluation.eval
+    return np.asarray(tables["precision"])[..., -1], np.asarray(tables["recall"])
+
+
+def _coco_matches(truth: Truth, found: Found, objects: Array, cap: int) -> Matches:
+    """Of one class, whose detections come best score first. Only images that have the class need matching."""
+    found = _take(found, _places_in_image(found.images) < cap)
+    hits, ignored = np.zeros((2, 10, len(found.images)), np.bool_)
+    if len(near := np.flatnonzero(np.isin(found.images, truth.images))):
+        evaluation = _coco_evaluation(truth, _take(found, near), truth.labels[:1].tolist(), [cap])
+        evaluation.params.area_rng, evaluation.params.area_rng_lbl = evaluation.params.area_rng[:1], ["all"]
+        evaluation.evaluate()
+        for image in evaluation.eval_imgs:
+            if image and image["dtIds"]:
+                rows = near[np.array(image["dtIds"]) - 1]
+                hits[:, rows], ignored[:, rows] = image["dtMatched"], image["dtIgnore"]
+    return Matches(images=found.images, hits=hits & ~ignored, ignored=ignored, objects=objects)
+
+
+def _places_in_image(images: Array) -> Array:
+    order = np.argsort(images, kind="stable")
+    places = np.empty(len(images), np.int64)
+    places[order] = np.arange(len(images)) - np.searchsorted(images[order], images[order])
+    return places
+
+
+def _coco_evaluation(truth: Truth, found: Found, labels: Sequence[int], caps: list[int]) -> Any:
+    import hotcoco
+
     # Everything is numbered from 1, since COCO's matching takes an id of 0 for "no match".
     images = [{"id": place + 1, "width": 0, "height": 0} for place in np.union1d(truth.images, found.images).tolist()]
-    categories = [{"id": label + 1, "name": str(label)} for label in range(classes)]
+    categories = [{"id": label + 1, "name": str(label)} for label in labels]
     labelled = hotcoco.COCO.from_arrays(
         images,
         categories,
@@ -194,11 +264,7 @@ def _coco_tables(truth: Truth, found: Found, classes: int, caps: list[int]) -> t
     rows = np.column_stack([found.images + 1, _sized(found.boxes), found.scores, found.labels + 1])
     evaluation = hotcoco.COCOeval(labelled, labelled.load_res(rows if len(rows) else []), "bbox")
     evaluation.params.max_dets = caps
-    evaluation.evaluate()
-    evaluation.accumulate()
-    tables = evaluation.eval
-    assert tables is not None
-    return np.asarray(tables["precision"])[..., -1], np.asarray(tables["recall"])
+    return evaluation
 
 
 def _by_image(images: Array) -> Iterator[tuple[int, Array]]:
@@ -208,14 +274,13 @@ def _by_image(images: Array) -> Iterator[tuple[int, Array]]:
     return zip(present.tolist(), np.split(order, starts)[1:], strict=True)
 
 
-def _voc_hits(truth: Truth, found: Found, threshold: float, cap: int) -> Array:
-    """Whether each detection of one class is right, best score first, leaving out those of difficult objects.
+def _voc_matches(truth: Truth, found: Found, wanted: Array, threshold: float, cap: int) -> Matches:
+    """Of one class, whose detections come best score first. Those of difficult objects are left out.
 
     Unlike in COCO, a detection has only the box that it overlaps most, and is wrong if that one is taken.
     """
     from hotcoco.primitives import bbox_iou
 
-    found = _take(found, np.lexsort((found.images, -found.scores)))
     hits, counted = np.zeros(len(found.scores), np.bool_), np.zeros(len(found.scores), np.bool_)
     labelled, excused = dict(_by_image(truth.images)), truth.difficult | truth.crowd
     guesses, answers = _sized(found.boxes, 1), _sized(truth.boxes, 1)  # VOC's widths count both end pixels.
@@ -229,7 +294,8 @@ def _voc_hits(truth: Truth, found: Found, threshold: float, cap: int) -> Array:
         rows, nearest = rows[near], objects[overlaps.argmax(axis=1)[near]]
         hits[rows[np.unique(nearest, return_index=True)[1]]] = True
         counted[rows[excused[nearest]]] = False
-    return hits[counted]
+    hits = hits[None, counted]
+    return Matches(images=found.images[counted], hits=hits, ignored=np.zeros_like(hits), objects=wanted)
 
 
 def _voc_average(hits: Array, wanted: int, map_type: str) -> float:

@@ -1,5 +1,6 @@
 """The `detection` task."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -179,7 +180,9 @@ class Detection(Settings, BoxOutputs):
 
     def eval_step(self, model: Any, batch: Any) -> EvalOutput:
         losses, found = zip(*map(model.both, *batch), strict=True)
-        return EvalOutput(_summed(losses, 1), list(map(self._named, found, batch[1])), batch[1])
+        each = torch.stack([torch.stack(list(image.values())).sum() for image in losses])
+        loss = dataclasses.replace(_summed(losses, 1), each=each)
+        return EvalOutput(loss, list(map(self._named, found, batch[1])), batch[1])
 
     def probe(self, model: Any, batch: Any) -> Any:
         if self._users_own:

@@ -7,12 +7,20 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
+from milepost.spec.per_example import Choice, Mean, Part, Ranking
+
 Targets = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]
 """The labels, the weights, and each example's unweighted loss."""
 
 
 def _ratio(top: Any, bottom: Any, otherwise: float = math.nan) -> float:
     return float(top / bottom) if bottom else otherwise
+
+
+def _classified(predictions: Mapping[str, Any], targets: Targets) -> dict[str, Part]:
+    labels, weights, losses = targets
+    accuracy = Choice(predictions["class_ids"], labels, predictions["probabilities"].shape[1], weights)
+    return {"average_loss": Mean(losses, weights), "accuracy": accuracy}
 
 
 class _Weighted(Metric):
@@ -45,6 +53,9 @@ class Classes(_Weighted):
     def update(self, predictions: Mapping[str, Any], targets: Targets) -> None:
         self.add(targets, predictions["class_ids"] == targets[0])
 
+    def per_example(self, predictions: Mapping[str, Any], targets: Targets) -> dict[str, Part]:
+        return _classified(predictions, targets)
+
     def compute(self) -> dict[str, float]:
         return dict(zip(("average_loss", "accuracy"), self.means(), strict=True))
 
@@ -65,6 +76,9 @@ class TwoClasses(_Weighted):
         self.rows.append(
             torch.stack([item.cpu().float() for item in (predictions["logits"][:, 0], labels, weights)], 1)
         )
+
+    def per_example(self, predictions: Mapping[str, Any], targets: Targets) -> dict[str, Part]:
+        return {**_classified(predictions, targets), "auc": Ranking(predictions["logits"][:, 0], *targets[:2])}
 
     def compute(self) -> dict[str, float]:
         loss, positive, chosen, hit, probability = self.means()
@@ -102,6 +116,13 @@ class Values(_Weighted):
         values, around = predictions["predictions"].cpu().double().view_as(labels), labels - self.centre
         overall = (term.mean(1) for term in (labels, values, (values - labels).abs()))
         self.add(targets, *overall, *(values - labels).square().T, *around.T, *around.square().T)
+
+    def per_example(self, predictions: Mapping[str, Any], targets: Targets) -> dict[str, Part]:
+        labels, weights, losses = targets
+        errors = predictions["predictions"].view_as(labels) - labels
+        found: dict[str, Part] = {"average_loss": Mean(losses, weights, labels[:, 0])}
+        found["mae"] = Mean(errors.abs().mean(1), weights)
+        return found | ({"rmse": Mean(errors[:, 0].square(), weights, then="sqrt")} if self.outputs == 1 else {})
 
     def compute(self) -> dict[str, float]:
         """With several outputs, `rmse` and `r2` are the means of each one's own."""
