@@ -30,7 +30,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	for name in step save evaluation proof cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in step save evaluation proof report cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # TensorFlow 2.15, the last with Estimator, needs Python 3.11 and an older NumPy than Milepost's environment has.
 bench-tables: .venv/.dev

@@ -16,6 +16,7 @@ for requirement in "$(echo dist/*.whl)[examples]" "git+file://$root"; do
   venv/bin/pip install --quiet "$requirement"
   venv/bin/milepost train digits.yaml --overwrite --json |
     venv/bin/python -c 'import json, sys; assert json.load(sys.stdin)["metrics"]["eval"]["accuracy"] >= 0.95'
+  venv/bin/milepost report runs/digits --output report.html
   venv/bin/pip uninstall --quiet --yes milepost
   echo "ok: $requirement"
 done

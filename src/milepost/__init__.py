@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from milepost.estimator.hooks import DumpParameters as DumpParameters
     from milepost.estimator.verify import verify as verify
     from milepost.loading import load as load
+    from milepost.report.page.serving import serve_report as serve_report
+    from milepost.report.page.writing import write_report as write_report
     from milepost.spec.exporters import BestExporter as BestExporter
     from milepost.spec.exporters import Exporter as Exporter
     from milepost.spec.exporters import FinalExporter as FinalExporter
@@ -64,6 +66,8 @@ _NAMES = {
     "estimator.hooks": "DumpParameters",
     "estimator.verify": "verify",
     "loading": "load",
+    "report.page.serving": "serve_report",
+    "report.page.writing": "write_report",
     "spec.exporters": "BestExporter Exporter FinalExporter LatestExporter",
     "spec.hooks": "Context Hook",
     "spec.optimizers": "OptimizerSpec ScheduleSpec",

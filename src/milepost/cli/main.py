@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import comparing, convert, data, evaluating, inspecting, predicting, score, training
+from milepost.cli import comparing, convert, data, evaluating, inspecting, predicting, report, score, training
 from milepost.cli.spellings import respelt
 from milepost.errors import MilepostError, explain
 
@@ -17,6 +17,7 @@ for command in (
     evaluating.evaluate,
     inspecting.status,
     comparing.compare,
+    report.report,
     predicting.predict,
     inspecting.verify,
     inspecting.diff,

@@ -12,7 +12,7 @@ from milepost.store.files import Files
 from milepost.store.run import Run
 from milepost.store.visualdl import VisualDLLog
 
-_PREFIX = "events.out.tfevents."
+PREFIX = "events.out.tfevents."
 _REWRITTEN_BYTES = 2**16
 """Where appending writes the whole file again, a new file begins at this size. TensorBoard reads them in turn."""
 
@@ -42,7 +42,7 @@ class EventLog:
         self._begin_file()
 
     def _begin_file(self) -> None:
-        self._file, self._written = f"{_PREFIX}{time.time():.6f}.{uuid.uuid4().hex[:8]}", 0
+        self._file, self._written = f"{PREFIX}{time.time():.6f}.{uuid.uuid4().hex[:8]}", 0
         self._add(self._protos.Event(file_version="brain.Event:2"))
 
     def _add(self, event: Any) -> None:
@@ -95,7 +95,7 @@ class EventLog:
                 with contextlib.suppress(FileNotFoundError):
                     if len(data := self._store.read(name)) > position[file]:
                         self._store.replace(name, data[: position[file]])
-            elif file.startswith(_PREFIX):
+            elif file.startswith(PREFIX):
                 self._store.remove(name)
         if step:  # A TensorBoard that is already open forgets the dropped steps when it meets this mark.
             restart = self._protos.SessionLog(status=self._protos.SessionLog.START)

@@ -1,0 +1,1 @@
+"""The HTML report. Python gathers one JSON document, and the scripts in `assets` draw it."""

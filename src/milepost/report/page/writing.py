@@ -1,0 +1,62 @@
+"""The page as one file: the document, Plotly and our scripts, under a policy that lets nothing else in or out."""
+
+import base64
+import hashlib
+import html
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from typing import Any
+
+from milepost.errors import ConfigError
+from milepost.report.page.reading import Location, Reader
+from milepost.store.files import open_files
+
+_SCRIPTS = ("elements.js", "charts.js", "curves.js", "details.js", "checkpoints.js", "runs.js", "page.js")
+
+
+def _asset(name: str) -> str:
+    return (resources.files("milepost.report.page") / "assets" / name).read_text("utf-8")
+
+
+def as_json(document: Mapping[str, Any]) -> str:
+    """Without a `<`, no name in it can end the element that holds it."""
+    return json.dumps(document, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def _allowed(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def render(document: Mapping[str, Any], *, live: bool = False) -> bytes:
+    """A `live` page asks its own server for `data.json`."""
+    from plotly.offline import get_plotlyjs
+
+    library, own = get_plotlyjs(), "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
+    policy = (
+        f"default-src 'none'; script-src {_allowed(library)} {_allowed(own)}; style-src 'unsafe-inline'; "
+        f"img-src data:; connect-src '{'self' if live else 'none'}'; base-uri 'none'; form-action 'none'"
+    )
+    page = _asset("page.html").format(
+        policy=policy,
+        title=html.escape(", ".join(run["name"] for run in document["runs"])),
+        style=_asset("page.css"),
+        data=as_json({"live": live, "made": time.time(), "report": document}),
+        library=library,
+        script=own,
+    )
+    return page.encode(errors="replace")
+
+
+def write_report(runs: Location | Iterable[Location], output: Location) -> str:
+    """Write one self-contained HTML page about a run, or about several. Returns where it is."""
+    head, slash, name = os.fspath(output).rpartition("/")
+    if not name.lower().endswith((".html", ".htm")):  # A slip must not replace a config, or a file of a run.
+        raise ConfigError(f"the report is a web page, so its name must end in .html, and {os.fspath(output)} does not")
+    folder = open_files(head or slash or ".")
+    if (path := folder.local_path(name)) and (path.is_dir() or any(parent.is_file() for parent in path.parents)):
+        raise ConfigError(f"the report cannot be written to {path}: it is a folder, or lies under a file")
+    folder.replace(name, render(Reader(runs).read()))
+    return folder.url(name)
