@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from milepost.store.files import Files
+from milepost.store.framing import framed
 from milepost.store.run import Run
 from milepost.store.visualdl import VisualDLLog
 
@@ -33,11 +34,9 @@ class EventLog:
 
     def __init__(self, store: Files, folder: str, mirror: VisualDLLog | None = None) -> None:
         from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._store, self._folder, self._protos, self._mirror = store, folder, event_pb2, mirror
         self._pending = io.BytesIO()
-        self._writer = RecordWriter(self._pending)
         self._earlier: dict[str, int] = {}
         self._begin_file()
 
@@ -47,7 +46,7 @@ class EventLog:
 
     def _add(self, event: Any) -> None:
         event.wall_time = time.time()
-        self._writer.write(event.SerializeToString())
+        self._pending.write(framed(event.SerializeToString()))
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
         event = self._protos.Event(step=step)

@@ -20,6 +20,7 @@ from milepost.datasets.detection.entries import (
 from milepost.datasets.detection.messages import message, protobuf
 from milepost.datasets.detection.stored import stem
 from milepost.errors import ConfigError, some
+from milepost.store.framing import checksum
 
 MOST_RECORD_BYTES = 2**28
 
@@ -34,14 +35,8 @@ def _length(header: bytes) -> int | None:
     """The length of a record, if its header's masked CRC-32C is right."""
     if len(header) < _HEADER.size:
         return None
-    crc = 0xFFFFFFFF
-    for byte in header[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
-    crc ^= 0xFFFFFFFF
     length, stated = _HEADER.unpack_from(header)
-    return int(length) if stated == (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF else None
+    return int(length) if stated == checksum(header[:8]) else None
 
 
 def starts_with_record(head: bytes) -> bool:
