@@ -33,7 +33,7 @@ def write_export(
         metadata |= {"evaluation": result.name, **scores, "checks": result.checks}
     file = source.weights_file(kind)
     contents: dict[str, Iterable[Chunk]] = {
-        MODEL: source.chunks(file) if file in source.files else serialize(read_tensors(source, file)),
+        MODEL: serialize(read_tensors(source, file)),  # Every name of a tied tensor, for any reader.
         METADATA: [documents.dump(metadata)],
     }
     for name in (weights.INDEX, f"{proof.TASK}.json", f"{proof.TASK}.safetensors"):

@@ -48,14 +48,25 @@ class Staging:
     def _own(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor, Any]]:
         """This rank's tensors, each with a key that tied ones share."""
         loads = [0] * self.group.size
+        owners: dict[Any, int] = {}
         for name, tensor in tensors.items():
+            place = _place(tensor)
             if sharding.is_sharded(tensor):
-                loads[owner := loads.index(min(loads))] += tensor.numel()
-                whole = sharding.whole(tensor)
-                if owner == self.group.rank:
-                    yield name, whole, name
+                if place not in owners:
+                    owners[place] = loads.index(min(loads))
+                    loads[owners[place]] += tensor.numel()
+                    tensor = sharding.whole(tensor)
+                if owners[place] == self.group.rank:
+                    yield name, tensor, place
             elif self.group.chief:
-                yield name, tensor, (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+                yield name, tensor, place
+
+
+def _place(tensor: torch.Tensor) -> Any:
+    """By the storage, and not by the address: every empty shard has the same one, and the ranks must agree."""
+    rows = sharding.local(tensor)
+    view = rows.storage_offset(), rows.dtype, tensor.shape, rows.stride(), rows.is_neg()
+    return rows.untyped_storage()._cdata, *view
 
 
 @dataclass
@@ -113,7 +124,7 @@ class Snapshot:
             shard = f"-{group.rank + 1:05}-of-{group.size:05}" if part in self._dealt else ""
             if tensors or (part in self.weights and group.chief):
                 stem = MODEL.partition(".")[0] if part == "raw" else part
-                files[f"{stem}{shard}.safetensors"] = serialize(tensors)
+                files[f"{stem}{shard}.safetensors"] = serialize(tensors, tied_once=True)
         return files, {kind: weights.fingerprint_of(described) for kind, described in index.items()}
 
 
@@ -125,8 +136,8 @@ def _encoded(part: str, value: Any, lenient: bool) -> tuple[Any, Tensors]:
 
 
 def _index(tensors: Tensors) -> Mapping[str, Mapping[str, Any]]:
-    norms = {name: weights.norm(tensor) for name, tensor in tensors.items()}
-    return {
-        name: {**weights.describe(tensor), "norm": norms[name] if math.isfinite(norms[name]) else None}
-        for name, tensor in tensors.items()
-    }
+    described = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
+        norm = weights.norm(tensor)
+        described[key] = {**weights.describe(tensor), "norm": norm if math.isfinite(norm) else None}
+    return {name: described[id(tensor)] for name, tensor in tensors.items()}

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
 from milepost.errors import ConfigError, require
 from milepost.state import weights
-from milepost.state.tensor_files import read_tensors
+from milepost.state.tensor_files import read_file, read_tensors
 from milepost.store.checkpoints import MANIFEST, Checkpoint
 from milepost.store.files import open_files
 from milepost.store.locate import locate
@@ -76,7 +75,7 @@ def _from_file(path: Path) -> dict[str, torch.Tensor]:
         is_safetensors = path.suffix == ".safetensors" or file.read(9)[8:] == b"{"
     try:
         if is_safetensors:
-            return safetensors.torch.load_file(path)
+            return read_file(path)
         state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Both readers raise many kinds of error for a file that is not theirs.
         cause = "it holds objects other than weights" if "Unsupported global" in str(error) else "it is damaged"

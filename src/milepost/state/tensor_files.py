@@ -3,9 +3,10 @@
 import json
 import struct
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 
 from milepost.errors import ConfigError
@@ -15,6 +16,8 @@ from milepost.world import codec
 from milepost.world.wire import raw_bytes
 
 Tensors = Mapping[str, torch.Tensor]
+
+_TIED = "milepost.tied"
 
 _DTYPES = {
     torch.float64: "F64",
@@ -41,13 +44,17 @@ def check_storable(tensors: Tensors) -> None:
             raise ConfigError(f"{name} is of type {tensor.dtype}, which safetensors cannot hold")
 
 
-def serialize(tensors: Tensors) -> Iterator[Chunk]:
+def serialize(tensors: Tensors, *, tied_once: bool = False) -> Iterator[Chunk]:
     """A safetensors file as views of the tensors' own memory.
 
-    The library's writers either build the whole file in memory or need a local path, and they refuse tied tensors.
+    The library's writers either build the whole file in memory or need a local path. With `tied_once`, a tensor that
+    has several names is stored under the first, and the metadata leads from each other name to that one.
     """
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # Widest first keeps each one aligned.
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    first = {id(tensor): name for name, tensor in reversed(list(tensors.items()))} if tied_once else {}
+    ties = {name: kept for name, tensor in tensors.items() if (kept := first.get(id(tensor), name)) != name}
+    names = [name for name in tensors if name not in ties]
+    names.sort(key=lambda name: -tensors[name].element_size())  # Widest first keeps each one aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | ({_TIED: json.dumps(ties)} if ties else {})}
     offset = 0
     for name in names:
         tensor = tensors[name]
@@ -67,7 +74,15 @@ def read_tensors(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:
 
 def _read(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:
     with checkpoint.on_disk(file) as path:
-        return safetensors.torch.load_file(path)
+        return read_file(path)
+
+
+def read_file(path: Path) -> dict[str, torch.Tensor]:
+    """Mapped, and with every name of a tied tensor."""
+    with safetensors.safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  # It is no mapping.
+        ties = json.loads((file.metadata() or {}).get(_TIED, "{}"))
+    return tensors | {name: tensors[kept] for name, kept in ties.items()}
 
 
 def read_state(checkpoint: Checkpoint, part: str, *, copy: bool = True) -> Any:
