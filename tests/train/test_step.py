@@ -147,6 +147,17 @@ def test_a_deferred_check_as_on_an_accelerator_still_names_the_step_and_saves_no
     assert on_disk(run) == [5]
 
 
+def test_a_deferred_check_falls_on_the_steps_of_log_lines_whatever_saves_and_resumes_lie_between(run, monkeypatch):
+    from milepost.train.update import Updater
+
+    build, check, looks = Updater.__init__, Updater.check, set()
+    monkeypatch.setattr(Updater, "__init__", lambda *arguments: build(*arguments[:-1], 10))
+    monkeypatch.setattr(Updater, "check", lambda self: looks.add(self._step) or check(self))
+    for steps in (3, 33):
+        train(run, steps=steps, config={"save_checkpoints_steps": 14})
+    assert looks == {10, 20, 30} | {3, 14, 28, 33}
+
+
 def test_non_finite_weights_are_never_saved_and_push_nothing_out(run):
     spoil = at_step(10, lambda ctx: ctx.model[0].weight.data.fill_(math.inf))
     with pytest.raises(mp.NonFiniteError, match=r"0\.weight"):

@@ -1,12 +1,15 @@
 """Run with `make test-gpu`."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
 
 import milepost as mp
+from milepost.state.snapshot import Staging
 
-from support import Call, Noisy, estimator, eval_data, final, results, task_with, train
+from support import Augmented, Call, Noisy, estimator, eval_data, final, points, results, task_with, train, train_data
 
 pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda"}
@@ -21,6 +24,41 @@ def test_resuming_is_exact_and_the_proof_holds_there_and_on_the_cpu(run, other, 
         metrics, _ = train(run, Noisy(), steps, evals, **settings)
     assert final(run) == final(other) and metrics["cpu"] == pytest.approx(metrics["cuda"], abs=1e-4)
     assert "probe" in metrics["cpu"].result.checks and not metrics["cuda"].result.notes
+
+
+@pytest.mark.parametrize("kind", ["tensors", "tensors on the card", "examples", "stream"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"precision": "bf16", "clip_norm": 1.0, "ema_decay": 0.9}], ids=["plain", "clipped"]
+)
+def test_the_loop_does_not_wait_for_the_device_between_log_lines(run, kind, settings):
+    """torch raises at any wait while the hook watches, which is from one log line up to the step of the next."""
+    data = {
+        "tensors": train_data(micro_batches=2),
+        "tensors on the card": lambda: mp.Batches(tuple(column.cuda() for column in points().tensors), 8),
+        "examples": lambda: mp.Batches(Augmented(64), 8),
+        "stream": lambda: list(mp.Batches(points(), 8)),
+    }[kind]
+
+    def watch(ctx):
+        ctx.log("own", ctx.loss)
+        torch.cuda.set_sync_debug_mode("error" if 20 < ctx.step < 39 else "default")
+        time.sleep(0.05)  # So that the loop also polls the run while it is watched.
+
+    config = {**CUDA, "save_checkpoints_steps": 1000, "log_step_count_steps": 20, "save_summary_steps": 20}
+    train(run, Noisy(), 7, data=data, config=config, **settings)  # The looks must fall on log lines after a resume too.
+    try:
+        train(run, Noisy(), 40, data=data, config=config, hooks=[Call(after_step=watch)], **settings)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert final(run)[0] == 40
+
+
+def test_a_save_goes_through_pinned_buffers_that_are_reused():
+    staging, tensors = Staging(), {"w": torch.randn(64, 8, 3, 3, device="cuda").to(memory_format=torch.channels_last)}
+    first = staging.copy("raw", tensors)["w"]
+    tensors["w"].add_(1)
+    second = staging.copy("raw", tensors)["w"]
+    assert second.is_pinned() and second.data_ptr() == first.data_ptr() and torch.equal(second, tensors["w"].cpu())
 
 
 def test_an_evaluation_stays_within_its_limit_and_gives_the_memory_back(run):

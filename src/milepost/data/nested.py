@@ -51,10 +51,18 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
+            return _to_cuda(leaf, device) if device.type == "cuda" else leaf.to(device)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(move, batch)
+
+
+def _to_cuda(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from pageable memory may wait for the device's queue, even if it is asked not to block."""
+    plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    if plain and not (tensor.is_quantized or tensor.requires_grad or tensor.is_pinned()):
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)  # `pin_memory()` refuses an expanded view.
+    return tensor.to(device, non_blocking=True)
 
 
 def _is_array(value: Any) -> bool:

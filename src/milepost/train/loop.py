@@ -239,7 +239,7 @@ class Trainer:
         began = self._pulse.now()
         if self._lease:
             self._lease.note["step"] = self.learner.step
-        self._progress.flush()
+        self._progress.flush(wait=False)
         self._note_verdict(self._hear_results())
         now = self._pulse.now()
         self._next_poll = now + max(self._run.poll_secs, min(200 * (now - began), 60))  # It costs 0.5% at most.

@@ -105,9 +105,11 @@ class Progress:
             self._draw()
 
     def _summarize(self) -> None:
+        self._write_logged()
         self._events.scalars(self._learner.step, self._summaries.close())
 
     def _report(self) -> None:
+        self._write_logged()
         if self._bar:
             self._latest = self._lines.close()
         else:
@@ -153,17 +155,24 @@ class Progress:
             if outcome:
                 self._attempt = None
 
-    def flush(self) -> dict[str, int]:
-        """Write out what is pending. Returns how far the event files then reach."""
+    def _write_logged(self) -> None:
         ctx = self._learner.ctx
         logged, ctx.logged = ctx.logged, []
-        if not self._chief:
-            return {}
-        for step, name, value in logged:
+        for step, name, value in logged if self._chief else ():
             if isinstance(value, Picture):
                 self._events.image(step, name, value)
             else:
                 self._events.scalars(step, {name: _mean([value])})
+
+    def flush(self, *, wait: bool = True) -> dict[str, int]:
+        """Write out what is pending. Returns how far the event files then reach.
+
+        Without `wait`, what hooks have logged on an accelerator is left for the next log line or summary.
+        """
+        if wait or self._learner.device.type == "cpu" or not self._chief:
+            self._write_logged()
+        if not self._chief:
+            return {}
         self.note_attempt()
         return self._events.position()
 

@@ -33,7 +33,7 @@ class Updater:
         device: torch.device,
         check_every: int,
     ) -> None:
-        """The host looks at losses only every `check_every` updates, since on an accelerator a look is a wait."""
+        """The host looks at losses only at each multiple of `check_every` steps: on an accelerator a look is a wait."""
         self._task, self._model, self.optimizers, self._spec = task, model, optimizers, spec
         self._device = device
         self._autocast = devices.autocast(device, spec.precision)
@@ -81,7 +81,8 @@ class Updater:
         norms = self._clip(parameters)
         # With a scaler, an overflow in the gradients is routine: it skips the update and lowers the scale.
         self._unchecked.append((self._step, self._epoch, name, value, () if self.scaler else norms))
-        if len(self._unchecked) < self._check_every or self.check():
+        due = self._step // self._check_every > (self._unchecked[0][0] - 1) // self._check_every
+        if not due or self.check():
             for each in optimizers:
                 self.scaler.step(each) if self.scaler else each.step()
         else:
