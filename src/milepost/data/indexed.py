@@ -11,15 +11,19 @@ from torch.utils import data as torch_data
 
 from milepost.data import nested
 from milepost.data.batches import Batches
+from milepost.data.cache import BatchCache
 from milepost.data.identity import digest_data
 from milepost.data.source import Piece, Source, shares
 from milepost.errors import ConfigError
+from milepost.notices import say
 from milepost.world import randomness, signals
 from milepost.world.group import Group
 
 _EVALUATION = -1
 """The epoch that evaluation reads, which training never does."""
 _IDENTITY_BATCH = 8
+_SAMPLED = 16
+"""Examples that are read again before each use of the cache."""
 
 
 class Order(NamedTuple):
@@ -76,7 +80,7 @@ class Reader:
 
 
 def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+    return tensor.index_select(0, rows if tensor.is_cpu else nested.to_device(rows, tensor.device))
 
 
 def _as_tensors(batches: Batches) -> tuple[Any, np.ndarray[Any, Any] | None] | None:
@@ -134,6 +138,8 @@ class Indexed(Source):
         self._sampler = _Orders()
         self._loader: torch_data.DataLoader[Any] | None = None
         self._coming: Iterator[list[Piece]] | None = None
+        self._cache: BatchCache | None = None
+        self._stamp: tuple[str | None, str] | None = None
         self._dealt_from: tuple[int, int] | None = None
         self._group = group
         if group.size > 1 and len(set(found := group.gather((self._size, self._first_example())))) > 1:
@@ -252,19 +258,43 @@ class Indexed(Source):
         indices = self._capped(steps)
         size = min(-(-self._batch_size // self._batches.micro_batches), most or self._batch_size)
         own = range(start, len(indices), size)[self._group.rank :: self._group.size]
-        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in own)
-        for pieces in self._read(orders):
+        if most:  # Memory has run out, and the model's need comes first.
+            self.cache(0)
+        cache, kept = self._checked_cache(indices, size), 0
+        while cache and kept < len(own) and (piece := cache.get((steps, own[kept]))):
+            yield piece
+            kept += 1
+        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in own[kept:])
+        for at, pieces in zip(own[kept:], self._read(orders), strict=True):
+            if cache:
+                cache.offer((steps, at), Piece(*pieces[0]))
             yield Piece(*pieces[0])
         return len(indices) < self._size
 
+    def cache(self, budget: int) -> None:
+        self._cache = BatchCache(budget) if budget and not self._reader.gathers else None
+        self._stamp = None
+
+    def _checked_cache(self, indices: np.ndarray[Any, Any], size: int) -> BatchCache | None:
+        """The cache, unless the data is no longer what it was: by its own fingerprint, or in a sample read anew."""
+        if self._cache:
+            sample = indices[:: -(-len(indices) // _SAMPLED)]
+            stamp = self._own_identity(), self._digest(sample, size)
+            if self._stamp not in (None, stamp):
+                say(f"{self._role} has changed, or has randomness of its own, so it is read for each checkpoint")
+                self.cache(0)
+            self._stamp = stamp
+        return self._cache
+
+    def _digest(self, indices: np.ndarray[Any, Any], size: int) -> str:
+        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
+        return digest_data(pieces[0].batch for pieces in self._read(orders))
+
     def identity(self, steps: int | None) -> dict[str, Any]:
         indices = self._capped(steps)
-        content = self._own_identity()
-        if content is None:
-            size = _IDENTITY_BATCH
-            orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
-            content = digest_data(pieces[0].batch for pieces in self._read(orders))
+        content = self._own_identity() or self._digest(indices, _IDENTITY_BATCH)
         return {"content": content, "examples": len(indices), "rows": digest_data([indices])}
 
     def close(self) -> None:
         self._coming = self._loader = None  # Dropping the last reference stops the workers.
+        self.cache(0)

@@ -83,6 +83,10 @@ class Source(abc.ABC):
         The first `start` examples are passed over, and no piece has more than `most`.
         """
 
+    def cache(self, budget: int) -> None:
+        """From here on, `once` may keep this many bytes of what it reads, for its next calls. What it kept is freed."""
+        return
+
     @abc.abstractmethod
     def identity(self, steps: int | None) -> dict[str, Any]:
         """Of exactly the examples that `once(steps)` gives, however they are batched."""

@@ -1,7 +1,7 @@
 """What the evaluator asks of a station. It names no model, so a station may score another trainer's files."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.records import Cause, Result
@@ -39,3 +39,11 @@ class AnyStation(Protocol):
 
     def diagnose(self, error: Exception) -> tuple[Cause, str]:
         """For an error that `score` raised: its cause, and the detail that goes on record, such as a traceback."""
+
+
+@runtime_checkable
+class Caching(Protocol):
+    """A station that reads its data itself, and so can read it once for a whole backlog."""
+
+    def cache_data(self, wanted: bool) -> None:
+        """Start to keep what is read, or let go of it."""

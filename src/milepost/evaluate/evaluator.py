@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
 from milepost.errors import FormatError, PeerError, explain
-from milepost.evaluate.contract import AnyStation
+from milepost.evaluate.contract import AnyStation, Caching
 from milepost.notices import alarm, say, warn
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.ledger import Ledger, Standing
@@ -100,19 +100,29 @@ class Evaluator(Generic[Station]):
     def round(self, stations: Sequence[Station], *, deferred: bool = False) -> None:
         """Take the whole backlog, oldest first. With `deferred`, training is over and what waited for that is due."""
         ledger = self.ledger(stations)
-        work = []
+        work, behind = [], []
         for index, station in enumerate(stations):
             if steps := self.backlog(ledger, station, deferred):
                 self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
             work += [(step, index) for step in steps]
+            if len(steps) > 1 and not station.spec.latest_only:
+                behind.append(station)
             if ledger.unexported(station.name, station.exporters):
                 self._export(station, self.digest(station))
+        self._cache_data(behind, True)
         for step, index in sorted(work):
             station = stations[index]
             self._interrupt()
             if self._skip_if_stale(station, ledger.checkpoints[step]) or self._take(station, step, deferred):
                 self._export(station, self.digest(station))
                 self.run.clean_up(keep=self._still_wanted)
+        self._cache_data(behind, False)
+
+    @staticmethod
+    def _cache_data(stations: Sequence[Station], wanted: bool) -> None:
+        for station in stations:
+            if isinstance(station, Caching):
+                station.cache_data(wanted)
 
     def _skip_if_stale(self, station: Station, checkpoint: Checkpoint) -> bool:
         stale = (

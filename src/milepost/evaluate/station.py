@@ -92,6 +92,10 @@ class Station:
         self._memory = self._memory + theirs if self._memory and theirs else None
         self.scorer.whole_batches()
 
+    def cache_data(self, wanted: bool) -> None:
+        limited = self.device.type == "cpu" and bool(self.spec.memory_bytes or self._config.memory_bytes)
+        self.scorer.source.cache(self.spec.cache_bytes(limited=limited) if wanted else 0)
+
     def trial(self) -> None:
         self.loader.check_names()
         try:

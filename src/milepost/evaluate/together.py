@@ -142,6 +142,7 @@ class SharedStation(Station):
         super().__init__(*arguments, **settings)
         self._file: PredictionFile | None = None
         self._group.jobs |= {f"score {self.name}": self._own_part, f"inherit {self.name}": super().inherit_memory}
+        self._group.jobs[f"cache {self.name}"] = super().cache_data
         for model in {self.loader.trained, self.loader.model} if self._sharded else ():
             if any(map(torch.nn.parameter.is_lazy, model.parameters())):  # Shapes must be known before sharding.
                 with torch.no_grad(), self.loader.bound(), randomness.borrowed():
@@ -149,6 +150,9 @@ class SharedStation(Station):
 
     def inherit_memory(self) -> None:
         self._group.together(f"inherit {self.name}")
+
+    def cache_data(self, wanted: bool) -> None:
+        self._group.together(f"cache {self.name}", wanted)
 
     def _measure(
         self, checkpoint: Checkpoint, weights: str, file: PredictionFile | None

@@ -16,6 +16,7 @@ from milepost.store.rules import Declaration, EarlyStopping, Goal, KeepBest, Ret
 from milepost.world.devices import Precision, check_device_name
 
 DEFAULT_SAVE_SECS = 600.0
+DEFAULT_CACHE_BYTES = 2**29
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +175,8 @@ class EvalSpec(_Resources):
     """How many of the first examples TensorBoard shows, where the task draws them."""
     per_example_limit: Whole = 1_000_000
     """Up to this many examples, each one's values are kept for intervals and comparisons. Beyond it, none are."""
+    cache_limit: str | int | None = None
+    """Memory for decoded batches while a backlog is scored. By default 512MB, and 0 beside a `memory_limit`."""
 
     def check(self) -> None:
         super().check()
@@ -182,6 +185,7 @@ class EvalSpec(_Resources):
         object.__setattr__(self, "hooks", tuple(self.hooks or ()))
         object.__setattr__(self, "name", "eval" if self.name is None else self.name)
         check_name("name", self.label)
+        _ = self.cache_bytes(limited=False)
         check_device_name(self.device or "auto")
         names = [exporter.name for exporter in exporters]
         if len(set(names)) < len(names):
@@ -197,6 +201,12 @@ class EvalSpec(_Resources):
     @property
     def label(self) -> str:
         return str(self.name)
+
+    def cache_bytes(self, *, limited: bool) -> int:
+        """`limited` says that a `memory_limit` bounds the host's memory, of which the model may need all."""
+        if self.cache_limit is None:
+            return 0 if limited else DEFAULT_CACHE_BYTES
+        return 0 if self.cache_limit in (0, "0") else parse_size("cache_limit", self.cache_limit)
 
     @property
     def all_exporters(self) -> tuple[Exporter, ...]:
