@@ -111,9 +111,9 @@ class Evaluations:
         expected = time.monotonic() + _EVALUATOR_GRACE_SECS * (self._place.evaluator == "listed")
         while self.specs:
             if not self._relieved():
-                ledger = self._run.ledger()
-                if not any(ledger.steps(spec.label, "waiting", "deferred") for spec in self._those("external")):
-                    return
+                with self._run.look() as ledger:
+                    if not any(ledger.steps(spec.label, "waiting", "deferred") for spec in self._those("external")):
+                        return
                 if time.monotonic() >= expected:
                     if self._place.evaluator == "listed":
                         say("the cluster's evaluator is not running. Checkpoints are kept until it scores them.")

@@ -215,5 +215,6 @@ def evaluate_run(
         return {}
     loaders = {station.name: station.loader for station in evaluator.stations}
     conclude(run, specs, lambda spec: loaders[spec.label].fresh(), step)
-    ledger = evaluator.ledger()
-    return {spec.label: [item for item in ledger.results(spec.label) if step in (None, item.step)] for spec in specs}
+    with evaluator.look() as ledger:
+        found = {spec.label: ledger.results(spec.label) for spec in specs}
+    return {name: [item for item in results if step in (None, item.step)] for name, results in found.items()}

@@ -4,15 +4,16 @@ Inline, in a sidecar, afterwards or on another machine, this is the one class th
 matters, so any number of them can run, die and start again.
 """
 
+import contextlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from milepost.errors import FormatError, PeerError, explain
 from milepost.evaluate.contract import AnyStation, Caching
 from milepost.notices import alarm, say, warn
 from milepost.store.checkpoints import Checkpoint
-from milepost.store.ledger import Ledger, Standing
+from milepost.store.ledger import Ledger, Standing, State
 from milepost.store.records import Cause, Failure
 from milepost.store.run import Run, claim_name
 
@@ -54,10 +55,7 @@ class Evaluator(Generic[Station]):
         digest = self._digests[station.name]
         for exporter in station.exporters:
             for step, export in self.run.exports(exporter).all().items():
-                if (
-                    export.evaluation_digest != digest
-                    and step not in self.run.ledger(self._digests).standings[station.name]
-                ):
+                if export.evaluation_digest != digest and self._standing(station, step)[1] is None:
                     try:
                         station.score(export)
                     except PeerError:
@@ -72,11 +70,15 @@ class Evaluator(Generic[Station]):
                 say(f"the data or settings of {name} have changed, so its earlier results are kept but not used")
             self.run.records.make_current(name, digest)
 
-    def ledger(self, stations: Sequence[Station] | None = None) -> Ledger:
-        if self.run.checkpoints.all():  # A digest may cost a pass over the data, so it waits for something to score.
-            for station in self.stations if stations is None else stations:
+    @contextlib.contextmanager
+    def look(self, stations: Sequence[Station] | None = None) -> Iterator[Ledger]:
+        stations = self.stations if stations is None else stations
+        new = [station for station in stations if station.name not in self._digests]
+        if new and self.run.checkpoints.all():  # A digest may cost a pass over the data, so it waits for a checkpoint.
+            for station in new:
                 self.digest(station)
-        return self.run.ledger(self._digests)
+        with self.run.look(self._digests) as ledger:
+            yield ledger
 
     def due(self, stations: Sequence[Station]) -> list[Station]:
         """Those whose delay and throttle allow a round now."""
@@ -88,32 +90,42 @@ class Evaluator(Generic[Station]):
         if standing.state == "failed":
             return standing.failures[-1].file() in self.retry
         if standing.state == "skipped" and standing.skip:
-            skips = station.spec.latest_only or station.spec.on_backlog == "skip"
-            return self.only is not None or (not skips and standing.skip.file() in self.retry)
+            return self.only is not None or (not self._skips(station) and standing.skip.file() in self.retry)
         return standing.state == "waiting" or (deferred and standing.state == "deferred")
+
+    @staticmethod
+    def _skips(station: Station) -> bool:
+        return station.spec.latest_only or station.spec.on_backlog == "skip"
 
     def backlog(self, ledger: Ledger, station: Station, deferred: bool = False) -> list[int]:
         standings = ledger.standings.get(station.name, {})
-        steps = (step for step in ledger.checkpoints if self.only in (None, step))
+        if self.only is None:
+            asked: dict[State, object] = {"waiting": True, "deferred": deferred, "failed": self.retry}
+            asked["skipped"] = self.retry and not self._skips(station)
+            steps = ledger.steps(station.name, *(state for state, wanted in asked.items() if wanted))
+        else:
+            steps = [self.only] if self.only in ledger.checkpoints else []
         return [step for step in steps if self._wanted(station, standings.get(step), deferred)]
 
     def round(self, stations: Sequence[Station], *, deferred: bool = False) -> None:
         """Take the whole backlog, oldest first. With `deferred`, training is over and what waited for that is due."""
-        ledger = self.ledger(stations)
-        work, behind = [], []
-        for index, station in enumerate(stations):
-            if steps := self.backlog(ledger, station, deferred):
-                self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
-            work += [(step, index) for step in steps]
-            if len(steps) > 1 and not station.spec.latest_only:
-                behind.append(station)
-            if ledger.unexported(station.name, station.exporters):
-                self._export(station, self.digest(station))
+        work, behind, unexported = [], [], []
+        with self.look(stations) as ledger:
+            for index, station in enumerate(stations):
+                if steps := self.backlog(ledger, station, deferred):
+                    self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
+                work += [(step, index, ledger.checkpoints[step]) for step in steps]
+                if len(steps) > 1 and not station.spec.latest_only:
+                    behind.append(station)
+                if ledger.unexported(station.name, station.exporters):
+                    unexported.append(station)
+        for station in unexported:
+            self._export(station, self.digest(station))
         self._cache_data(behind, True)
-        for step, index in sorted(work):
+        for step, index, checkpoint in sorted(work):
             station = stations[index]
             self._interrupt()
-            if self._skip_if_stale(station, ledger.checkpoints[step]) or self._take(station, step, deferred):
+            if self._skip_if_stale(station, checkpoint) or self._take(station, step, deferred):
                 self._export(station, self.digest(station))
                 self.run.clean_up(keep=self._still_wanted)
         self._cache_data(behind, False)
@@ -125,20 +137,24 @@ class Evaluator(Generic[Station]):
                 station.cache_data(wanted)
 
     def _skip_if_stale(self, station: Station, checkpoint: Checkpoint) -> bool:
-        stale = (
-            station.spec.latest_only
-            and self.only is None
-            and checkpoint.step < max(self.run.checkpoints.all(), default=0)
-        )
+        if not station.spec.latest_only or self.only is not None:
+            return False
+        with self.run.look(self._digests) as ledger:
+            stale = checkpoint.step < ledger.newest()
         if skipped := stale and self.run.skip(station.name, checkpoint, "latest_only", self._digests):
             say(f"{station.name} skips checkpoint {checkpoint.step}: there is a newer one, and latest_only is set")
         return skipped
 
     def _still_wanted(self) -> set[int]:
         """Retention knows only of the evaluations that the trainer declared, and this evaluator may have others."""
-        ledger = self.run.ledger(self._digests)
-        undeclared = self._digests.keys() - ledger.declared.keys()
-        return {step for name in undeclared for step in ledger.steps(name, "waiting", "deferred")}
+        with self.run.look(self._digests) as ledger:
+            undeclared = self._digests.keys() - ledger.declared.keys()
+            return {step for name in undeclared for step in ledger.steps(name, "waiting", "deferred")}
+
+    def _standing(self, station: Station, step: int) -> tuple[Checkpoint | None, Standing | None]:
+        """Asked for by name, so that no hint can have the work done twice."""
+        with self.run.look(self._digests, at=(station.name, step)) as ledger:
+            return ledger.checkpoints.get(step), ledger.standings[station.name].get(step)
 
     def _take(self, station: Station, step: int, deferred: bool) -> bool:
         """Evaluate one checkpoint, unless another evaluator has it or has done it."""
@@ -146,9 +162,9 @@ class Evaluator(Generic[Station]):
             return False
         with lease:
             deaths, tried = lease.generation - 1, False
-            while checkpoint := self.run.checkpoints.get(step):
-                standing = self.run.ledger(self._digests).standings[station.name].get(step)
-                if standing is None or not self._wanted(station, standing, deferred and not tried):
+            while True:
+                checkpoint, standing = self._standing(station, step)
+                if not (checkpoint and standing and self._wanted(station, standing, deferred and not tried)):
                     break
                 if tried:
                     time.sleep(0.1 * len(standing.failures))

@@ -49,11 +49,12 @@ def admitted(evaluator: Evaluator[Any]) -> Iterator[Callable[[], None]]:
 def drain(evaluator: Evaluator[Any], interrupt: Callable[[], None], *, deferred: bool) -> None:
     """Work until what is now on disk is done, waiting for the part that other evaluators have claimed."""
     run, stations = evaluator.run, evaluator.stations
-    last = max(run.ledger().checkpoints, default=0)
+    with run.look() as ledger:
+        last = ledger.newest()
     while True:
         evaluator.round(stations, deferred=deferred)
-        ledger = evaluator.ledger()
-        left = [step for station in stations for step in evaluator.backlog(ledger, station, deferred)]
+        with evaluator.look() as ledger:
+            left = [step for station in stations for step in evaluator.backlog(ledger, station, deferred)]
         if not any(step <= last for step in left):
             return
         interrupt()

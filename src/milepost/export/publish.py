@@ -12,7 +12,7 @@ from torch import nn
 from milepost.errors import DamagedError, explain
 from milepost.export.write import write_export
 from milepost.notices import alarm, say, warn
-from milepost.spec.exporters import Exporter
+from milepost.spec.exporters import Exporter, selects_in_parts
 from milepost.spec.task import overrides
 from milepost.store import checkpoints
 from milepost.store.checkpoints import Checkpoint
@@ -35,38 +35,47 @@ def publish(
         return []
     if (lease := (run.turn if final else run.leases.acquire)(f"export.{name}")) is None:
         return []
-    with lease:
-        ledger = run.ledger({name: digest})
-        settled, problems = ledger.settled(name), []
+    with lease, run.look({name: digest}, thorough=final) as ledger:
+        if (last := ledger.last_settled(name)) is None:
+            return []
+        problems = []
         for exporter in exporters:
             try:
-                _reconcile(run, ledger, exporter, settled, model_of, final, lease)
+                _reconcile(run, ledger, exporter, last, model_of, final, lease)
             except Exception as error:  # noqa: BLE001  # A failed export must not stop training or evaluation.
                 problems.append(f"the exporter `{exporter.name}` failed: {explain(error)}")
                 alarm(problems[-1])
         names = tuple(exporter.name for exporter in exporters)
-        unseen = set() if problems else set(ledger.unexported(name, names))
-        for result in settled:
-            if result.step in unseen:
+        for step in () if problems else ledger.unexported(name, names):
+            if step <= last.step and (result := ledger.standings[name][step].result):
                 run.records.add(
-                    Exported(name=name, step=result.step, checkpoint=result.checkpoint, digest=digest, exporters=names)
+                    Exported(name=name, step=step, checkpoint=result.checkpoint, digest=digest, exporters=names)
                 )
     return problems
 
 
-def _selected(ledger: Ledger, exporter: Exporter, settled: Sequence[Result], present: Collection[int]) -> list[Result]:
-    proved = [result for result in settled if not result.mismatch]
+def _selected(ledger: Ledger, name: str, exporter: Exporter, present: Collection[int]) -> list[Result]:
     last_step = ledger.ending.step if ledger.ending else None
-    chosen = list(exporter.select(proved, last_step))
-    at_hand = {*ledger.checkpoints, *present}
-    if chosen and chosen[-1].step not in at_hand:  # The exporter came after that checkpoint was deleted.
-        chosen = list(exporter.select([result for result in proved if result.step in at_hand], last_step))
-    return chosen[-(exporter.exports_to_keep or len(chosen)) :]
+
+    def select(earlier: list[Result], results: Sequence[Result]) -> list[Result]:
+        chosen = list(exporter.select([*earlier, *(result for result in results if not result.mismatch)], last_step))
+        return chosen[-(exporter.exports_to_keep or len(chosen)) :]
+
+    def at_hand(result: Result) -> bool:
+        return result.step in ledger.checkpoints or result.step in present
+
+    if selects_in_parts(exporter):
+        chosen = ledger.fold(name, (exporter.select, exporter.exports_to_keep, last_step), select, list[Result]())
+    else:
+        chosen = select([], ledger.settled(name))
+    if chosen and not at_hand(chosen[-1]):  # The exporter came after that checkpoint was deleted.
+        return select([], list(filter(at_hand, ledger.settled(name))))
+    return chosen
 
 
 def newest_export(run: Run, name: str, exporter: Exporter) -> Checkpoint | None:
     ledger, present = run.ledger(), run.exports(exporter.name).all()
-    chosen = [result.step for result in _selected(ledger, exporter, ledger.settled(name), present)]
+    chosen = [result.step for result in _selected(ledger, name, exporter, present)]
     return present.get(max((step for step in chosen if step in present), default=max(present, default=0)))
 
 
@@ -80,17 +89,12 @@ def _sound(export: Checkpoint) -> bool:
 
 
 def _reconcile(
-    run: Run,
-    ledger: Ledger,
-    exporter: Exporter,
-    settled: Sequence[Result],
-    model_of: ModelOf,
-    thorough: bool,
-    lease: Lease,
+    run: Run, ledger: Ledger, exporter: Exporter, last: Result, model_of: ModelOf, thorough: bool, lease: Lease
 ) -> None:
+    """`last` is the newest settled result."""
     shelf = run.exports(exporter.name)
     present = shelf.all()
-    wanted = {result.step: result for result in _selected(ledger, exporter, settled, present)}
+    wanted = {result.step: result for result in _selected(ledger, last.name, exporter, present)}
     for step, result in wanted.items():
         there, source = present.get(step), ledger.checkpoints.get(step)
         if source and not (there and there.fingerprint == result.fingerprint and (not thorough or _sound(there))):
@@ -102,7 +106,7 @@ def _reconcile(
     # Only once the newest choice is safely there. An export chosen on other data is that data's best, and stays.
     if wanted and max(wanted) in present:
         for step, export in present.items():
-            if step not in wanted and step <= settled[-1].step and export.evaluation_digest == settled[-1].digest:
+            if step not in wanted and step <= last.step and export.evaluation_digest == last.digest:
                 checkpoints.delete(export)
         shelf.sweep()
 

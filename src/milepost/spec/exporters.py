@@ -92,6 +92,11 @@ class BestExporter(Exporter):
         return bool(self.compare_fn(best.metrics, current.metrics))
 
 
+def selects_in_parts(exporter: Exporter) -> bool:
+    """Whether its last choices can stand for all the results behind them. Of a user's own `select`, nobody knows."""
+    return getattr(exporter.select, "__func__", None) in (Exporter.select, FinalExporter.select, BestExporter.select)
+
+
 class _Watched(dict[str, Any]):
     def __init__(self, metrics: Mapping[str, Any]) -> None:
         super().__init__(metrics)

@@ -18,6 +18,7 @@ import xxhash
 from milepost.errors import ConfigError, DamagedError, StoreError
 from milepost.store import documents
 from milepost.store.files import Chunk, Files, open_files
+from milepost.store.journal import Journal
 
 MANIFEST = "manifest.json"
 MODEL = "model.safetensors"
@@ -148,8 +149,11 @@ class _Tally:
 class Draft:
     """A folder on its way to being committed. Several processes may write to it, and one of them does the rest."""
 
-    def __init__(self, store: Files, folder: str, fence: Callable[[], None] = lambda: None) -> None:
-        """`fence` raises if the writer has lost its right to publish."""
+    def __init__(
+        self, store: Files, folder: str, fence: Callable[[], None] = lambda: None, journal: Journal | None = None
+    ) -> None:
+        """`fence` raises if the writer has lost its right to publish. A run's own checkpoints go in its `journal`."""
+        self._journal = journal
         self._store, self._folder, self._fence, self._writer = store, folder, fence, store.fenced(fence)
         self._manifest = f"{folder}/{MANIFEST}"
 
@@ -180,10 +184,11 @@ class Draft:
             raise
 
     def seal(self, files: Mapping[str, Any], **facts: Any) -> Checkpoint:
-        self._fence()
-        manifest = {**facts, "created": time.time(), "files": files}
-        if not self._writer.create(self._manifest, documents.dump(manifest, sealed=True)):
-            raise StoreError(f"{self._store.url(self._folder)} was committed by another process")
+        with self._journal.adding(self._folder) if self._journal else contextlib.nullcontext():
+            self._fence()
+            manifest = {**facts, "created": time.time(), "files": files}
+            if not self._writer.create(self._manifest, documents.dump(manifest, sealed=True)):
+                raise StoreError(f"{self._store.url(self._folder)} was committed by another process")
         return Checkpoint(store=self._store, folder=self._folder, **manifest)
 
 
@@ -193,9 +198,10 @@ def commit(
     contents: Mapping[str, Iterable[Chunk]],
     *,
     fence: Callable[[], None] = lambda: None,
+    journal: Journal | None = None,
     **facts: Any,
 ) -> Checkpoint:
-    draft = Draft(store, folder, fence)
+    draft = Draft(store, folder, fence, journal)
     draft.open()
     with draft.removed_on_failure():
         files = draft.write(contents)
@@ -250,7 +256,10 @@ class Shelf:
     def get(self, step: int) -> Checkpoint | None:
         """The checkpoint as it is now, whatever was read before."""
         self.forget(step)
-        return open_checkpoint(self._store, self.folder_of(step), step)
+        found = open_checkpoint(self._store, self.folder_of(step), step)
+        if found and not found.damage:
+            self._known[step] = found
+        return found
 
     def all(self, expected: Iterable[int] = ()) -> dict[int, Checkpoint]:
         """By step, oldest first. A listing may be stale, so the `expected` and those seen before are asked for too."""

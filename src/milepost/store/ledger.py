@@ -1,14 +1,15 @@
 """A run at one moment, as a value. The backlog, the best model and what may be deleted are pure functions of it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.records import Exported, Failure, Record, Result, Skip
-from milepost.store.rules import Declaration, Goal, Retention
+from milepost.store.rules import Course, Declaration, Goal, Retention
 
+T = TypeVar("T")
 State = Literal["waiting", "deferred", "scored", "skipped", "failed"]
 
 
@@ -24,6 +25,24 @@ class Ending:
     def is_raised_by(self, limits: Mapping[str, Any]) -> bool:
         given = {name: then for name in limits if (then := self.limits.get(name))}
         return any((limits[name] or math.inf) > then for name, then in given.items()) if given else any(limits.values())
+
+
+class Scope(NamedTuple):
+    """Which records of an evaluation count, and the last step that is owed one."""
+
+    digest: str | None
+    until: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """All that a ledger holds beside checkpoints and records. It does not grow with the run."""
+
+    declared: Mapping[str, Declaration]
+    retention: Retention
+    scopes: Mapping[str, Scope]
+    ending: Ending | None = None
+    header: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -72,6 +91,10 @@ def standings_of(
     return found
 
 
+def superseded_in(records: Iterable[Record], digest: str | None) -> list[Result]:
+    return [record for record in records if isinstance(record, Result) and record.digest != digest]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
     checkpoints: Mapping[int, Checkpoint]
@@ -82,6 +105,10 @@ class Ledger:
     superseded: Mapping[str, Sequence[Result]] = field(default_factory=dict)
     """By evaluation, the results from before its data or settings changed."""
 
+    def newest(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        return max(self.checkpoints, default=0)
+
     def steps(self, name: str, *states: State) -> list[int]:
         """The checkpoints on disk that are in one of these states with an evaluation, oldest first."""
         found = self.standings.get(name, {}).items()
@@ -90,13 +117,21 @@ class Ledger:
     def results(self, name: str) -> list[Result]:
         return [standing.result for standing in self.standings.get(name, {}).values() if standing.result]
 
-    def settled(self, name: str) -> list[Result]:
+    def settled(self, name: str, after: int = -1) -> list[Result]:
         """Results in step order, up to the first checkpoint that still awaits one.
 
         Every reader sees a prefix of the same list, in whatever order the results came, and so reaches one verdict.
         """
-        gap = min(self.steps(name, "waiting", "deferred"), default=None)
-        return [result for result in self.results(name) if gap is None or result.step < gap]
+        gap = min(self.steps(name, "waiting", "deferred"), default=math.inf)
+        return [result for result in self.results(name) if after < result.step < gap]
+
+    def fold(self, name: str, key: Hashable, advance: Callable[[T, list[Result]], T], start: T) -> T:
+        """`start`, advanced over the settled results. They may come in parts, and `key` names the work so far."""
+        return advance(start, settled) if (settled := self.settled(name)) else start
+
+    def last_settled(self, name: str) -> Result | None:
+        start: Result | None = None
+        return self.fold(name, "last", lambda _, results: results[-1], start)
 
     def unexported(self, name: str, exporters: Iterable[str]) -> list[int]:
         """Scored checkpoints that these exporters have not all seen yet."""
@@ -108,7 +143,8 @@ class Ledger:
         verdicts = [
             (verdict[0], f"{name}: {verdict[1]}")
             for name, declaration in self.declared.items()
-            if declaration.early_stopping and (verdict := declaration.early_stopping.verdict(self.settled(name)))
+            if (rule := declaration.early_stopping)
+            and (verdict := self.fold(name, rule, rule.advance, Course()).verdict)
         ]
         return min(verdicts)[1] if verdicts and min(verdicts)[0] <= step else None
 
@@ -121,6 +157,21 @@ class Ledger:
         """Checkpoints that no rule wants, oldest first."""
         wanted = set().union(*(rule(self) for rule in _KEEP_RULES))
         return [step for step in self.checkpoints if step not in wanted]
+
+
+def ledger_of(terms: Terms, checkpoints: Mapping[int, Checkpoint], records: Mapping[str, Sequence[Record]]) -> Ledger:
+    """`checkpoints` come oldest first, and so do the records of each step."""
+    scopes = {name: terms.scopes[name] for name in records}
+    return Ledger(
+        checkpoints=checkpoints,
+        standings={
+            name: standings_of(records[name], digest, checkpoints, until) for name, (digest, until) in scopes.items()
+        },
+        declared=terms.declared,
+        retention=terms.retention,
+        ending=terms.ending,
+        superseded={name: superseded_in(records[name], scope.digest) for name, scope in scopes.items()},
+    )
 
 
 def _newest(ledger: Ledger) -> set[int]:
@@ -142,16 +193,12 @@ def _periodic(ledger: Ledger) -> set[int]:
 
 
 def _best(ledger: Ledger) -> set[int]:
-    """Scores on other data cannot be ranked together, so each digest keeps its own best."""
-    kept: set[int] = set()
-    for name, declaration in ledger.declared.items():
-        if rule := declaration.keep_best:
-            results = [*ledger.results(name), *ledger.superseded.get(name, ())]
-            for digest in {result.digest for result in results}:
-                kept.update(
-                    best.step for best in rule.ranked(item for item in results if item.digest == digest)[: rule.count]
-                )
-    return kept
+    return {
+        best.step
+        for name, declaration in ledger.declared.items()
+        if declaration.keep_best
+        for best in declaration.keep_best.kept([*ledger.results(name), *ledger.superseded.get(name, ())])
+    }
 
 
 def _owed(ledger: Ledger) -> set[int]:

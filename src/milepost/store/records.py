@@ -1,16 +1,19 @@
 """What evaluators write under `results/<name>/`. Every record is created once and outlives its checkpoint."""
 
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from milepost.errors import DamagedError
 from milepost.notices import warn
 from milepost.store import documents
+from milepost.store.checkpoints import Checkpoint
 from milepost.store.files import Files
+from milepost.store.journal import Journal
 
 CURRENT = "current.json"
 
@@ -34,7 +37,11 @@ class Record:
         return self.kind
 
     def file(self) -> str:
-        return f"results/{self.name}/{self.step}.{self.checkpoint[:16]}.{self.digest[:16]}.{self.suffix()}.json"
+        return f"results/{self.name}/{_file(self.step, self.checkpoint, self.digest, self.suffix())}"
+
+
+def _file(step: int, fingerprint: str, digest: str, suffix: str) -> str:
+    return f"{step}.{fingerprint[:16]}.{digest[:16]}.{suffix}.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,8 +139,8 @@ _KINDS: dict[str, type[Record]] = {cls.kind: cls for cls in (Result, Failure, Sk
 class Records:
     """The records of a run. They never change, so each is read once."""
 
-    def __init__(self, store: Files) -> None:
-        self._store = store
+    def __init__(self, store: Files, journal: Journal) -> None:
+        self._store, self._journal = store, journal
         self._known: dict[str, dict[str, Record | None]] = {}
         self._unlisted: set[str] = set()
         """Added here, and not yet seen in a listing. A stale one must not have the work done again and again."""
@@ -144,30 +151,65 @@ class Records:
     def add(self, record: Record) -> bool:
         """False if it was already there, and the first one stands."""
         data = documents.dump({"kind": record.kind, **dataclasses.asdict(record)}, sealed=True)
-        created = self._store.create(record.file(), data, durable=not isinstance(record, Exported))
-        self._unlisted.add(record.file())
-        if created:
+        with self._journal.adding(record.file()):
+            created = self._store.create(record.file(), data, durable=not isinstance(record, Exported))
+            self._unlisted.add(record.file())
+            if created:
+                return True
+            if self._read(record.file()):
+                return False
+            self._store.replace(record.file(), data)  # A damaged record must not block its own repair.
             return True
-        if self._read(record.file()):
-            return False
-        self._store.replace(record.file(), data)  # A damaged record must not block its own repair.
-        return True
 
     def remove(self, record: Record) -> None:
         self._store.remove(record.file())
+        self._journal.removed(record.file())
 
     def of(self, name: str) -> list[Record]:
         """Oldest first."""
-        known = self._known.get(name, {})
-        files = [file for file in self._store.list(f"results/{name}") if file[0].isdigit() and file.endswith(".json")]
-        self._unlisted.difference_update([f"results/{name}/{file}" for file in files])
+        return sorted(self.files(name).values(), key=lambda record: record.created)
+
+    def files(self, name: str) -> dict[str, Record]:
+        known, folder = self._known.get(name, {}), f"results/{name}"
+        files = {file for file in self._store.list(folder) if file[0].isdigit() and file.endswith(".json")}
         for path in self._unlisted.copy():
-            folder, _, file = path.rpartition("/")
-            if folder == f"results/{name}" and self._store.exists(path):
-                files.append(file)
-        found = {file: known.get(file) or self._read(f"results/{name}/{file}", file not in known) for file in files}
-        self._known[name] = found
-        return sorted((record for record in found.values() if record), key=lambda record: record.created)
+            parent, _, file = path.rpartition("/")
+            if parent == folder and file in files:
+                self._unlisted.discard(path)
+            elif parent == folder and self._store.exists(path):
+                files.add(file)
+        found = {file: known.get(file) or self._read(f"{folder}/{file}", file not in known) for file in files}
+        self._known[name] = found.copy()
+        return {file: record for file, record in found.items() if record}
+
+    def get(self, name: str, file: str) -> Record | None:
+        """The record as it is now, whatever was read before."""
+        known = self._known.setdefault(name, {})
+        if record := self._read(f"results/{name}/{file}"):
+            known[file] = record
+        elif known.get(file):
+            known.pop(file, None)
+        return record
+
+    def about(
+        self, name: str, checkpoint: Checkpoint, digests: Iterable[str | None], known: Iterable[str]
+    ) -> dict[str, Record | None]:
+        """By name: the `known` files, and each that could change where the checkpoint stands under these digests."""
+        found: dict[str, Record | None] = {}
+
+        def ask(digest: str, suffix: str) -> Record | None:
+            file = _file(checkpoint.step, checkpoint.fingerprint, digest, suffix)
+            found[file] = self.get(name, file)
+            return found[file]
+
+        for digest in digests:
+            if digest and ask(digest, Result.kind):
+                continue
+            ask(Skip.digest, Skip.kind)
+            for attempt in itertools.count(1):
+                if not (digest and ask(digest, f"{Failure.kind}-{attempt}")):
+                    break
+        return found | {file: self.get(name, file) for file in known if file not in found}
 
     def _read(self, file: str, tell: bool = False) -> Record | None:
         try:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from milepost.errors import SettingError
 from milepost.settings import Count, NonNegative, Settings, Whole
@@ -47,6 +47,23 @@ class KeepBest(Goal):
 
     count: Count = 1
 
+    def kept(self, results: Iterable[Result]) -> list[Result]:
+        """Scores on other data cannot be ranked together, so each digest keeps its own best."""
+        kept: dict[str, list[Result]] = {}
+        for result in self.ranked(results):
+            kept.setdefault(result.digest, []).append(result)
+        return [result for ranked in kept.values() for result in ranked[: self.count]]
+
+
+class Course(NamedTuple):
+    """All that a stop rule needs to remember of the results so far."""
+
+    best: float | None = None
+    best_step: int = 0
+    waited: int = 0
+    verdict: tuple[int, str] | None = None
+    """The deciding step and the reason, if the run should stop."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class EarlyStopping(Goal):
@@ -66,8 +83,12 @@ class EarlyStopping(Goal):
             raise SettingError("patience", "or patience_steps or threshold is required")
 
     def verdict(self, results: Iterable[Result]) -> tuple[int, str] | None:
-        """The deciding step and the reason, if the run should stop."""
-        best, best_step, waited = None, 0, 0
+        return self.advance(Course(), results).verdict
+
+    def advance(self, course: Course, results: Iterable[Result]) -> Course:
+        if course.verdict:
+            return course
+        best, best_step, waited, _ = course
         goal = self.threshold if self.threshold is None or self.mode == "max" else -self.threshold
         for result in results:
             if result.mismatch or not result.scheduled:
@@ -80,12 +101,13 @@ class EarlyStopping(Goal):
             if result.step < self.min_steps:
                 continue
             if goal is not None and merit is not None and merit >= goal:
-                return result.step, f"{self.metric} reached {self.threshold} at step {result.step}"
+                return Course(verdict=(result.step, f"{self.metric} reached {self.threshold} at step {result.step}"))
             if (self.patience and waited >= self.patience) or (
                 self.patience_steps and result.step - best_step >= self.patience_steps
             ):
-                return result.step, f"{self.metric} did not improve from step {best_step} to step {result.step}"
-        return None
+                reason = f"{self.metric} did not improve from step {best_step} to step {result.step}"
+                return Course(verdict=(result.step, reason))
+        return Course(best, best_step, waited)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,26 +1,29 @@
 """One run directory, and the operations that trainers, evaluators and readers share."""
 
+import contextlib
 import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
 from milepost.notices import say
-from milepost.store import checkpoints, documents
+from milepost.store import checkpoints, documents, journal
 from milepost.store.checkpoints import Checkpoint, Shelf
 from milepost.store.files import Files, open_files
+from milepost.store.index import View
 from milepost.store.leases import LIFETIME_SECS, Clock, Lease, Leases
-from milepost.store.ledger import Ending, Ledger, standings_of
-from milepost.store.records import Failure, Records, Result, Skip
+from milepost.store.ledger import Ending, Ledger, Scope, Terms, ledger_of
+from milepost.store.records import Failure, Records, Skip
 from milepost.store.rules import Declaration, Retention
+from milepost.store.tracker import Tracker
 
 TRAINER = "trainer"
 CONFIG = "resolved.yaml"
 _RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
-_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval")
+_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval", journal.FOLDER)
 
 
 def claim_name(evaluation: str, step: int) -> str:
@@ -39,10 +42,12 @@ class Run:
         self.owned = self.store
         """For the files that only the trainer writes. It refuses a trainer that has lost its claim."""
         self.checkpoints = Shelf(self.store, "checkpoints")
-        self.records = Records(self.store)
+        self.journal = journal.Journal(self.store)
+        self.records = Records(self.store, self.journal)
         self.leases = Leases(self.store, clock)
         self.poll_secs = 0.25 if self.store.local_path() else 2.0
-        self._cleaning = threading.Lock()
+        self._tracker = Tracker(self.checkpoints, self.records, self.journal)
+        self._cleaning, self._swept_at = threading.Lock(), 0
 
     def __str__(self) -> str:
         return self.store.url()
@@ -81,30 +86,45 @@ class Run:
         self.owned.remove(_ENDED)
         self.owned.remove(_FAILED)
 
-    def ledger(self, digests: Mapping[str, str] | None = None) -> Ledger:
-        """`digests` gives an evaluator its own view, whichever digests are current."""
-        # The order matters. Once an ending is seen, so is every checkpoint; once a deletion is, so is its result.
-        ending, header = self.ending(), self.header() or {}
+    def _terms(self, digests: Mapping[str, str] | None) -> Terms:
+        ending, header, digests = self.ending(), self.header() or {}, digests or {}
         try:
             declared = {name: Declaration.from_mapping(item) for name, item in header.get("evaluations", {}).items()}
             retention = Retention.from_mapping(header.get("retention", {}))
         except (SettingError, AttributeError, TypeError) as error:
             raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
-        on_disk, digests = self.checkpoints.all([ending.step] if ending else []), digests or {}
-        standings, superseded = {}, {}
-        for name in dict.fromkeys([*declared, *digests, *self.records.names()]):
-            records, digest = self.records.of(name), digests.get(name) or self.records.current(name)
-            until = declared[name].until if name in declared and name not in digests else None
-            standings[name] = standings_of(records, digest, on_disk, until)
-            superseded[name] = [item for item in records if isinstance(item, Result) and item.digest != digest]
-        return Ledger(
-            checkpoints=on_disk,
-            standings=standings,
-            declared=declared,
-            retention=retention,
-            ending=ending,
-            superseded=superseded,
-        )
+        scopes = {
+            name: Scope(digests[name])
+            if name in digests
+            else Scope(self.records.current(name), declared[name].until if name in declared else None)
+            for name in dict.fromkeys([*declared, *digests, *self.records.names()])
+        }
+        return Terms(declared=declared, retention=retention, scopes=scopes, ending=ending, header=header)
+
+    def ledger(self, digests: Mapping[str, str] | None = None) -> Ledger:
+        """From listings of the whole run. `digests` gives an evaluator its own view, whichever digests are current."""
+        # The order matters. Once an ending is seen, so is every checkpoint; once a deletion is, so is its result.
+        terms = self._terms(digests)
+        on_disk = self.checkpoints.all([terms.ending.step] if terms.ending else [])
+        return ledger_of(terms, on_disk, {name: self.records.of(name) for name in terms.scopes})
+
+    @contextlib.contextmanager
+    def look(
+        self, digests: Mapping[str, str] | None = None, *, at: tuple[str, int] | None = None, thorough: bool = False
+    ) -> Iterator[View]:
+        """The ledger, for a process that asks again and again. It holds within the block.
+
+        In a long run it may be late to show what was changed by hand, unless it is `thorough`. It is never late about
+        the evaluation and step that it is `at`.
+        """
+        with self._tracker.lock:
+            terms = self._terms(digests)
+            if thorough:
+                self._tracker.distrust()
+            self._tracker.look(terms)
+            if at:
+                self._tracker.ask(at[1], terms, {at[0]} & terms.scopes.keys())
+            yield self._tracker.index.view(terms)
 
     def check_place(self) -> None:
         path = self.store.local_path()
@@ -157,6 +177,7 @@ class Run:
             self.owned.remove_folder(folder)
         self.owned.remove(CONFIG)
         self.owned.remove(_RUN)
+        self._tracker.distrust()
 
     def withdraw(self, checkpoint: Checkpoint) -> None:
         """Take out a damaged checkpoint, with the failures that it caused, so that its step can be saved again."""
@@ -165,15 +186,18 @@ class Run:
                 if isinstance(record, Failure) and record.step == checkpoint.step:
                     self.records.remove(record)
         checkpoints.withdraw(checkpoint)
-        self.checkpoints.get(checkpoint.step)
+        self.checkpoints.forget(checkpoint.step)
+        self.journal.removed(checkpoint.folder)
 
     def skip(self, name: str, checkpoint: Checkpoint, reason: str, digests: Mapping[str, str] | None = None) -> bool:
         """Record that a checkpoint will not be evaluated, unless an evaluator is at it already."""
         if (lease := self.leases.acquire(claim_name(name, checkpoint.step))) is None:
             return False
         try:
-            if checkpoint.step not in self.ledger(digests).steps(name, "waiting"):
-                return False
+            with self.look(digests, at=(name, checkpoint.step)) as ledger:
+                standing = ledger.standings.get(name, {}).get(checkpoint.step)
+                if checkpoint.step not in ledger.checkpoints or not standing or standing.state != "waiting":
+                    return False
             return self.records.add(
                 Skip(name=name, step=checkpoint.step, checkpoint=checkpoint.fingerprint, reason=reason)
             )
@@ -183,26 +207,41 @@ class Run:
     def clean_up(self, *, keep: Callable[[], set[int]] = set) -> bool:
         """Delete the checkpoints that no rule wants and nobody is reading. False if another process is doing so."""
         with self._cleaning:
-            if not self.ledger().deletable():
-                return True
+            with self.look() as ledger:
+                if not ledger.deletable():
+                    return True
             if (lease := self.leases.acquire("clean-up")) is None:
                 return False
             with lease:
                 claims = [name for name in self.leases.live() if name.startswith("score.")]
-                in_use = {int(name.rpartition(".")[2]) for name in claims}
-                ledger = self.ledger()
-                in_use |= keep()  # After the ledger, so that it knows of every checkpoint in it.
-                for step in ledger.deletable():
-                    if step not in in_use:
-                        if not lease.held():  # The store or this process stalled, and another has taken over.
-                            return False
-                        checkpoints.delete(ledger.checkpoints[step])
-                        self.checkpoints.forget(step)
-                self.checkpoints.sweep()
+                unwanted = self._unwanted({int(name.rpartition(".")[2]) for name in claims}, keep)
+                for checkpoint in unwanted:
+                    if not lease.held():  # The store or this process stalled, and another has taken over.
+                        return False
+                    checkpoints.delete(checkpoint)
+                    self.checkpoints.forget(checkpoint.step)
+                    self.journal.removed(checkpoint.folder)
+                if self._swept_at != self._tracker.listings:  # It takes a listing too, and so comes no more often.
+                    self._swept_at = self._tracker.listings
+                    self.checkpoints.sweep()
             return True
+
+    def _unwanted(self, in_use: set[int], keep: Callable[[], set[int]]) -> list[Checkpoint]:
+        """The index only proposes. The plain rules decide, on files that have just been read."""
+        with self.look() as view:
+            proposed = view.deletable()
+        in_use = in_use | keep()  # After the look, so that it knows of every checkpoint in it.
+        if not (steps := [step for step in proposed if step not in in_use]):
+            return []
+        ledger = self._tracker.evidence(view.terms, steps)
+        unwanted = sorted(set(steps).intersection(ledger.deletable()))
+        if unwanted != steps:
+            self._tracker.distrust()
+        return [ledger.checkpoints[step] for step in unwanted]
 
     def tidy(self) -> None:
         """A last clean-up, which waits for its turn and also clears what dead processes left."""
+        self._tracker.distrust()
         while not self.clean_up():
             time.sleep(self.poll_secs)
         ledger = Run(self.store).ledger()

@@ -36,8 +36,8 @@ class Feedback:
 
     def undelivered(self, ledger: Ledger) -> list[Result]:
         """For each evaluation, in step order."""
-        settled = (result for spec in self._evaluations for result in ledger.settled(spec.label))
-        return [result for result in settled if self.delivered.get(result.name, 0) < result.step <= self._ctx.step]
+        new = (ledger.settled(spec.label, after=self.delivered.get(spec.label, 0)) for spec in self._evaluations)
+        return [result for results in new for result in results if result.step <= self._ctx.step]
 
     def deliver(self, results: Sequence[Result]) -> None:
         for result in results:

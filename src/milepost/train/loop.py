@@ -249,8 +249,9 @@ class Trainer:
         """Deliver the new results on every rank. Returns why the run should stop, if it should."""
 
         def read() -> tuple[list[dict[str, Any]], str | None]:
-            ledger = self._run.ledger()
-            return list(map(vars, self.learner.feedback.undelivered(ledger))), ledger.stop_verdict(self.learner.step)
+            with self._run.look() as ledger:
+                new = self.learner.feedback.undelivered(ledger)
+                return list(map(vars, new)), ledger.stop_verdict(self.learner.step)
 
         results, verdict = self._group.lead(read) if self._evaluations.specs else ([], None)
         self.learner.feedback.deliver([Result(**fields) for fields in results])
@@ -260,14 +261,14 @@ class Trainer:
         """Hold an evaluation's backlog under its limit, by waiting for the evaluator or by skipping the oldest."""
         run, paused = self._run, False
         while spec.max_backlog and not self._evaluations.signalled() and not self._evaluations.put_off(spec):
-            ledger = run.ledger()
-            waiting = ledger.steps(spec.label, "waiting")
+            with run.look() as ledger:
+                waiting = [ledger.checkpoints[step] for step in ledger.steps(spec.label, "waiting")]
             if (excess := len(waiting) + 1 - spec.max_backlog) <= 0:
                 return
             if spec.on_backlog == "skip":
-                for step in waiting:
-                    if excess and run.skip(spec.label, ledger.checkpoints[step], f"max_backlog is {spec.max_backlog}"):
-                        warn(f"{spec.label} skips checkpoint {step}: its backlog is at max_backlog")
+                for checkpoint in waiting:
+                    if excess and run.skip(spec.label, checkpoint, f"max_backlog is {spec.max_backlog}"):
+                        warn(f"{spec.label} skips checkpoint {checkpoint.step}: its backlog is at max_backlog")
                         excess -= 1
                 return
             if not paused:

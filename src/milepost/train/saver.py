@@ -102,7 +102,7 @@ class Saver:
         self, snapshot: Snapshot, step: int, fence: Callable[[], None], facts: Mapping[str, Any]
     ) -> Checkpoint | None:
         run, writers = self._run, self._writers.background
-        draft = checkpoints.Draft(run.store, run.checkpoints.folder_of(step), fence)
+        draft = checkpoints.Draft(run.store, run.checkpoints.folder_of(step), fence, run.journal)
         try:
             files, fingerprints = snapshot.contents(self._may_be_infinite)
             with writers.agreeing():
