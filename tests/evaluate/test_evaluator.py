@@ -63,7 +63,7 @@ def test_a_slow_evaluator_killed_twice_gives_21_of_21_one_result_equal_to_the_in
     pace = Call(after_step=lambda ctx: time.sleep(0.02))
     trainer = spawn(lambda: train(run, Noisy(), 105, EXTERNAL, hooks=[pace], config={"keep_checkpoint_max": 2}))
     for step in (15, 50):
-        wait_until(lambda step=step: begun(log)[-1][1] >= step)
+        wait_until(lambda step=step: any(reached >= step for _, reached in begun(log)))
         process.kill()
         process = evaluator()
     assert trainer.wait() == 0 and process.wait() == 0
