@@ -106,7 +106,9 @@ def _reconcile(
     # Only once the newest choice is safely there. An export chosen on other data is that data's best, and stays.
     if wanted and max(wanted) in present:
         for step, export in present.items():
-            if step not in wanted and step <= last.step and export.evaluation_digest == last.digest:
+            standing = ledger.standings[last.name].get(step)
+            judged = thorough or (standing and standing.result)  # Or its result may be one that has yet to be seen.
+            if judged and step not in wanted and step <= last.step and export.evaluation_digest == last.digest:
                 checkpoints.delete(export)
         shelf.sweep()
 
