@@ -21,6 +21,8 @@ from milepost.store.records import Exported, Failure, Result, Skip
 from milepost.store.rules import Declaration, EarlyStopping, KeepBest, Retention
 from milepost.store.run import Run
 
+from support import StillClock
+
 STATES = ("waiting", "deferred", "scored", "skipped", "failed")
 
 
@@ -107,7 +109,7 @@ class Story:
     """Three processes that do anything to a run, in a seeded order."""
 
     def __init__(self, seed):
-        self.random, self.store, self.step, self.now = random.Random(seed), Memory(), 0, 0.0
+        self.random, self.store, self.step, self.clock = random.Random(seed), Memory(), 0, StillClock()
         self.processes = [self.process() for _ in range(3)]
         self.exporters = [mp.BestExporter(exports_to_keep=2), mp.LatestExporter(), mp.FinalExporter()]
         self.declare(self.processes[0])
@@ -115,7 +117,7 @@ class Story:
             self.processes[0].records.make_current(name, "one")
 
     def process(self):
-        return Run(self.store, clock=lambda: self.now)
+        return Run(self.store, self.clock)
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -239,7 +241,8 @@ def test_whatever_is_done_to_the_run_or_its_journal_nothing_wanted_is_deleted(ra
         plain, story.store.life = story.process().ledger(), story.pick(*[math.inf] * 9, 2, 3)
         with contextlib.suppress(Killed):
             story.pick(*story.processes).clean_up()
-        story.store.life, story.now = math.inf, story.now + 100
+        story.store.life = math.inf
+        story.clock.sleep(100)
         assert plain.checkpoints.keys() - story.process().checkpoints.all().keys() <= set(plain.deletable())
 
 
