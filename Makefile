@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster lint bench bench-tables test-gpu test-install
+.PHONY: demo test test-slow test-cluster test-watch lint bench bench-tables test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -14,7 +14,7 @@ demo: .venv/.examples
 	$(BIN)/milepost status runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster'
+	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster and not trainers'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m slow
@@ -22,6 +22,13 @@ test-slow: .venv/.dev
 # Needs root for the network namespaces, iproute2, and SeaweedFS's `weed` on PATH or in MILEPOST_WEED.
 test-cluster: .venv/.dev .venv/.ray
 	$(BIN)/pytest -m cluster
+
+# Other people's trainers. TensorFlow and Paddle each get an environment of their own.
+test-watch: .venv/.dev .venv/tensorflow/.ready
+	$(BIN)/python -m pip install --quiet lightning accelerate
+	test -x .venv/paddle/bin/python || $(PYTHON) -m venv .venv/paddle
+	.venv/paddle/bin/python -m pip install --quiet paddlepaddle setuptools
+	MILEPOST_TENSORFLOW=.venv/tensorflow/bin/python MILEPOST_PADDLE=.venv/paddle/bin/python $(BIN)/pytest -m trainers
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -33,9 +40,12 @@ bench: .venv/.dev
 	for name in step save evaluation proof report cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # TensorFlow 2.15, the last with Estimator, needs Python 3.11 and an older NumPy than Milepost's environment has.
-bench-tables: .venv/.dev
+.venv/tensorflow/.ready: | .venv/.dev
 	test -x .venv/tensorflow/bin/python || $(PYTHON) -m venv .venv/tensorflow
 	.venv/tensorflow/bin/python -m pip install --quiet 'tensorflow-cpu==2.15.*' pandas
+	touch $@
+
+bench-tables: .venv/.dev .venv/tensorflow/.ready
 	$(BIN)/python benchmarks/tables.py .venv/tensorflow/bin/python
 
 test-gpu: .venv/.dev

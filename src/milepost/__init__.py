@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from milepost.tasks.tabular.estimators import DNNRegressor as DNNRegressor
     from milepost.tasks.tabular.estimators import LinearClassifier as LinearClassifier
     from milepost.tasks.tabular.estimators import LinearRegressor as LinearRegressor
+    from milepost.watching.watcher import watch as watch
 
 _NAMES = {
     "data.batches": "Batches",
@@ -82,6 +83,7 @@ _NAMES = {
     "store.status": "status",
     "tasks.tabular.estimators": "DNNClassifier DNNLinearCombinedClassifier DNNLinearCombinedRegressor DNNRegressor "
     "LinearClassifier LinearRegressor",
+    "watching.watcher": "watch",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import comparing, convert, data, evaluating, inspecting, predicting, report, score, training
+from milepost.cli import comparing, convert, data, evaluating, inspecting, predicting, report, score, training, watching
 from milepost.cli.spellings import respelt
 from milepost.errors import MilepostError, explain
 
@@ -15,6 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     training.train,
     evaluating.evaluate,
+    watching.watch,
     inspecting.status,
     comparing.compare,
     report.report,

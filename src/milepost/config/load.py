@@ -80,6 +80,7 @@ def experiment_of(
     run: Run, config: Path | None, overrides: Sequence[str] = (), *, training: bool = False, flags: Flags | None = None
 ) -> Experiment:
     """The experiment behind a run: from `config` if one is named, or else from the run's resolved YAML."""
+    run.refuse_watched()
     if config:
         return load_experiment(config, overrides, model_dir=str(run), training=training, flags=flags)
     run.require()

@@ -9,7 +9,7 @@ from torch import nn
 
 from milepost.errors import ConfigError, EvaluationError, some
 from milepost.evaluate.evaluator import Evaluator
-from milepost.evaluate.follow import admitted, drain, follow
+from milepost.evaluate.follow import admitted, drain, follow, shortfall
 from milepost.evaluate.station import Station
 from milepost.evaluate.together import SharedStation
 from milepost.export.publish import newest_export, publish
@@ -152,11 +152,7 @@ def conclude(
             problems += export_all(run, spec, digest, lambda spec=spec: loader(spec), final=True)  # type: ignore[misc]
     run.tidy()
     ledger = run.ledger()
-    for spec in specs:
-        if failed := [step for step in ledger.steps(spec.label, "failed", "deferred") if only in (None, step)]:
-            last = ledger.standings[spec.label][failed[0]].failures[-1]
-            steps = f"step{'s' * (len(failed) > 1)} {some(failed)}"
-            problems.append(f"the evaluation `{spec.label}` has no result for {steps}: {last.message}")
+    problems += [problem for spec in specs if (problem := shortfall(ledger, spec.label, only))]
     if problems:
         raise EvaluationError("\n".join(problems))
 
@@ -189,6 +185,7 @@ def evaluate_run(
     if follow_run and step is not None:
         raise ConfigError("follow and step cannot be used together")
     timeout = max(spec.timeout_secs for spec in specs) if timeout is None else timeout
+    run.refuse_watched()
     if not follow_run:
         run.require()
         choose(run, "latest" if step is None else step)

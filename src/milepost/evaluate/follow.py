@@ -6,9 +6,10 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from milepost.errors import RunBusyError
+from milepost.errors import RunBusyError, some
 from milepost.evaluate.evaluator import Evaluator
 from milepost.store.leases import LIFETIME_SECS
+from milepost.store.ledger import Ledger
 from milepost.store.run import TRAINER
 from milepost.store.waiting import Patience
 
@@ -59,6 +60,16 @@ def drain(evaluator: Evaluator[Any], interrupt: Callable[[], None], *, deferred:
             return
         interrupt()
         time.sleep(run.poll_secs)
+
+
+def shortfall(ledger: Ledger, name: str, only: int | None = None) -> str | None:
+    """What a drained evaluation has failed to score, and why."""
+    if not (failed := [step for step in ledger.steps(name, "failed", "deferred") if only in (None, step)]):
+        return None
+    steps = f"step{'s' * (len(failed) > 1)} {some(failed)}"
+    return (
+        f"the evaluation `{name}` has no result for {steps}: {ledger.standings[name][failed[0]].failures[-1].message}"
+    )
 
 
 def follow(evaluator: Evaluator[Any], timeout: float, interrupt: Callable[[], None], *, deferred: bool = True) -> None:

@@ -53,7 +53,9 @@ def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
     for entry in status["backlog"]:
         cells[entry["name"], entry["step"]] = as_text(entry["state"], "yellow")
     for entry in status["skips"]:
-        cells[entry["name"], entry["step"]] = as_text("skipped", "dim")
+        cells[entry["name"], entry["step"]] = (
+            as_text("missed", "red") if entry["reason"] == "missed" else as_text("skipped", "dim")
+        )
     for entry in status["failures"]:
         if entry["final"]:
             cells[entry["name"], entry["step"]] = as_text(f"FAILED ({entry['cause']})", "red")
@@ -95,6 +97,8 @@ def _doubts(status: Mapping[str, Any]) -> Iterator[str]:
 def _footer(status: Mapping[str, Any]) -> list[str]:
     lines = list(_doubts(status))
     lines += [f"live: {role['role']}, process {role['pid']} on {role['host']}" for role in status["roles"]]
+    if watched := status["watched"]:
+        lines += _watched(watched, status)
     if backlog := status["backlog"]:
         count = len({entry["step"] for entry in backlog})
         lines.append(f"backlog: {count} checkpoint{'s' * (count > 1)}, {size_text(status['backlog_bytes'])} on disk")
@@ -103,6 +107,17 @@ def _footer(status: Mapping[str, Any]) -> list[str]:
     return lines + [
         f"{item['name']} at step {item['step']}: {item['message']}" for item in status["failures"][-_MOST_FAILURES:]
     ]
+
+
+def _watched(watched: Mapping[str, Any], status: Mapping[str, Any]) -> list[str]:
+    paths = {entry["step"]: entry["path"] for entry in status["checkpoints"]}
+    lines = [f"watched: {watched['directory']}"]
+    lines += [
+        f"best of {name}: {paths[best['step']]}" for name, best in status["best"].items() if best["step"] in paths
+    ]
+    missed = sorted({entry["step"] for entry in status["skips"] if entry["reason"] == "missed"})
+    steps = {"missed": missed, "overwritten by the trainer": watched["overwritten"]}
+    return lines + [f"{what}: {some(found, 10)}" for what, found in steps.items() if found]
 
 
 def verification_view(verification: "Verification") -> Group:

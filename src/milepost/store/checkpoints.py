@@ -45,10 +45,16 @@ class Checkpoint:
     """Why the manifest cannot be trusted. Nothing but the step is known then."""
     preferred: str | None = None
     """The weights that made it the best, where it was chosen for its score."""
+    entry: str | None = None
+    """For another trainer's checkpoint: the file, folder or prefix in this folder that its own tools open."""
 
     @property
     def path(self) -> str:
         return self.store.url(self.folder)
+
+    @property
+    def entry_path(self) -> str:
+        return f"{self.path}/{self.entry}" if self.entry else self.path
 
     @property
     def fingerprint(self) -> str:
@@ -144,6 +150,14 @@ class _Tally:
 
     def entry(self) -> dict[str, Any]:
         return {"size": self._size, "xxh3_128": self._hash.hexdigest()}
+
+
+def entry_for(chunks: Iterable[Chunk]) -> dict[str, Any]:
+    """The manifest's entry for a file that is in its place already."""
+    tally = _Tally()
+    for _ in tally.through(chunks):
+        pass
+    return tally.entry()
 
 
 class Draft:

@@ -20,6 +20,8 @@ def locate(location: str | os.PathLike[str], default: Literal["best", "latest"] 
         found = open_checkpoint(open_files(parent), last, int(last))
     else:
         found = open_checkpoint(store, "")
+    if found and found.entry:
+        raise ConfigError(f"{found.path} holds another trainer's checkpoint. Open {found.entry_path} with its tools.")
     if found:
         return found
     if Run(store).header():
@@ -36,6 +38,7 @@ def choose(run: Run, which: Which) -> Checkpoint:
     """A checkpoint of this run, or whatever a path names."""
     if not isinstance(which, int) and which not in ("best", "latest"):
         return locate(which)
+    run.refuse_watched()
     if which == "best" and (found := best(run)):
         return found
     on_disk = run.checkpoints.all()

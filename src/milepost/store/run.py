@@ -21,6 +21,8 @@ from milepost.store.rules import Declaration, Retention
 from milepost.store.tracker import Tracker
 
 TRAINER = "trainer"
+WATCHER = "watcher."
+OVERWRITTEN = "watched/overwritten"
 CONFIG = "resolved.yaml"
 _RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
 _FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval", journal.FOLDER)
@@ -59,6 +61,14 @@ class Run:
         if (header := self.header()) is None:
             raise ConfigError(f"{self} is not a Milepost run: it has no {_RUN}")
         return header
+
+    def refuse_watched(self) -> None:
+        """For whatever would train or load a model."""
+        if watched := (self.header() or {}).get("watched"):
+            raise ConfigError(
+                f"{self} was made by `milepost watch`, for another trainer's checkpoints in {watched['directory']}. "
+                "Milepost cannot load or train those: `milepost watch` scores them, and `milepost status` shows them."
+            )
 
     def write_header(self, *, declared: Mapping[str, Declaration], retention: Retention, **facts: Any) -> None:
         evaluations = {name: declaration.plain() for name, declaration in declared.items()}
@@ -142,6 +152,7 @@ class Run:
     def check_usable(self) -> None:
         """Refuse a place where training would collide with something else. Writes nothing."""
         self.check_place()
+        self.refuse_watched()
         if holder := self.leases.holder(TRAINER):
             raise RunBusyError(
                 f"{self} is being trained by {holder}. Stop that trainer, or choose another model_dir. "

@@ -8,27 +8,29 @@ from milepost.store import documents
 from milepost.store.leases import Holder
 from milepost.store.ledger import Ledger
 from milepost.store.records import Result
-from milepost.store.run import TRAINER, Run, claim_name
+from milepost.store.run import OVERWRITTEN, TRAINER, WATCHER, Run, claim_name
 from milepost.store.ties import ties
 
 
 def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
     """The state of a run, its checkpoints, results, exports, live roles and backlog."""
     run = run if isinstance(run, Run) else Run(run)
-    run.require()
+    watched = run.require().get("watched")
     live, ledger, failure = run.leases.glance(), run.ledger(), run.failure()
     trainer = live.get(TRAINER)
-    state = "finished" if ledger.ending else "running" if trainer else "failed" if failure else "interrupted"
+    at_work = trainer or any(name.startswith(WATCHER) for name in live)
+    state = "finished" if ledger.ending else "running" if at_work else "failed" if failure else "interrupted"
     document = {
         "state": state,
         "step": max([trainer.note.get("step", 0) if trainer else 0, *ledger.checkpoints]),
         "path": str(run),
+        "watched": watched and {**watched, "overwritten": overwritten_steps(run)},
         "ending": dataclasses.asdict(ledger.ending) if ledger.ending else None,
         "error": failure["message"] if failure and state == "failed" else None,
         "checkpoints": [
             {
                 "step": step,
-                "path": checkpoint.path,
+                "path": checkpoint.entry_path,
                 "fingerprint": checkpoint.fingerprint,
                 "ema_fingerprint": checkpoint.fingerprints.get("ema"),
                 "bytes": checkpoint.size,
@@ -46,11 +48,15 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
         "roles": [
             {"role": name.partition(".")[0], "host": holder.host, "pid": holder.pid}
             for name, holder in live.items()
-            if name == TRAINER or name.startswith("evaluator.")
+            if name == TRAINER or name.startswith(("evaluator.", WATCHER))
         ],
         **_unscored(ledger, live),
     }
     return dict(documents.strict(document))
+
+
+def overwritten_steps(run: Run) -> list[int]:
+    return sorted({int(step) for mark in run.store.list(OVERWRITTEN) if (step := mark.partition(".")[0]).isdecimal()})
 
 
 def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:

@@ -1,0 +1,182 @@
+"""Pins: another trainer's checkpoints, committed as the run's own, where that trainer's clean-up cannot reach them.
+
+    watched/seen/<step>.json    the files of the version that counts. It outlives the pin.
+    watched/overwritten/        one mark for each time that a step's pin was replaced
+    watched/staging/<step>/     a pin on its way
+
+Steps come in any order, and retention clears unfinished folders below the newest checkpoint. So a pin is committed in
+the staging folder and then moved, which is one reason why a watched run is on a file system.
+"""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from milepost.errors import DamagedError
+from milepost.notices import say, warn
+from milepost.store import checkpoints, documents
+from milepost.store.checkpoints import Checkpoint, Draft
+from milepost.store.ledger import Terms
+from milepost.store.records import Skip
+from milepost.store.run import OVERWRITTEN, Run, claim_name
+from milepost.watching.holding import Changed, Hold
+from milepost.watching.layouts import Sighting
+
+_SEEN, _STAGING = "watched/seen", "watched/staging"
+_MISSED = "missed"
+_PINNING = "+pin"
+"""No evaluation can have this name. A claim under it keeps retention away from the step, as an evaluator's does."""
+
+
+class WatchedRun(Run):
+    """Unlike our own trainer, another may save a step again, so a manifest that was read can go out of date."""
+
+    _marks: frozenset[str] = frozenset()
+
+    def _terms(self, digests: Mapping[str, str] | None) -> Terms:
+        """Every ledger begins here."""
+        marks = frozenset(self.store.list(OVERWRITTEN))
+        for mark in marks - self._marks:
+            if (step := mark.partition(".")[0]).isdecimal():
+                self.checkpoints.forget(int(step))
+        self._marks = marks
+        return super()._terms(digests)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seen:
+    layout: str
+    entry: str
+    version: int
+    files: Mapping[str, Sequence[int]]
+    fingerprint: str
+
+    def covers(self, layout: str, sighting: Sighting) -> bool:
+        """Whether the sighting is nothing new: the same files, what a deletion has left of them, or a second name."""
+        if layout != self.layout:
+            return False
+        if sighting.entry != self.entry:
+            return sighting.version <= self.version
+        return all(tuple(self.files.get(name, ())) == stamp for name, stamp in sighting.core.items())
+
+
+class Pins:
+    """It works for one evaluation, and beside any number of other watchers."""
+
+    def __init__(self, location: str, name: str, digest: str, *, copy: bool) -> None:
+        self._run, self._name, self._digests, self._copy = WatchedRun(location), name, {name: digest}, copy
+        self.stopping = threading.Event()
+        self._told_of_copies = copy
+        store = self._run.store
+        steps = [int(stem) for file in store.list(_SEEN) if (stem := file.removesuffix(".json")).isdecimal()]
+        self._at_start = {step: seen for step in steps if (seen := self._seen(step))}
+        ledger = self._run.ledger(self._digests)
+        self._served = {*ledger.checkpoints, *(result.step for result in ledger.results(name))}
+        self.steps = {*self._at_start, *ledger.standings[name]}
+        """Those that were pinned or missed before this watcher began."""
+        self.layout = self._at_start[max(self._at_start)].layout if self._at_start else None
+        for left in store.list(_STAGING):
+            if left.isdecimal() and (lease := self._run.leases.acquire(claim_name(_PINNING, int(left)))):
+                with lease:
+                    store.remove_folder(f"{_STAGING}/{left}")
+
+    def _seen(self, step: int) -> Seen | None:
+        with contextlib.suppress(DamagedError):  # The files are then read again, and known by their fingerprint.
+            document = documents.read(self._run.store, file := f"{_SEEN}/{step}.json")
+            return documents.build(Seen, document, file) if document else None
+        return None
+
+    def had(self, layout: str, step: int, sighting: Sighting) -> bool:
+        """Whether an earlier watcher has done all that this sighting calls for."""
+        return step in self._served and step in self._at_start and self._at_start[step].covers(layout, sighting)
+
+    def miss(self, step: int, why: str) -> None:
+        skip = Skip(name=self._name, step=step, checkpoint=_MISSED, reason=_MISSED)
+        if self._seen(step) is None and self._run.records.add(skip):
+            warn(f"checkpoint {step} was missed: {why}")
+
+    def pin(self, layout: str, step: int, hold: Hold) -> None:
+        """Raises `Changed` if the files do not stay as they were seen."""
+        while (lease := self._run.leases.acquire(claim_name(_PINNING, step))) is None:
+            if self.stopping.wait(0.05):
+                return
+        with lease:
+            seen, old = self._seen(step), self._run.checkpoints.get(step)
+            if seen and seen.covers(layout, hold.sighting) and (old or self._scored(step)):
+                return
+            try:
+                new = self._stage(step, hold, Draft(self._run.store, f"{_STAGING}/{step}", lease.fence))
+                self._publish(new, old, old.fingerprint if old else seen.fingerprint if seen else None, hold)
+            finally:
+                self._run.store.remove_folder(f"{_STAGING}/{step}")
+            found = hold.sighting
+            seen = Seen(
+                layout=layout, entry=found.entry, version=found.version, files=found.core, fingerprint=new.fingerprint
+            )
+            self._run.store.replace(f"{_SEEN}/{step}.json", documents.dump(dataclasses.asdict(seen)), durable=False)
+
+    def _scored(self, step: int) -> bool:
+        with self._run.look(self._digests, at=(self._name, step)) as ledger:
+            standing = ledger.standings[self._name].get(step)
+            return bool(standing and standing.result)
+
+    def _stage(self, step: int, hold: Hold, draft: Draft) -> Checkpoint:
+        found, store = hold.sighting, self._run.store
+        draft.open()
+        # A link shares its bytes with the trainer's file, so a trainer that is known to overwrite gets copies.
+        links = not (self._copy or found.reused or store.list(OVERWRITTEN))
+        linked = {name for name in found.files if links and self._link(hold, name, f"{_STAGING}/{step}/{name}")}
+        files: dict[str, dict[str, Any]] = {}
+        for name in found.files:
+            chunks = self._chunks(hold, name)
+            files |= {name: checkpoints.entry_for(chunks)} if name in linked else draft.write({name: chunks})
+        fingerprint = documents.digest([files[name]["xxh3_128"] for name in sorted(found.core)])
+        return draft.seal(files, step=step, fingerprints={"raw": fingerprint}, entry=found.entry)
+
+    def _link(self, hold: Hold, name: str, place: str) -> bool:
+        target = self._run.store.url(place)
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        try:
+            os.link(os.path.realpath(hold.folder / name), target)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            if not self._told_of_copies:
+                say(f"checkpoints are copied into {self._run}, since they cannot be linked there: {error.strerror}")
+            self._told_of_copies = True
+            return False
+        try:
+            hold.check(name, os.stat(target))
+        except Changed:  # The name has gone to another file. Writing through this link would change the trainer's.
+            os.unlink(target)
+            return False
+        return True
+
+    def _chunks(self, hold: Hold, name: str) -> Iterator[bytes]:
+        with hold.reading(name) as file:
+            while chunk := file.read(2**22):
+                if self.stopping.is_set():
+                    raise Changed(name)
+                yield chunk
+
+    def _publish(self, new: Checkpoint, old: Checkpoint | None, before: str | None, hold: Hold) -> None:
+        store, place = self._run.store, self._run.checkpoints.folder_of(new.step)
+        if old and before == new.fingerprint:
+            with contextlib.suppress(DamagedError):
+                old.verify()
+                return
+        if old:
+            checkpoints.delete(old)
+        if old or before not in (None, new.fingerprint):
+            store.create(f"{OVERWRITTEN}/{new.step}.{uuid.uuid4().hex[:8]}.json", documents.dump({"before": before}))
+            warn(f"checkpoint {new.step} was overwritten. What counts is {hold.sighting.entry} as it is now.")
+            self._run.journal.removed(place)
+        store.remove_folder(place)
+        os.makedirs(os.path.dirname(store.url(place)), exist_ok=True)
+        with self._run.journal.adding(place):
+            os.rename(new.path, store.url(place))

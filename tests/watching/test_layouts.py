@@ -1,0 +1,128 @@
+"""Which checkpoints a folder holds, and when each is whole. `test_trainers.py` has the real trainers."""
+
+import io
+import os
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+
+import milepost as mp
+from milepost.watching import formats, layouts
+from milepost.watching.lookout import gap
+
+
+def found(folder, run, *names, **settings):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("{}" if name.endswith(".json") else name)
+    paths = []
+    results = mp.watch(
+        folder, lambda path: paths.append(path) or {"loss": 1}, run, once=True, settle_secs=0, **settings
+    )
+    pairs = zip(results, paths, strict=True)
+    return [(item.step, os.path.relpath(path, run / "checkpoints" / str(item.step))) for item, path in pairs]
+
+
+def tensorflow(*prefixes):
+    return [f"{prefix}.{part}" for prefix in prefixes for part in ("index", "data-00000-of-00001")]
+
+
+def hugging_face(*names):
+    return [f"{name}/{file}" for name in names for file in ("model.safetensors", "trainer_state.json")]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (
+            [*tensorflow("ckpt-10", "ckpt-9"), "ckpt-11.index", "ckpt-12.index", "ckpt-12.data-00001-of-00002"],
+            [(9, "ckpt-9"), (10, "ckpt-10")],
+        ),
+        (tensorflow("cp-0003.ckpt", "model.ckpt-40"), [(3, "cp-0003.ckpt"), (40, "model.ckpt-40")]),
+        (
+            [*hugging_face("checkpoint-100", "checkpoint-20", "tmp-checkpoint-120"), "checkpoint-110/config.json"],
+            [(20, "checkpoint-20"), (100, "checkpoint-100")],
+        ),
+        (
+            ["0.pdparams", "10.pdparams", "2.pdparams", "2.pdopt", "best_model.pdparams", "model_final.pdparams"],
+            [(0, "0.pdparams"), (2, "2.pdparams"), (10, "10.pdparams"), (11, "model_final.pdparams")],
+        ),
+        (
+            ["epoch=9-step=100.ckpt", "epoch=1-step=20-v1.ckpt", "epoch=1-step=20.ckpt", "last.ckpt", "last-v1.ckpt"],
+            [(20, "epoch=1-step=20-v1.ckpt"), (100, "epoch=9-step=100.ckpt")],
+        ),
+        (
+            ["weights.10-0.35.hdf5", "resnet50_02.keras", "epoch3.weights.h5", "resnet50.h5", ".hidden-4.keras"],
+            [(2, "resnet50_02.keras"), (3, "epoch3.weights.h5"), (10, "weights.10-0.35.hdf5")],
+        ),
+    ],
+)
+def test_a_layout_is_recognised_and_scored_in_the_order_of_its_steps(folder, run, names, expected):
+    assert found(folder, run, *names) == expected
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("net [a]_{step}.pt", [(7, "net [a]_7.pt"), (12, "net [a]_12.pt")]),
+        ("*{step}.pt", [(7, "net [a]_7.pt"), (12, "net [a]_12.pt")]),
+        ("iter_{step}", [(3, "iter_3")]),
+        ("iter_{step}/deep/*.bin", [(3, "iter_3/deep/w.bin")]),
+    ],
+)
+def test_a_pattern_names_files_or_folders(folder, run, pattern, expected):
+    names = ["net [a]_12.pt", "net [a]_7.pt", "net [a]_8.pt.tmp", "iter_3/deep/w.bin"]
+    assert found(folder, run, *names, pattern=pattern) == expected
+
+
+@pytest.mark.parametrize("stem", ["model", "resnet50", "run_2024_05", "best-0.35", "loss0.35"])
+def test_a_name_without_one_plain_step_has_none(stem):
+    assert layouts.step_in(stem) is None
+
+
+def test_steps_that_names_lack_are_read_from_the_files_without_unpickling(folder, run, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    for name, step in {"last.ckpt": 70_000, "epoch=1.ckpt": 300, "best.ckpt": 300}.items():
+        torch.save({"trap": Trap(), "epoch": 1, "global_step": step}, folder / name)
+    assert found(folder, run) == [(300, "epoch=1.ckpt"), (70_000, "last.ckpt")]
+    assert (run / "checkpoints/70000/last.ckpt").stat().st_nlink == 1, "its name will be used again"
+    (optimizer := tmp_path / "a.pdopt").write_bytes(
+        pickle.dumps({"LR": {"last_epoch": 9000, "trap": Trap()}, "last_epoch": 12})
+    )
+    assert formats.paddle_epoch(optimizer) == 11
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_file_that_is_cut_short_says_so():
+    torch.save({"w": torch.ones(500)}, saved := io.BytesIO())
+    files = {
+        "a.ckpt": saved.getvalue(),
+        "a.safetensors": safetensors.torch.save({"w": torch.ones(500), "b": torch.ones(3)}),
+        "a.pdparams": pickle.dumps({"w": [1.0] * 500}),
+        "trainer_state.json": b'{"log": [' + b"1, " * 500 + b"1]}\n",
+    }
+    for name, data in files.items():
+        assert formats.ends_properly(name, io.BytesIO(data)) is not False
+        for length in (20, len(data) // 2, len(data) - 2):
+            assert formats.ends_properly(name, io.BytesIO(data[:length])) is False, (name, length)
+
+
+@pytest.mark.parametrize(
+    ("known", "present", "missed"),
+    [
+        ({10, 20}, {50, 60}, [30, 40]),
+        ({20}, {50, 60}, [30, 40]),
+        ({10, 20}, {50}, [30, 40]),
+        ({10, 20}, {20, 50}, []),  # The oldest goes first, so nothing after 20 was deleted.
+        ({10, 20}, {50, 80}, []),  # The interval has changed.
+        ({13, 20}, {50}, []),
+        (set(), {50, 60}, []),
+    ],
+)
+def test_a_gap_is_put_down_to_missed_checkpoints_only_where_the_interval_shows_it(known, present, missed):
+    assert list(gap(known, present, 50)) == missed
