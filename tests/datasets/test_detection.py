@@ -1,6 +1,5 @@
 import functools
 import gc
-import io
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from tensorboard.summary.writer.record_writer import RecordWriter, masked_crc32c
+from tensorboard.summary.writer.record_writer import masked_crc32c
 
 from milepost.datasets.detection import (
     BadDataError,
@@ -26,121 +25,10 @@ from milepost.datasets.detection import (
 )
 from milepost.errors import ConfigError
 
+from box_files import HEIGHT, TRUTH, WIDTH, coco, paddle, picture, put, records, voc, xml, yolo
+
 DATA = Path(os.environ.get("MILEPOST_DATA", ""))
 needs_data = pytest.mark.skipif(not os.environ.get("MILEPOST_DATA"), reason="MILEPOST_DATA is not set")
-
-WIDTH, HEIGHT = 64, 48
-IDS = {"cat": 7, "dog": 90}
-TRUTH = {
-    "a.jpg": [("dog", 4, 6, 20.5, 30), ("cat", 0, 0, 64, 48)],
-    "b.JPG": [],
-    "c.png": [("cat", 8, 12, 40, 24)],
-    "turned.jpg": [("dog", 32, 3, 60, 45)],
-}
-
-
-def picture(name="a.jpg", orientation=None):
-    """Red at the top left when upright, whichever way it is stored."""
-    image = Image.new("RGB", (WIDTH, HEIGHT), "blue")
-    image.paste("red", (0, 0, 16, 16))
-    exif, file = Image.Exif(), io.BytesIO()
-    if orientation := orientation or (6 if name.startswith("turned") else None):
-        image.getexif()[0x0112] = {6: 8, 8: 6}.get(orientation, orientation)
-        image, exif[0x0112] = ImageOps.exif_transpose(image), orientation
-    image.save(file, Image.registered_extensions()[Path(name).suffix.lower()], exif=exif)
-    return file.getvalue()
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
-
-
-def coco(root, change=lambda document: None):
-    document = {"images": [], "annotations": [], "categories": [{"id": IDS[n], "name": n} for n in ("dog", "cat")]}
-    for index, (name, boxes) in enumerate(TRUTH.items()):
-        put(root / "val2017" / name, picture(name))
-        document["images"].append({"id": index, "file_name": name, "width": WIDTH, "height": HEIGHT})
-        for label, x1, y1, x2, y2 in boxes:
-            box = {"image_id": index, "category_id": IDS[label], "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            document["annotations"].append({"id": len(document["annotations"]), **box})
-    change(document)
-    return put(root / "annotations" / "instances_val2017.json", json.dumps(document))
-
-
-def xml(boxes, size=(WIDTH, HEIGHT), difficult="<difficult/>"):
-    objects = "".join(
-        f"<object><name>{name}</name>{difficult}<part><name>head</name></part><bndbox><xmin>{x1}</xmin>"
-        f"<ymin>{y1}</ymin><xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>"
-        for name, x1, y1, x2, y2 in boxes
-    )
-    sides = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
-    return f"<annotation><filename>before_renaming.jpg</filename>{sides}{objects}</annotation>"
-
-
-def voc(root, images="JPEGImages", annotations="Annotations"):
-    for name, boxes in TRUTH.items():
-        put(root / images / name, picture(name))
-        put(root / annotations / f"{Path(name).stem}.xml", xml(boxes))
-    return put(root / "ImageSets/Main/val.txt", "\r\n".join(Path(name).stem for name in TRUTH))
-
-
-def paddle(root):
-    voc(root, "my images", "notes")
-    put(root / "label_list.txt", "dog\ncat\n")
-    return put(root / "valid.txt", "".join(f"./my images/{n} ./notes/{Path(n).stem}.xml\n" for n in TRUTH))
-
-
-def yolo(root, images="images/val", labels="labels/val"):
-    for name, boxes in TRUTH.items():
-        put(root / images / name, picture(name))
-        lines = [
-            f"{list(IDS).index(n)} {(x1 + x2) / 2 / WIDTH} {(y1 + y2) / 2 / HEIGHT} "
-            f"{(x2 - x1) / WIDTH} {(y2 - y1) / HEIGHT}\n"
-            for n, x1, y1, x2, y2 in boxes
-        ]
-        put(root / labels / f"{Path(name).stem}.txt", "".join(lines))
-    put(root / "data.yaml", "names:\n  1: dog\n  0: cat\n")
-    put(root / "val.txt", "".join(f"./{images}/{name}\n" for name in TRUTH))
-    return root
-
-
-def varint(value):
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
-
-
-def field(tag, content):
-    return varint(tag << 3 | 2) + varint(len(content)) + content
-
-
-def feature(values):
-    if values and isinstance(values[0], bytes):
-        return field(1, b"".join(field(1, value) for value in values))
-    if values and isinstance(values[0], int):
-        return field(3, field(1, b"".join(map(varint, values))))
-    return field(2, field(1, struct.pack(f"<{len(values)}f", *values)))
-
-
-def records(root, without=()):
-    """Two shards, encoded without the reader's own description of tf.Example."""
-    put(
-        root / "label_map.pbtxt",
-        "item { id: 90 name: 'dog' frequency: RARE }\nitem: {\n name: \"cat\",\n id: 7 # seven\n}",
-    )
-    shards = [io.BytesIO(), io.BytesIO()]
-    for index, (name, boxes) in enumerate(TRUTH.items()):
-        values = {"encoded": [picture(name)], "filename": [name.encode()], "width": [WIDTH], "height": [HEIGHT]}
-        values |= {"source_id": [str(index).encode()], "object/class/text": [box[0].encode() for box in boxes]}
-        values["object/class/label"] = [IDS[box[0]] for box in boxes]
-        for at, (key, side) in enumerate({"xmin": WIDTH, "ymin": HEIGHT, "xmax": WIDTH, "ymax": HEIGHT}.items(), 1):
-            values[f"object/bbox/{key}"] = [box[at] / side for box in boxes]
-        pairs = [field(1, f"image/{k}".encode()) + field(2, feature(v)) for k, v in values.items() if k not in without]
-        RecordWriter(shards[index // 2]).write(field(1, b"".join(field(1, pair) for pair in pairs)))
-    for index, shard in enumerate(shards):
-        put(root / f"val-{index:05}-of-00002", shard.getvalue())
-    return root / "val-?????-of-00002"
-
 
 LAYOUTS = {
     "coco": coco,
@@ -329,7 +217,7 @@ def test_the_fingerprint_follows_contents(tmp_path, write, monkeypatch):
     assert fingerprint("copy") == first
     monkeypatch.setitem(TRUTH, "c.png", [("cat", 8, 12, 40, 25)])
     assert (moved := fingerprint("moved")) != first
-    monkeypatch.setitem(globals(), "picture", functools.partial(picture, orientation=3))
+    monkeypatch.setattr("box_files.picture", functools.partial(picture, orientation=3))
     assert fingerprint("repainted") != moved
 
 
@@ -340,6 +228,7 @@ BAD_FILES = [
     (voc, "Annotations/a.xml", xml([("cat", 1, "", 3, 4)]), "ymin of object 1 is missing"),
     (voc, "Annotations/a.xml", "<annotation><object>", "a.xml: is not valid XML"),
     (voc, "ImageSets/Main/val.txt", "a\nabsent", "absent.xml: cannot be read"),
+    (voc, "ImageSets/Main/val.txt", "a\nb\0", "cannot be a file's name"),
     (voc, "JPEGImages/a.jpg", b"P5 9430 9450 255 ", "limit is 89,000,000"),
     (voc, "JPEGImages/a.jpg", b"P5 90000 90000 255 ", "limit is 89,000,000"),
     (paddle, "label_list.txt", "cat\n", "dog is not in .*label_list.txt"),
@@ -363,8 +252,10 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, write, name, content, me
         open_detections(path)
 
 
-def test_a_cut_or_missing_shard_is_refused(tmp_path):
+def test_a_damaged_cut_or_missing_shard_is_refused(tmp_path):
     path, shard = records(tmp_path), tmp_path / "val-00001-of-00002"
+    put(shard, shard.read_bytes().replace(b"dog", b"cat"))
+    assert "does not match its checksum" in errors_of(path)
     put(shard, shard.read_bytes()[:-9])
     assert f"{shard}: is cut short" in errors_of(path)
     shard.unlink()

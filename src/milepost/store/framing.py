@@ -17,11 +17,14 @@ def _table() -> list[int]:
 
 
 def checksum(data: bytes) -> int:
-    """CRC-32C, masked as the format asks."""
+    """CRC-32C, masked as the format asks. It needs no extra, and is too slow for images."""
     table, crc = _table(), 0xFFFFFFFF
     for byte in data:
         crc = table[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
+    return masked(crc ^ 0xFFFFFFFF)
+
+
+def masked(crc: int) -> int:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 

@@ -94,6 +94,8 @@ def _few(places: Sequence[str]) -> str:
 
 
 def read_bytes(path: str | Path, limit: int | None = None) -> bytes:
+    if "\0" in str(path):
+        raise ConfigError(f"{str(path)!r:.200} cannot be a file's name: the list that names it is not text")
     try:
         if limit and (size := Path(path).stat().st_size) > limit:
             raise ConfigError(f"{path} has {size:,} bytes, and the limit is {limit:,}")

@@ -19,13 +19,13 @@ from milepost.datasets.detection.entries import (
 )
 from milepost.datasets.detection.messages import message, protobuf
 from milepost.datasets.detection.stored import stem
-from milepost.errors import ConfigError, some
-from milepost.store.framing import checksum
+from milepost.errors import ConfigError, require, some
+from milepost.store.framing import checksum, masked
 
 MOST_RECORD_BYTES = 2**28
 
 _HEADER = struct.Struct("<QI")
-_FOOTER_BYTES = 4
+_FOOTER = struct.Struct("<I")
 _LARGEST_FRACTION = 2
 
 Features = dict[str, Sequence[Any]]
@@ -45,6 +45,7 @@ def starts_with_record(head: bytes) -> bool:
 
 def _records(path: Path) -> Iterator[tuple[int, bytes]]:
     """Each record, after the offset at which it lies."""
+    crc32c = require("google_crc32c", "vision").value
     try:
         with path.open("rb") as file:
             while header := file.read(_HEADER.size):
@@ -56,8 +57,10 @@ def _records(path: Path) -> Iterator[tuple[int, bytes]]:
                 if length > MOST_RECORD_BYTES:
                     raise ConfigError(f"has a record of {length:,} bytes, and the limit is {MOST_RECORD_BYTES:,}")
                 record = file.read(length)
-                if len(file.read(_FOOTER_BYTES)) < _FOOTER_BYTES:
+                if len(footer := file.read(_FOOTER.size)) < _FOOTER.size:
                     raise ConfigError(f"is cut short inside the record at byte {start:,}")
+                if footer != _FOOTER.pack(masked(crc32c(record))):
+                    raise ConfigError(f"is damaged: the record at byte {start:,} does not match its checksum")
                 yield start + _HEADER.size, record
     except OSError as error:
         raise ConfigError(f"cannot be read: {error.strerror}") from error
