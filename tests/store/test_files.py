@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import milepost as mp
-from milepost.store import checkpoints
+from milepost.store import checkpoints, documents
 from milepost.store.files import open_files
 from milepost.store.run import Run
 
@@ -63,6 +63,29 @@ def test_a_newer_format_is_refused_by_name_and_never_passed_over(run, file):
     for action in (lambda: train(run, steps=20), lambda: estimator(run).evaluate(eval_data()), lambda: mp.status(run)):
         with pytest.raises(mp.FormatError, match=f"{file} has format 2"):
             action()
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("checkpoints/5/manifest.json", {"files": {"a": {"size": "1", "xxh3_128": ""}}}),
+        ("checkpoints/5/manifest.json", {"fingerprints": 0.5}),
+        ("results/eval/5.*.result.json", {"intervals": {"loss": [1]}}),
+        ("results/eval/5.*.result.json", {"step": [5]}),
+        ("results/eval/current.json", {"digest": 7}),
+        ("ended.json", {"step": 10**400}),
+        ("run.json", {"settings": {"eval": []}}),
+    ],
+)
+def test_a_document_with_a_value_of_the_wrong_kind_is_called_damaged(run, caplog, file, change):
+    train(run, steps=5, evals=mp.EvalSpec(eval_data()))
+    document = json.loads((path := next(run.glob(file))).read_text()) | change
+    path.write_bytes(documents.dump(document, sealed=bool(document.pop("checksum", None))))
+    try:
+        told = f"{mp.status(run)} {caplog.text}"
+    except mp.DamagedError as error:
+        told = str(error)
+    assert f"{path} is damaged: its `{next(iter(change))}` is of the wrong kind" in told
 
 
 def test_a_damaged_result_is_computed_again(run):

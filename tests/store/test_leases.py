@@ -93,6 +93,23 @@ def test_a_writer_that_wakes_in_mid_commit_spoils_nothing_of_its_successors(tmp_
     assert found.read("a") == found.read("b") == b"theirs" if overtaken else found is None
 
 
+def test_a_claim_that_could_not_be_removed_does_not_block_its_own_process(tmp_path, monkeypatch):
+    store = open_files(tmp_path)
+    with monkeypatch.context() as patch, Leases(store).acquire("work"):
+        patch.setattr(os, "unlink", os.rmdir)
+    assert store.list("leases") and Leases(store).acquire("work")
+
+
+def test_events_stay_in_order_after_a_trainer_whose_clock_was_ahead(run, monkeypatch):
+    tomorrow = time.time() + DAY
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: tomorrow)
+        train(run)
+    [first] = (run / "train").iterdir()
+    train(run, steps=15)
+    assert max((run / "train").iterdir()) != first
+
+
 def test_a_failure_that_is_dated_tomorrow_is_retried(run, monkeypatch):
     spec, tomorrow = mp.EvalSpec(eval_data(), max_attempts=1), time.time() + DAY
     task = Scripted(lambda step: 1 / (step > 5 or time.time() < tomorrow))

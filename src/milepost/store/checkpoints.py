@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import xxhash
 
@@ -24,6 +24,11 @@ MANIFEST = "manifest.json"
 MODEL = "model.safetensors"
 
 
+class Entry(TypedDict):
+    size: int
+    xxh3_128: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """A committed folder, as its manifest describes it. An export is one that holds only a model."""
@@ -32,7 +37,7 @@ class Checkpoint:
     folder: str
     step: int
     created: float = 0.0
-    files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, repr=False)
+    files: Mapping[str, Entry] = field(default_factory=dict, repr=False)
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     """For each set of weights, `raw` and perhaps `ema`, the fingerprint of the live model."""
     elapsed: float = 0.0
@@ -148,7 +153,7 @@ class _Tally:
             self._size += len(chunk)
             yield chunk
 
-    def entry(self) -> dict[str, Any]:
+    def entry(self) -> Entry:
         return {"size": self._size, "xxh3_128": self._hash.hexdigest()}
 
 
@@ -177,7 +182,7 @@ class Draft:
             raise StoreError(f"{self._store.url(self._folder)} is already committed, and is never overwritten")
         self._writer.remove_folder(self._folder)  # What a killed writer left.
 
-    def write(self, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, dict[str, Any]]:
+    def write(self, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, Entry]:
         """Returns the manifest's entries for these files."""
         files = {}
         for name, chunks in contents.items():

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from milepost.errors import DamagedError, FormatError
+from milepost.store import shapes
 from milepost.store.files import Files
 
 FORMAT = 1
@@ -36,8 +37,8 @@ def dump(document: Mapping[str, Any], *, sealed: bool = False) -> bytes:
     return json.dumps(body, indent=1).encode() + b"\n"
 
 
-def read(files: Files, name: str, *, sealed: bool = False) -> dict[str, Any] | None:
-    """The document, or None if there is no such file."""
+def read(files: Files, name: str, *, sealed: bool = False, shape: type | None = None) -> dict[str, Any] | None:
+    """The document, or None if there is no such file. `shape` is a `TypedDict` of what its readers rely on."""
     try:
         body = json.loads(files.read(name))
     except (FileNotFoundError, NotADirectoryError):
@@ -53,12 +54,22 @@ def read(files: Files, name: str, *, sealed: bool = False) -> dict[str, Any] | N
         )
     if sealed and body.pop("checksum", None) != digest(body):
         raise DamagedError(f"{files.url(name)} is damaged: it does not match its own checksum")
+    if shape:
+        _check(shape, body, files.url(name))
     return body
+
+
+def _check(cls: type, document: Mapping[str, Any], url: str) -> None:
+    if key := shapes.misfit(cls, document):
+        raise DamagedError(
+            f"{url} is damaged: its `{key}` {'is of the wrong kind' if key in document else 'is missing'}"
+        )
 
 
 def build(cls: type[T], document: Mapping[str, Any], url: str) -> T:
     """A dataclass from a document. Fields that a later release added are passed over."""
     known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    _check(cls, document, url)
     try:
         return cls(**{key: value for key, value in document.items() if key in known})
     except TypeError as error:

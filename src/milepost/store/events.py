@@ -41,8 +41,13 @@ class EventLog:
         self._begin_file()
 
     def _begin_file(self) -> None:
-        self._file, self._written = f"{PREFIX}{time.time():.6f}.{uuid.uuid4().hex[:8]}", 0
+        self._file, self._written = self._next_name(), 0
         self._add(self._protos.Event(file_version="brain.Event:2"))
+
+    def _next_name(self) -> str:
+        """TensorBoard reads files in the order of their names, and an earlier host's clock may have been ahead."""
+        last = max(self._earlier, default="0").removeprefix(PREFIX).partition(".")[0]
+        return f"{PREFIX}{max(time.time(), int(last) + 1):.6f}.{uuid.uuid4().hex[:8]}"
 
     def _add(self, event: Any) -> None:
         event.wall_time = time.time()
@@ -96,6 +101,8 @@ class EventLog:
                         self._store.replace(name, data[: position[file]])
             elif file.startswith(PREFIX):
                 self._store.remove(name)
+        if not self._written:
+            self._file = self._next_name()
         if step:  # A TensorBoard that is already open forgets the dropped steps when it meets this mark.
             restart = self._protos.SessionLog(status=self._protos.SessionLog.START)
             self._add(self._protos.Event(step=step + 1, session_log=restart))

@@ -79,7 +79,7 @@ class Journal:
             yield
         except OSError as error:
             self._lose_place()
-            if isinstance(error, StoreError):
+            if isinstance(error, StoreError) and not self._store.local_path():
                 raise
 
     def _lose_place(self) -> None:

@@ -18,7 +18,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self, TypedDict, Unpack
 
 import psutil
 
@@ -30,6 +30,9 @@ from milepost.store.files import Files
 LIFETIME_SECS = 60.0
 RENEW_SECS = 5.0
 WATCH_SECS = 3 * RENEW_SECS
+
+_abandoned: set[str] = set()
+"""Tokens of the claims that this process could not remove. They must not keep it from trying the work again."""
 
 
 class Clock:
@@ -44,6 +47,10 @@ class Clock:
         time.sleep(secs)
 
 
+class Note(TypedDict, total=False):
+    step: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Holder:
     host: str
@@ -55,7 +62,7 @@ class Holder:
     token: str
     expires: float
     """By the holder's clock. Every renewal changes it."""
-    note: dict[str, Any] = field(default_factory=dict)
+    note: Note = field(default_factory=Note)
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
@@ -65,7 +72,7 @@ class Holder:
         if (self.host, self.namespace) != _here():
             return False
         started = _started(self.pid)
-        return started is None or abs(started - self.started) >= 2
+        return started is None or self.token in _abandoned or abs(started - self.started) >= 2
 
 
 @dataclass(frozen=True)
@@ -87,7 +94,7 @@ def _started(pid: int) -> float | None:
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
-    except psutil.NoSuchProcess:
+    except (psutil.NoSuchProcess, ValueError):
         return None
 
 
@@ -162,7 +169,7 @@ class Leases:
         found = {name: self._sight(name, generations) for name, generations in self.generations().items()}
         return {name: seen.holder for name, seen in found.items() if seen and self.clock.date() < seen.holder.expires}
 
-    def acquire(self, name: str, **note: Any) -> "Lease | None":
+    def acquire(self, name: str, **note: Unpack[Note]) -> "Lease | None":
         """The claim, or None if a living process holds it. Use it in a `with` block, which keeps it renewed."""
         older = self.present(name)
         if self._living(name, older):
@@ -190,7 +197,7 @@ def _file(name: str, generation: int) -> str:
 
 
 class Lease:
-    def __init__(self, leases: Leases, name: str, generation: int, note: dict[str, Any]) -> None:
+    def __init__(self, leases: Leases, name: str, generation: int, note: Note) -> None:
         self._leases, self.name, self.file = leases, name, _file(name, generation)
         self.generation = generation
         """One more than the number of holders in a row who died with this claim."""
@@ -211,7 +218,7 @@ class Lease:
     def document(self) -> bytes:
         expires = self._leases.clock.date() + LIFETIME_SECS
         return documents.dump(
-            dataclasses.asdict(dataclasses.replace(self._holder, expires=expires, note={**self.note}))
+            dataclasses.asdict(dataclasses.replace(self._holder, expires=expires, note=self.note.copy()))
         )
 
     def held(self) -> bool:
@@ -239,10 +246,11 @@ class Lease:
                 self.renew()
 
     def release(self) -> None:
-        # It expires by itself, and an error here would hide the one that matters.
-        with contextlib.suppress(OSError, StoreError):
+        try:
             if self.held():
                 self._leases.store.fenced(self.fence).remove(self.file)
+        except (OSError, StoreError):  # It expires by itself, and an error here would hide the one that matters.
+            _abandoned.add(self._holder.token)
 
     def __enter__(self) -> Self:
         self._renewer.start()

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypedDict
 
 from milepost.errors import DamagedError
 from milepost.notices import warn
@@ -136,6 +136,10 @@ class Exported(Record):
 _KINDS: dict[str, type[Record]] = {cls.kind: cls for cls in (Result, Failure, Skip, Exported)}
 
 
+class _Current(TypedDict):
+    digest: str
+
+
 class Records:
     """The records of a run. They never change, so each is read once."""
 
@@ -214,7 +218,7 @@ class Records:
     def _read(self, file: str, tell: bool = False) -> Record | None:
         try:
             document = documents.read(self._store, file, sealed=True)
-            cls = _KINDS.get(document.get("kind", "")) if document else None
+            cls = _KINDS.get(str(document.get("kind"))) if document else None
             return documents.build(cls, document, self._store.url(file)) if cls and document else None
         except DamagedError as error:
             if tell:
@@ -227,8 +231,8 @@ class Records:
 
     def current(self, name: str) -> str | None:
         """The digest under which this evaluation now runs. Rules compare only results that have it."""
-        document = documents.read(self._store, f"results/{name}/{CURRENT}")
-        return document.get("digest") if document else None
+        document = documents.read(self._store, f"results/{name}/{CURRENT}", shape=_Current)
+        return document["digest"] if document else None
 
     def make_current(self, name: str, digest: str) -> None:
         self._store.replace(f"results/{name}/{CURRENT}", documents.dump({"digest": digest}))

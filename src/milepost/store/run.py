@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
 from milepost.notices import say
@@ -26,6 +26,26 @@ OVERWRITTEN = "watched/overwritten"
 CONFIG = "resolved.yaml"
 _RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
 _FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval", journal.FOLDER)
+
+
+class _Settings(TypedDict, total=False):
+    run: dict[str, Any]
+    task: dict[str, Any]
+    train: dict[str, Any]
+    eval: dict[str, dict[str, Any]]
+
+
+class _Header(TypedDict, total=False):
+    created: float
+    evaluations: dict[str, dict[str, Any]]
+    retention: dict[str, Any]
+    settings: _Settings
+    resumed_from: dict[str, Any]
+
+
+class _Failed(TypedDict):
+    step: int
+    message: str
 
 
 def claim_name(evaluation: str, step: int) -> str:
@@ -55,7 +75,7 @@ class Run:
         return self.store.url()
 
     def header(self) -> dict[str, Any] | None:
-        return documents.read(self.store, _RUN)
+        return documents.read(self.store, _RUN, shape=_Header)
 
     def require(self) -> dict[str, Any]:
         if (header := self.header()) is None:
@@ -87,7 +107,7 @@ class Run:
         self.owned.replace(_ENDED, documents.dump(dataclasses.asdict(ending)))
 
     def failure(self) -> dict[str, Any] | None:
-        return documents.read(self.store, _FAILED)
+        return documents.read(self.store, _FAILED, shape=_Failed)
 
     def fail(self, step: int, message: str) -> None:
         self.owned.replace(_FAILED, documents.dump({"step": step, "message": message}))
@@ -101,7 +121,7 @@ class Run:
         try:
             declared = {name: Declaration.from_mapping(item) for name, item in header.get("evaluations", {}).items()}
             retention = Retention.from_mapping(header.get("retention", {}))
-        except (SettingError, AttributeError, TypeError) as error:
+        except SettingError as error:
             raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
         scopes = {
             name: Scope(digests[name])
