@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster test-watch lint bench bench-tables test-gpu test-install
+.PHONY: demo test test-slow test-cluster test-watch faults lint bench bench-tables test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -14,7 +14,7 @@ demo: .venv/.examples
 	$(BIN)/milepost status runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster and not trainers'
+	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster and not trainers and not faults'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m slow
@@ -29,6 +29,10 @@ test-watch: .venv/.dev .venv/tensorflow/.ready
 	test -x .venv/paddle/bin/python || $(PYTHON) -m venv .venv/paddle
 	.venv/paddle/bin/python -m pip install --quiet paddlepaddle setuptools
 	MILEPOST_TENSORFLOW=.venv/tensorflow/bin/python MILEPOST_PADDLE=.venv/paddle/bin/python $(BIN)/pytest -m trainers
+
+# Linux only. MILEPOST_FAULTS_SIZE scales it, and MILEPOST_FAULTS_SEED chooses other faults.
+faults: .venv/.dev
+	$(BIN)/pytest tests/faults
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

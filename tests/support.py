@@ -225,7 +225,7 @@ def _context():
             "torch.distributed.fsdp",
             "torchmetrics",
             "pydantic.type_adapter",
-            "tensorboard.summary.writer.record_writer",
+            "tensorboard.compat.proto.event_pb2",
             "milepost.estimator.estimator",
         ]
     )
@@ -263,8 +263,8 @@ class Process:
     def alive(self):
         return self._process.is_alive()
 
-    def wait(self):
-        wait_until(lambda: not self.alive)  # Not `join`, which would also wait for orphaned loader workers.
+    def wait(self, timeout=60):
+        wait_until(lambda: not self.alive, timeout)  # Not `join`, which would also wait for orphaned loader workers.
         return self._process.exitcode
 
     def kill(self):

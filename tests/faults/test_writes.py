@@ -1,0 +1,107 @@
+"""A fault at every system call that changes the run: its opening, a save, a result, an export, a deletion, its end."""
+
+import errno
+import os
+import re
+import signal
+
+import psutil
+import pytest
+
+from faults import harm
+from faults.campaign import SAVE_STEPS, Audit, Job, check_clear_error, sample
+from jobs import succeeded
+from support import wait_until
+
+JOB = Job(2 * SAVE_STEPS, keep=1, long=True)
+
+
+@pytest.fixture
+def writes(other, jobs):
+    """Those of the unbroken run. The second checkpoint repeats the first one's, and adds the deletions."""
+
+    def record():
+        found = []
+        harm.at_each_write(other, lambda name, _: found.append(name))
+        JOB.train(other)
+        return found
+
+    [found] = succeeded([jobs.start(record, {})])
+    assert {f"link checkpoints/{JOB.steps}/manifest.json #1", f"rmdir checkpoints/{SAVE_STEPS} #1"} <= set(found)
+    repeated = rf"(?!remove \S+manifest|rmdir|remove checkpoints/\d+/\w)\S+ \S*\b{SAVE_STEPS}\b"
+    return [write for write in found if not re.match(repeated, write)]
+
+
+def start(spawn, run, write, fault):
+    mark = run.with_suffix(".reached")
+
+    def strike(reached, path):
+        if reached == write:
+            mark.touch()
+            fault(path)
+
+    def main():
+        harm.at_each_write(run, strike)
+        JOB.train(run)
+
+    return spawn(main), mark
+
+
+def each(tmp_path, writes, chance, figures, without=()):
+    for index, write in enumerate(sample([write for write in writes if not write.startswith(without)], chance)):
+        print(f"at {write}")  # The last line of a failed test's output names its fault.
+        yield tmp_path / f"run-{index}", write
+    assert figures["writes"] > 10 * figures["not reached"]  # Renewals and flushes of the log go by the clock.
+
+
+def test_a_kill_at_any_write_loses_nothing(tmp_path, other, spawn, writes, chance, figures):
+    for run, write in each(tmp_path, writes, chance, figures, without="fsync-folder"):  # As at the next write.
+
+        def die(path, write=write):
+            if write.startswith("fsync"):  # In the middle of the file.
+                os.truncate(path, path.stat().st_size // 2)
+            harm.kill()
+
+        (victim, mark), audit = start(spawn, run, write, die), Audit(run)
+        assert victim.wait() == (-signal.SIGKILL if mark.exists() else 0), victim.output
+        figures["writes" if mark.exists() else "not reached"] += 1
+        audit.check()
+        JOB.train(run)
+        audit.check_equals(other)
+
+
+def test_an_error_at_any_write_is_reported_or_overcome_and_loses_nothing(
+    tmp_path, other, spawn, writes, chance, figures
+):
+    for run, write in each(tmp_path, writes, chance, figures):
+        code = chance.choice([errno.EIO, errno.ENOSPC, errno.EACCES])
+
+        def fail(path, code=code):
+            raise OSError(code, os.strerror(code))
+
+        (victim, mark), audit = start(spawn, run, write, fail), Audit(run)
+        if victim.wait():
+            check_clear_error(victim)
+            assert os.strerror(code) in victim.output and str(run) in victim.output.splitlines()[-1], victim.output
+        figures["writes" if mark.exists() else "not reached"] += 1
+        figures["ended the trainer"] += bool(victim.wait())
+        audit.check()
+        JOB.train(run)
+        audit.check_equals(other)
+
+
+def test_a_trainer_that_wakes_at_any_write_spoils_nothing_of_its_successors(
+    tmp_path, other, spawn, writes, chance, figures, monkeypatch
+):
+    monkeypatch.setattr("milepost.store.leases.Holder.gone", lambda _: True)  # The successor need not wait a minute.
+    for run, write in each(tmp_path, writes, chance, figures, without="fsync"):
+        (victim, mark), audit = start(spawn, run, write, lambda _: harm.freeze()), Audit(run)
+        wait_until(lambda victim=victim: not victim.alive or psutil.Process(victim.pid).status() == "stopped")
+        figures["writes" if mark.exists() else "not reached"] += 1
+        audit.check()
+        JOB.train(run)
+        audit.check()
+        os.kill(victim.pid, signal.SIGCONT)
+        if victim.wait():
+            check_clear_error(victim)
+        audit.check_equals(other, woken=True)
