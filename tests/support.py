@@ -18,6 +18,7 @@ import torchmetrics
 from torch import nn
 
 import milepost as mp
+from milepost.estimator.shipping import packed
 from milepost.store.leases import Clock
 
 
@@ -251,7 +252,7 @@ class Process:
     def __init__(self, function, log):
         self._log = log
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])  # Test modules cannot be imported.
-        self._process = _context().Process(target=_child, args=(cloudpickle.dumps(function), str(log)))
+        self._process = _context().Process(target=_child, args=(packed(function), str(log)))
         self._process.start()
         self.pid = self._process.pid
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from milepost.errors import ConfigError as ConfigError
     from milepost.errors import DamagedError as DamagedError
     from milepost.errors import EvaluationError as EvaluationError
+    from milepost.errors import ExportError as ExportError
     from milepost.errors import FormatError as FormatError
     from milepost.errors import Interrupted as Interrupted
     from milepost.errors import MilepostError as MilepostError
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
     from milepost.loading import load as load
     from milepost.report.page.serving import serve_report as serve_report
     from milepost.report.page.writing import write_report as write_report
+    from milepost.slim.settings import Distill as Distill
+    from milepost.slim.settings import Prune as Prune
+    from milepost.slim.settings import Quantize as Quantize
+    from milepost.slim.settings import Sparsify as Sparsify
+    from milepost.slim.wrapping import slimmed as slimmed
     from milepost.spec.exporters import BestExporter as BestExporter
     from milepost.spec.exporters import Exporter as Exporter
     from milepost.spec.exporters import FinalExporter as FinalExporter
@@ -36,6 +42,7 @@ if TYPE_CHECKING:
     from milepost.spec.hooks import Hook as Hook
     from milepost.spec.optimizers import OptimizerSpec as OptimizerSpec
     from milepost.spec.optimizers import ScheduleSpec as ScheduleSpec
+    from milepost.spec.serving import Serving as Serving
     from milepost.spec.specs import EvalSpec as EvalSpec
     from milepost.spec.specs import RunConfig as RunConfig
     from milepost.spec.specs import TrainSpec as TrainSpec
@@ -61,17 +68,20 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "data.batches": "Batches",
-    "errors": "ConfigError DamagedError EvaluationError FormatError Interrupted MilepostError MismatchError "
-    "NonFiniteError PeerError RunBusyError StoreError",
+    "errors": "ConfigError DamagedError EvaluationError ExportError FormatError Interrupted MilepostError "
+    "MismatchError NonFiniteError PeerError RunBusyError StoreError",
     "estimator.estimator": "Estimator evaluate_run train_and_evaluate",
     "estimator.hooks": "DumpParameters",
     "estimator.verify": "verify",
     "loading": "load",
     "report.page.serving": "serve_report",
     "report.page.writing": "write_report",
+    "slim.settings": "Distill Prune Quantize Sparsify",
+    "slim.wrapping": "slimmed",
     "spec.exporters": "BestExporter Exporter FinalExporter LatestExporter",
     "spec.hooks": "Context Hook",
     "spec.optimizers": "OptimizerSpec ScheduleSpec",
+    "spec.serving": "Serving",
     "spec.specs": "EvalSpec RunConfig TrainSpec",
     "spec.task": "EvalOutput Loss Step Task",
     "state.diff": "diff",

@@ -68,6 +68,10 @@ class EvaluationError(MilepostError):
     """Some evaluations or exports failed. Raised once all the others are done."""
 
 
+class ExportError(MilepostError):
+    """A model cannot be exported, or its export does not give the model's outputs."""
+
+
 class PeerError(MilepostError):
     """Another process of the job failed, died or cannot be reached. The job must be started again."""
 

@@ -1,29 +1,29 @@
 """`load`: from a run, a checkpoint or an export to a module that is ready to serve."""
 
-import json
 import os
 
 from torch import nn
 
 from milepost.errors import ConfigError
+from milepost.slim.wrapping import as_trained
 from milepost.spec.task import Task
 from milepost.state import proof
 from milepost.store.checkpoints import Checkpoint
+from milepost.store.exports import task_facts
 from milepost.store.locate import locate
-from milepost.tasks import BUILT_IN, built_in
+from milepost.tasks import saved_task
 from milepost.world.devices import check_device_name, choose_device
 
 
 def task_of(checkpoint: Checkpoint, way_out: str) -> Task:
-    """The built-in task that wrote a checkpoint. Reading a run never imports code that the run names."""
-    saved = json.loads(checkpoint.read(f"{proof.TASK}.json"))
-    if (kind := saved["description"].get("kind")) not in BUILT_IN or saved["class"] != BUILT_IN[kind]:
-        name = saved["class"].partition(":")[2]
+    """The built-in task that wrote a checkpoint, slimmed if it was."""
+    task: Task | None = saved_task(checkpoint)
+    if task is None:
+        name = task_facts(checkpoint)["class"].partition(":")[2]
         raise ConfigError(
             f"{checkpoint.path} was trained by your own task, {name}, whose code it does not hold. {way_out}"
         )
-    task: Task = built_in(kind).from_mapping(saved["description"]["settings"])
-    return task
+    return as_trained(task, checkpoint)
 
 
 def load(
@@ -35,7 +35,7 @@ def load(
     """
     check_device_name(device)
     checkpoint = locate(path)
-    task = task_of(checkpoint, "Pass it: mp.load(path, task=...).") if task is None else task
+    task = task_of(checkpoint, "Pass it: mp.load(path, task=...).") if task is None else as_trained(task, checkpoint)
     loader = proof.Loader(task, choose_device(device), proof.seed_of(checkpoint))
     loader.load(checkpoint, weights).judge()
     return loader.model

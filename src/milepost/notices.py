@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 
 
@@ -43,6 +44,18 @@ def muted(when: bool) -> Iterator[None]:
     finally:
         if when:
             logger().setLevel(before)
+
+
+@contextlib.contextmanager
+def libraries_muted() -> Iterator[None]:
+    """No warning or log record passes. It is for libraries that bury one useful line under pages of their own."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def say(message: str) -> None:

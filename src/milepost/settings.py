@@ -112,8 +112,8 @@ def validate(key: str, hint: Any, value: Any) -> Any:
 def _nested(key: str, group: type[Settings], value: Any) -> Settings:
     if isinstance(value, group):
         return value
-    if isinstance(value, str):  # `optimizer: sgd` is short for a group with only its first field set.
-        value = {next(iter(hints(group))): value}
+    if isinstance(value, str):  # `optimizer: sgd` is short for a group with only its first argument set.
+        value = {min(dataclasses.fields(group), key=lambda field: field.kw_only is True).name: value}
     if not isinstance(value, Mapping):
         raise SettingError(key, f"must be a mapping or {group.__name__}(...), not {value!r:.80}")
     try:

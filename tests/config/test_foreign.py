@@ -149,7 +149,6 @@ def test_a_key_added_to_any_group_is_listed(convert, tmp_path):
         ("x.yml", "_BASE_: [x.yml]", "its own base"),
         ("x.yml", "_BASE_: [gone.yml]", "the base of x.yml, does not exist"),
         ("x.yml", f"_BASE_: [{'base.yml,' * 100}]", "over 64"),
-        ("x.yml", "slim: QAT", "not built yet"),
         ("x.yml", "task: {kind: images}", "is neither"),
     ],
     ids=lambda value: value[:20],

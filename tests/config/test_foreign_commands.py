@@ -153,7 +153,7 @@ def test_a_stand_in_that_cannot_be_fetched_gives_way_for_good(project, monkeypat
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train -c paddle.yml --slim_config q.yml", "not built yet"),
+        ("train -c paddle.yml --slim_config q.yml", "q.yml does not exist"),
         ("train -c paddle.yml -r output/5.pdparams", "Paddle checkpoint"),
         ("evaluate -c paddle.yml -o weights=best.pdparams", "Paddle checkpoint"),
         ("train -c paddle.yml --eval -o EvalDataset=null", "names none"),

@@ -1,6 +1,5 @@
 """`evaluate`."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,23 +9,24 @@ import typer
 from milepost.cli import bbox_json
 from milepost.cli import their_flags as theirs
 from milepost.cli.common import ConfigOption, JsonOption, OverridesOption, PredictionOnlyOption, stdout_kept_clean
+from milepost.cli.exporting import evaluate_export
 from milepost.cli.processes import ProcessesOption, as_ranks
-from milepost.cli.results import predicting_only, print_results, without_rules
-from milepost.errors import ConfigError, did_you_mean
+from milepost.cli.results import predicting_only, print_results
+from milepost.errors import ConfigError
+from milepost.store.exports import export_at
 from milepost.store.records import Result
 from milepost.store.run import Run
 from milepost.store.waiting import await_run
 
 if TYPE_CHECKING:
-    from milepost.config.experiment import Experiment
     from milepost.config.foreign.flags import Flags
-    from milepost.spec.specs import EvalSpec
 
 
 def evaluate(
     context: typer.Context,
     run_dir: Annotated[
-        str | None, typer.Argument(metavar="RUN", help="The run directory. By default, that of --config.")
+        str | None,
+        typer.Argument(metavar="RUN", help="A run, an export or its model file. By default, the run of --config."),
     ] = None,
     config: ConfigOption = None,
     follow: Annotated[bool, typer.Option("--follow", help="Keep going until the run has ended.")] = False,
@@ -49,8 +49,12 @@ def evaluate(
     amp: theirs.Amp = False,
     slim_config: theirs.SlimConfig = None,
 ) -> None:
-    """Evaluate every checkpoint that has no result yet."""
-    theirs.refuse_slim(slim_config)
+    """Evaluate every checkpoint that has no result yet, or score the files of an export."""
+    if run_dir and (found := export_at(run_dir)):
+        if follow or step is not None or processes or save_prediction_only or json_eval or output_eval:
+            raise ConfigError("an export is scored once, here: it takes only --config, --name, --data, -o and --json")
+        evaluate_export(*found, config, overrides or (), name, data, as_json)
+        return
     if data and not name:
         raise ConfigError("--data needs a --name for the new evaluation")
     weights = [item.partition("=")[2] for item in overrides or () if item.startswith("weights=")]
@@ -64,6 +68,7 @@ def evaluate(
     elif run_dir and not follow:
         Run(run_dir).require()
 
+    from milepost.cli.evaluations import chosen_evaluations
     from milepost.config.foreign.flags import Flags
     from milepost.config.load import experiment_of, load_experiment
     from milepost.estimator.estimator import evaluate_run
@@ -71,9 +76,9 @@ def evaluate(
     with stdout_kept_clean(as_json):
         flags = Flags(classwise=classwise)
         if run_dir:
-            experiment = experiment_of(Run(run_dir), config, changes, flags=flags)
+            experiment = experiment_of(Run(run_dir), config, changes, flags=flags, slim=slim_config)
         elif config:
-            experiment = load_experiment(config, changes, training=False, flags=flags)
+            experiment = load_experiment(config, changes, training=False, flags=flags, slim=slim_config)
         else:
             raise ConfigError("name the run to evaluate, or its config with --config")
     if json_eval:
@@ -83,7 +88,7 @@ def evaluate(
     if output_eval:
         bbox_json.require_detection(experiment, "--output_eval")
     with stdout_kept_clean(as_json):
-        chosen = _chosen(experiment, name, data, save_prediction_only)
+        chosen = chosen_evaluations(experiment, name, data, save_prediction_only)
         specs = predicting_only(chosen) if save_prediction_only else chosen
         with as_ranks(processes, context.obj):
             results = evaluate_run(estimator, specs, follow=follow, step=step, timeout_secs=timeout, retry=retry)
@@ -99,22 +104,6 @@ def _run_of(weights: str, step: int | None) -> tuple[str, int | None]:
     if path.parent.name == "checkpoints" and path.name.isdecimal():
         return str(path.parent.parent), int(path.name)
     return str(path.parent) if path.name in ("model_final", "best_model") else weights, step
-
-
-def _chosen(experiment: "Experiment", name: str | None, data: str | None, unlabelled: bool) -> "list[EvalSpec]":
-    from milepost.config.data_sets import DataSet, input_fn
-    from milepost.spec.specs import EvalSpec
-
-    specs, task = list(experiment.eval_specs), experiment.estimator.task
-    if data:
-        read = DataSet(data).reader(task, "predict" if unlabelled else "eval")
-        like = without_rules(specs[0]) if specs else EvalSpec(read)
-        size = (task.defaults() if hasattr(task, "defaults") else {}).get("eval_batch_size", 256)
-        return [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": size}), name=name)]
-    known = [spec.label for spec in specs]
-    if name and name not in known:
-        raise ConfigError(f"there is no evaluation {name!r}. {did_you_mean(name, known)}")
-    return [spec for spec in specs if not name or spec.label == name]
 
 
 def follow_run(

@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from milepost.cli import comparing, convert, data, evaluating, inspecting, predicting, report, score, training, watching
+from milepost.cli import (
+    comparing,
+    convert,
+    data,
+    evaluating,
+    exporting,
+    inspecting,
+    predicting,
+    report,
+    score,
+    training,
+    watching,
+)
 from milepost.cli.spellings import respelt
 from milepost.errors import MilepostError, explain
 
@@ -20,6 +32,7 @@ for command in (
     comparing.compare,
     report.report,
     predicting.predict,
+    exporting.export,
     inspecting.verify,
     inspecting.diff,
     data.data,

@@ -32,7 +32,7 @@ def predict(
     output: Annotated[
         Path | None, typer.Option(help="A .csv, .jsonl or .json file. By default, CSV is printed.")
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="By default, 256, or 4 for a detector.")] = None,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="By default, the task's for evaluating.")] = None,
     threshold: Annotated[
         float | None, typer.Option(min=0, max=1, help="For a detector: the least score of a box. By default, 0.5.")
     ] = None,
@@ -46,8 +46,8 @@ def predict(
         raise ConfigError(f"--output must end in .csv, .jsonl or .json, and is {output}")
     checkpoint = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
-    from milepost.config.data_sets import DataSet, input_fn
-    from milepost.config.load import load_experiment
+    from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
+    from milepost.config.load import experiment_of
     from milepost.data.nested import to_plain
     from milepost.estimator.estimator import Estimator
     from milepost.loading import task_of
@@ -58,7 +58,7 @@ def predict(
     stdout = sys.stdout
     with stdout_kept_clean(True):
         if config:
-            estimator = load_experiment(config, model_dir=run_dir, training=False).estimator
+            estimator = experiment_of(Run(run_dir), config, like=checkpoint).estimator
         else:
             task = task_of(checkpoint, "Name its config with --config.")
             estimator = Estimator(task, RunConfig(run_dir, seed=seed_of(checkpoint)))
@@ -69,7 +69,7 @@ def predict(
         if draw and not hasattr(dataset, "annotations"):
             raise ConfigError("--draw needs an image, a folder of images or a labelled set as the input")
         names, weights = getattr(dataset, "names", None), checkpoint.resolve()
-        data = input_fn(lambda: dataset, {"batch_size": batch_size or (4 if detects else 256)})
+        data = input_fn(lambda: dataset, {"batch_size": batch_size or eval_batch_size(estimator.task)})
         predictions = estimator.predict(data, None if detects else wanted, checkpoint.path, weights=weights)
         say(f"predicting with the {'averaged ' * (weights == 'ema')}weights of step {checkpoint.step}")
         rows: Iterator[dict[str, Any]] = (

@@ -43,19 +43,14 @@ Fleet = Annotated[bool, _option("fleet", "Accepted. A cluster is found without i
 EnableCe = Annotated[bool, _option("enable_ce", "Sets run.seed to 0.")]
 UseVdl = Annotated[bool | None, typer.Option("--use_vdl/--no-use_vdl", help="Write VisualDL logs.")]
 VdlLogDir = Annotated[str | None, _option("vdl_log_dir", "Where: vdl_log_dir/scalar.", metavar="DIR")]
-SlimConfig = Annotated[Path | None, typer.Option("--slim_config", hidden=True)]
+SlimConfig = Annotated[
+    Path | None, _option("slim_config", "Prune, quantise or distil as this file says.", metavar="FILE")
+]
 Classwise = Annotated[bool, _option("classwise", "Add each class's AP.")]
 JsonEval = Annotated[bool, _option("json_eval", "Score the bbox.json in --output_eval, and run no model.")]
 OutputEval = Annotated[
     Path | None, _option("output_eval", "Write the last step's boxes there as bbox.json.", metavar="DIR")
 ]
-
-
-def refuse_slim(config: Path | None) -> None:
-    if config:
-        from milepost.config.foreign.paddle import SLIM_REFUSAL
-
-        raise ConfigError(f"--slim_config: {SLIM_REFUSAL}. Leave it out to use the whole model.")
 
 
 def refuse_paddle_weights(name: str, path: str | None) -> None:

@@ -64,7 +64,6 @@ def train(
         raise ConfigError("name one config: as CONFIG, with -c, or with --pipeline_config_path")
     if use_tpu:
         raise ConfigError("--use_tpu: Milepost runs on CPUs and GPUs")
-    theirs.refuse_slim(slim_config)
     theirs.refuse_paddle_weights("--resume", resume)
     flags = Flags(
         eval=evaluates,
@@ -80,8 +79,10 @@ def train(
         vdl_log_dir=vdl_log_dir,
     )
     if checkpoint_dir:
-        if overwrite or resume or cluster:
-            raise ConfigError("--checkpoint_dir only evaluates, and takes no --overwrite, --resume or --cluster")
+        if overwrite or resume or cluster or slim_config:
+            raise ConfigError(
+                "--checkpoint_dir only evaluates, and takes no --overwrite, --resume, --cluster or --slim_config"
+            )
         run = Run(checkpoint_dir)
         if model_dir and str(Run(model_dir)) != str(run):
             say(f"results go into the run that they belong to, {run}, and not into --model_dir")
@@ -97,7 +98,9 @@ def train(
     from milepost.world.joining import placement
 
     with stdout_kept_clean(as_json):
-        experiment = load_experiment(config, overrides or (), model_dir=model_dir, resume=resume, flags=flags)
+        experiment = load_experiment(
+            config, overrides or (), model_dir=model_dir, resume=resume, flags=flags, slim=slim_config
+        )
         estimator, specs = experiment.estimator, listed(experiment.eval_specs)
         specs = predicting_only(specs) if save_prediction_only else specs
         assert experiment.train_spec

@@ -56,6 +56,10 @@ def data_set(node: Node, key: str, task: type[Task]) -> DataSet:
     return DataSet(path, {name: typed(option, (known or {}).get(name, Any)) for name, option in entries.items()})
 
 
+def eval_batch_size(task: Task) -> int:
+    return int((task.defaults() if hasattr(task, "defaults") else {}).get("eval_batch_size", 256))
+
+
 def input_fn(
     read: Callable[[], Any], batching: Mapping[str, Any], *, training: bool = False, in_pairs: bool = False
 ) -> Callable[[], Batches]:

@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from milepost.config import user_code
 from milepost.config.experiment import Experiment, check_replacements
 from milepost.config.nodes import Node, placed, typed_entries
+from milepost.config.slim_files import slimmed_by
 from milepost.errors import ConfigError, SettingError
 from milepost.estimator.estimator import Estimator
 from milepost.estimator.evaluating import listed
@@ -17,7 +19,8 @@ from milepost.spec.task import Task
 from milepost.store.files import open_files
 
 
-def from_python(path: Path, overrides: Node) -> Experiment:
+def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:
+    """`changes` is given the experiment's own model_dir."""
     module = user_code.import_file(path)
     if not callable(experiment := getattr(module, "experiment", None)):
         raise ConfigError(f"{path.name} has no experiment(), which must return (estimator, train_spec, eval_spec)")
@@ -29,10 +32,15 @@ def from_python(path: Path, overrides: Node) -> Experiment:
         and isinstance(made[1], TrainSpec)
     ):
         raise ConfigError(f"experiment() in {path.name} must return (estimator, train_spec, eval_spec)")
+    overrides = changes(made[0].model_dir)
     for key, node in overrides.value.items():
-        if key not in ("run", "train", "eval"):
-            raise ConfigError(f"only run, train and eval settings of a Python config can be overridden ({node.place})")
+        if key not in ("run", "train", "eval", "slim"):
+            raise ConfigError(
+                f"only run, train, eval and slim settings of a Python config can be overridden ({node.place})"
+            )
     estimator = copy.copy(made[0])
+    if slim := overrides.get("slim"):
+        estimator.task = slimmed_by(estimator.task, slim)
     config = _changed(estimator.task, estimator.config, overrides, "run")
     estimator.config = dataclasses.replace(config, model_dir=open_files(config.model_dir).url())
     eval_specs = [

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from milepost.config import user_code, yaml_files
-from milepost.config.data_sets import DataSet, data_set, input_fn
+from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_fn
 from milepost.config.experiment import Experiment, check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
+from milepost.config.slim_files import slimmed_by
 from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.estimator.estimator import Estimator
@@ -25,7 +26,7 @@ from milepost.state.sources import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
 from milepost.world.placement import find_placement
 
-_SECTIONS = ("base", "task", "data", "train", "eval", "run")
+_SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last")
 _EVAL_BATCHING = ("batch_size", "workers")
 _FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
@@ -64,6 +65,9 @@ class Builder:
         task_class = self._task_class()
         train_set, eval_sets = self._data(task_class)
         task = self._task(task_class, train_set)
+        if slim := self._config.get("slim"):
+            task = slimmed_by(task, slim)
+            self._resolved["slim"] = task.describe()["slim"]
         defaults = task.defaults() if hasattr(task, "defaults") else {}
         train_spec = self._train(task, train_set, defaults) if training else None
         eval_specs = [
@@ -212,7 +216,7 @@ class Builder:
                 if key not in ("sets", "name") and (first or key not in _FIRST_SET_ONLY)
             }
         with self._section(f"eval.sets.{name}" if own else "eval", shared | own) as entries:
-            batching = {"batch_size": defaults.get("eval_batch_size", 256)} | _take(entries, _EVAL_BATCHING)
+            batching = {"batch_size": eval_batch_size(task)} | _take(entries, _EVAL_BATCHING)
             by_default = first and "exporters" not in entries
             exporters, exporter_settings = self._objects(entries, "exporters")
             hooks, hook_settings = self._objects(entries, "hooks")

@@ -1,18 +1,21 @@
 """Opening a config, or the one that a run keeps."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from milepost.config import yaml_files
+from milepost.config import slim_files, yaml_files
 from milepost.config.experiment import Experiment
 from milepost.config.foreign import conversion, offline
 from milepost.config.foreign.flags import Flags
 from milepost.config.from_python import from_python
 from milepost.config.from_yaml import Builder
 from milepost.config.nodes import Node, merge
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
+from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
+from milepost.store.checkpoints import Checkpoint
 from milepost.store.run import CONFIG, Run
 from milepost.world.placement import find_placement
 
@@ -36,21 +39,43 @@ def load_experiment(
     resume: str | None = None,
     training: bool = True,
     flags: Flags | None = None,
+    slim: Path | None = None,
 ) -> Experiment:
-    """Without `training`, the training data of a YAML config need not be there."""
-    flags = flags or Flags()
+    """Without `training`, the training data of a YAML config need not be there. `slim` is laid over the config."""
+    chosen = flags or Flags()
+    over, comments = slim_files.read(slim) if slim else (None, "")
+    if comments and training:
+        say(comments.rstrip())
+
+    def changed(config: Node, own: Sequence[str], own_run: str | None = None) -> Node:
+        if slim and over:
+            config = slim_files.laid_over(config, over, slim, own_run or _model_dir(config, path))
+        return _overridden(config, own, run__model_dir=model_dir, train__resume=resume)
+
     if tool := conversion.tool_of(path):
         converted = conversion.convert(path, tool, overrides)
-        config = _overridden(converted.config, (), run__model_dir=model_dir, train__resume=resume)
-        if tool == conversion.PADDLE and training and flags.eval is None and not config.get("eval", "when"):
+        if not converted.config.get("task"):
+            raise ConfigError(f"{path.name} is a slim config. Give it to --slim_config, beside the model's own config.")
+        config = changed(converted.config, conversion.own_overrides(overrides) if slim else ())
+        if tool == conversion.PADDLE and training and chosen.eval is None and not config.get("eval", "when"):
             say("without --eval, checkpoints are kept for `milepost evaluate`")
-            flags = replace(flags, eval=False)
-        return _from_foreign(path, replace(converted, config=config), flags, training)
-    python = path.suffix == ".py"
-    config = Node({}, path.name, Path.cwd()) if python else yaml_files.read_config(path)
-    config = _overridden(config, overrides, run__model_dir=model_dir, train__resume=resume)
-    config = flags.applied(config, training=training)
-    return from_python(path, config) if python else Builder(config, path.stem, trusted=True).build(training=training)
+            chosen = replace(chosen, eval=False)
+        experiment = _from_foreign(path, replace(converted, config=config), chosen, training)
+    elif path.suffix == ".py":
+        empty = Node({}, path.name, Path.cwd())
+        experiment = from_python(path, lambda own: chosen.applied(changed(empty, overrides, own), training=training))
+    else:
+        config = chosen.applied(changed(yaml_files.read_config(path), overrides), training=training)
+        experiment = Builder(config, path.stem, trusted=True).build(training=training)
+    estimator = experiment.estimator
+    if training and (teacher := teacher_config_of(estimator.task)):
+        estimator.task = with_teacher_task(estimator.task, load_experiment(teacher, training=False).estimator.task)
+    return replace(experiment, resolved=experiment.resolved and comments + experiment.resolved)
+
+
+def _model_dir(config: Node, path: Path) -> str:
+    named = config.get("run", "model_dir")
+    return str(named.as_path() if named else find_placement().model_dir or Path.cwd() / "runs" / path.stem)
 
 
 def _from_foreign(path: Path, converted: conversion.Conversion, flags: Flags, training: bool) -> Experiment:
@@ -64,9 +89,7 @@ def _from_foreign(path: Path, converted: conversion.Conversion, flags: Flags, tr
         config.value["data"].value["train"] = first  # Where the task reads the classes.
     if flags.eval and not config.get("data", "eval"):
         raise ConfigError(f"--eval needs a set to evaluate on, and {path.name} names none")
-    named = config.get("run", "model_dir")
-    model_dir = named.as_path() if named else find_placement().model_dir or Path("runs", path.stem)
-    if offline.needs_fallback(config, Run(model_dir)):
+    if offline.needs_fallback(config, Run(_model_dir(config, path))):
         wanted = config.value["task"].value["backbone"].value
         note = f"{offline.FALLBACK} stands in for {wanted}, whose weights could not be fetched when the run began"
         warn(f"{note}. `-o task.backbone={wanted}` insists on it.")
@@ -77,12 +100,27 @@ def _from_foreign(path: Path, converted: conversion.Conversion, flags: Flags, tr
 
 
 def experiment_of(
-    run: Run, config: Path | None, overrides: Sequence[str] = (), *, training: bool = False, flags: Flags | None = None
+    run: Run,
+    config: Path | None,
+    overrides: Sequence[str] = (),
+    *,
+    training: bool = False,
+    flags: Flags | None = None,
+    slim: Path | None = None,
+    like: Checkpoint | None = None,
 ) -> Experiment:
-    """The experiment behind a run: from `config` if one is named, or else from the run's resolved YAML."""
+    """The experiment behind a run: from `config` if one is named, or else from the run's resolved YAML.
+
+    Its task is slimmed as that of `like` was, or that of the newest checkpoint.
+    """
     run.refuse_watched()
     if config:
-        return load_experiment(config, overrides, model_dir=str(run), training=training, flags=flags)
+        experiment = load_experiment(config, overrides, model_dir=str(run), training=training, flags=flags, slim=slim)
+        sound = (item for item in reversed(run.checkpoints.all().values()) if not item.damage)
+        with contextlib.suppress(DamagedError):  # Whoever reads that checkpoint reports it.
+            if like := like or next(sound, None):
+                experiment.estimator.task = as_trained(experiment.estimator.task, like)
+        return experiment
     run.require()
     try:
         text = yaml_files.decode(run.store.read(CONFIG), CONFIG)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -140,6 +141,12 @@ class Rows:
         fields = {key: self.of(field, size, f"{path}/{key}") for key, field in inside.items()}
         made = ({key: next(field) for key, field in fields.items()} for _ in range(size))
         return (_remade(value, row) for row in made) if isinstance(value, list | tuple) else made
+
+
+def gaps(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Absolute differences: 0 where both sides are NaN or the same infinity, and infinite where only one is."""
+    x, y = left.detach().cpu().double(), right.detach().cpu().double()
+    return (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
 
 
 def to_plain(value: Any) -> Any:

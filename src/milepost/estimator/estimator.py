@@ -12,13 +12,15 @@ from torch import nn
 
 from milepost.data import nested
 from milepost.data.sources import open_source
-from milepost.errors import ConfigError, MismatchError, did_you_mean
-from milepost.estimator import evaluating, job, roles
+from milepost.errors import ConfigError, MismatchError, did_you_mean, some
+from milepost.estimator import evaluating, exporting, job, roles
 from milepost.estimator.evaluating import Metrics
 from milepost.estimator.training import Plan
+from milepost.estimator.workshop import CALIBRATION_BATCHES, Workshop
 from milepost.evaluate.scorer import EvaluationContext, Scorer
 from milepost.evaluate.station import Station
-from milepost.export.write import write_export
+from milepost.export.average import members_of
+from milepost.notices import say
 from milepost.settings import Count, Location, validate
 from milepost.spec.hooks import Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
@@ -26,6 +28,7 @@ from milepost.spec.task import Task, prepared
 from milepost.state import preserve
 from milepost.state.proof import Loader, Proof
 from milepost.store.checkpoints import Checkpoint, open_checkpoint
+from milepost.store.exports import FORMATS, export_at
 from milepost.store.files import open_files
 from milepost.store.locate import Which, choose
 from milepost.store.records import Failure, Result
@@ -92,12 +95,17 @@ class Estimator:
     ) -> Metrics:
         """Prove and score one checkpoint, the latest by default, and record the result. `settings` are `EvalSpec`'s.
 
+        Given the path of an export's `model.onnx` or `model.pt2`, it scores that file in its own runtime.
         Given a `model`, such as a hook's `ctx.model`, it scores those live weights and records nothing.
         Where `eval_distribute` is set, every rank must call it and they share the work. Otherwise it is local.
         """
         spec = EvalSpec.from_mapping({"input_fn": input_fn, "steps": steps, "name": name, **settings})
         if spec.all_exporters or spec.metrics_in_use():
             raise ConfigError("exporters and rules act on a whole run: use train_and_evaluate or evaluate_run")
+        if model is None and str(checkpoint).endswith(tuple(FORMATS.values())):
+            if (found := export_at(str(checkpoint))) is None:
+                raise ConfigError(f"{checkpoint} is not a file of a Milepost export")
+            return Metrics.of(Workshop(self.task, self.config, eval_spec=spec).score_file(found[0], str(found[1])))
         if model is None:
             return Metrics.of(self._evaluate_checkpoint(spec, "latest" if checkpoint is None else checkpoint))
         if checkpoint is not None:
@@ -190,26 +198,47 @@ class Estimator:
 
         return predictions()
 
-    def export(self, output: Location | None = None, checkpoint: Which | None = None, *, weights: str = "auto") -> str:
-        """Write the best checkpoint's model, or else the latest's, where `mp.load` can open it. Returns the path."""
-        source, _, proof = self._load(checkpoint, weights)
-        target = open_files(output or f"{self.model_dir}/export/manual/{source.step}")
-        run = Run(self.model_dir)
-        ledger = run.ledger()
-        results = [
-            item for name in sorted(ledger.standings) for item in ledger.results(name) if item.step == source.step
-        ]
-        result = next((item for item in results if item.fingerprint == proof.fingerprint), None)
-        parent, _, folder = target.url().rpartition("/")
-        # Every process of a job may come here at once. The first writes, and the rest find it done.
-        in_job = bool(find_placement().source)
-        with run.turn("manual-export") if in_job else contextlib.nullcontext():
-            there = open_checkpoint(target, "")
-            if in_job and there and (there.step, there.fingerprint) == (source.step, proof.fingerprint):
-                return there.path
-            if output and target.list():
-                raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
-            return write_export(open_files(parent or "/"), folder, source, proof.weights, result).path
+    def export(
+        self,
+        output: Location | None = None,
+        checkpoint: Which | None = None,
+        *,
+        weights: str = "auto",
+        formats: Sequence[str] | str = (),
+        int8: bool = False,
+        average: str | int | None = None,
+        input_fn: Callable[[], Any] | None = None,
+        batches: int = CALIBRATION_BATCHES,
+        eval_spec: EvalSpec | None = None,
+        tolerance: float | None = None,
+    ) -> str:
+        """Write the best checkpoint's model, or else the latest's, where `mp.load` can open it. Returns the path.
+
+        Each of `formats`, `onnx` or `pt2`, adds a checked file. `int8` quantises the ONNX one, and `average`, such as
+        `best:3` or `last:5`, takes the mean of those checkpoints. Both read some `batches` of the training data in
+        `input_fn`, and both make a new model, which `eval_spec` scores.
+        """
+        if average is not None and checkpoint is not None:
+            raise ConfigError("give a checkpoint or an average, not both")
+        shop = Workshop(self.task, self.config, input_fn, eval_spec, validate("batches", Count, batches))
+        request, run = shop.request(formats, tolerance, int8=int8), shop.run
+        found = (
+            [choose(run, "best" if checkpoint is None else checkpoint)] if average is None else members_of(run, average)
+        )
+        sources, facts = [item.preferring(item.resolve(weights)) for item in found], {}
+        with contextlib.ExitStack() as stack:
+            source = sources[0]
+            if average is not None:
+                facts["average_of"] = [member.step for member in sources]
+                say(f"averaging the checkpoints {some(facts['average_of'], 10)}")
+                source = stack.enter_context(shop.averaged(sources))
+            shelf = "average" if facts else "int8" if int8 else "manual"
+            target = open_files(output or f"{self.model_dir}/export/{shelf}/{source.step}")
+            if find_placement().source:  # Every process of a job may come here at once.
+                stack.enter_context(run.turn("manual-export"))
+                if (there := open_checkpoint(target, "")) and request.is_met_by(there, source):
+                    return there.path
+            return exporting.export(shop, source, target, request, own=not output, facts=facts).path
 
 
 def _chosen(output: Any, keys: Sequence[str] | None) -> Any:

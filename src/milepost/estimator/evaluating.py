@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -12,11 +13,14 @@ from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import admitted, drain, follow, shortfall
 from milepost.evaluate.station import Station
 from milepost.evaluate.together import SharedStation
+from milepost.export import formats
 from milepost.export.publish import newest_export, publish
+from milepost.export.write import examples_for
 from milepost.notices import say
+from milepost.spec.exporters import Exporter
 from milepost.spec.specs import EvalSpec, RunConfig
-from milepost.spec.task import Task
-from milepost.state.proof import Loader
+from milepost.spec.task import Task, overrides
+from milepost.state.proof import Loader, Proof
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.locate import choose
 from milepost.store.records import Result
@@ -88,13 +92,24 @@ def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
 def export_all(
     run: Run, spec: EvalSpec, digest: str, loader: Callable[[], Loader], *, final: bool = False
 ) -> list[str]:
-    def model_of(checkpoint: Checkpoint, kind: str) -> nn.Module:
-        own = loader()  # A new one each time, since an exporter may alter what it is given.
-        own.load(checkpoint, kind, with_probe=False).judge()
-        return own.model
+    def write_files(exporter: Exporter, source: Checkpoint, result: Result, folder: Path) -> dict[str, Any]:
+        def loaded() -> tuple[Loader, Proof]:
+            own = loader()  # A new one each time, since exporting may alter the model.
+            (proof := own.load(source, result.weights, with_probe=False)).judge()
+            return own, proof
+
+        facts: dict[str, Any] = {}
+        if exporter.formats:
+            own, proof = loaded()
+            batch = examples_for(run, source, own.task, spec.input_fn, "eval")
+            request = formats.Request(formats=exporter.formats, tolerance=exporter.tolerance)
+            facts = formats.write_formats(own, proof, batch, request, folder)
+        if overrides(exporter, "export", Exporter):
+            exporter.export(loaded()[0].model, folder, result)
+        return facts
 
     with randomness.borrowed():
-        return publish(run, spec.label, digest, spec.all_exporters, model_of, final=final)
+        return publish(run, spec.label, digest, spec.all_exporters, write_files, final=final)
 
 
 def open_evaluator(
@@ -116,6 +131,7 @@ def open_evaluator(
         group.jobs["hear"] = functools.partial(group.hear, signals)
     stations = open_stations(run, task, config, specs, group, guest=guest, live=live, interrupt=signals.check)
     for station in stations:
+        formats.check_installed(form for exporter in station.spec.all_exporters for form in exporter.formats)
         station.trial()
 
     def export(station: Station, digest: str) -> None:

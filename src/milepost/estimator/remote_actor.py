@@ -9,7 +9,7 @@ import cloudpickle
 import torch
 
 from milepost.errors import ConfigError, Interrupted, MilepostError, explain, require
-from milepost.estimator import roles
+from milepost.estimator import roles, shipping
 from milepost.estimator.evaluating import Outcome
 from milepost.estimator.training import Plan
 from milepost.notices import logger
@@ -57,7 +57,7 @@ def pack_plan(plan: Plan) -> bytes:
     """With the global switches, so that the cluster computes what this process would."""
     switches = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     try:
-        return bytes(cloudpickle.dumps((plan, switches)))
+        return shipping.packed((plan, switches))
     except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
         raise ConfigError(
             f"the task or the specs cannot be sent to the cluster: {explain(error)}. "

@@ -9,10 +9,10 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-import cloudpickle
 import torch
 
 from milepost.errors import ConfigError, explain
+from milepost.estimator import shipping
 from milepost.notices import alarm, logger, warn
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
@@ -31,7 +31,7 @@ class Sidecar:
         config = dataclasses.replace(config, threads=torch.get_num_threads())
         switches = (torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), logger().level)
         try:
-            self._payload = cloudpickle.dumps((task, config, specs, switches))
+            self._payload = shipping.packed((task, config, specs, switches))
         except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
             raise ConfigError(
                 f"the task or the evaluations {self._names} cannot be sent to a sidecar: {explain(error)}. "

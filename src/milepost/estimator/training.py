@@ -1,5 +1,6 @@
 """A trainer's part of `train_and_evaluate`: check everything, claim the run, train, and see the evaluations through."""
 
+import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -41,7 +42,21 @@ class Plan:
         return Run(str(self.config.model_dir))
 
 
+class Supervising(abc.ABC):
+    """A task with a say in the whole run, as a slimmed one has."""
+
+    @abc.abstractmethod
+    def review(self, plan: Plan, place: Placement) -> Plan:
+        """Before anything is built: the plan to follow."""
+
+    @abc.abstractmethod
+    def conclude(self, plan: Plan) -> None:
+        """On the chief, once training and its evaluations are over."""
+
+
 def train(plan: Plan, place: Placement, group: Group, signals: StopSignals, build: Callable[..., Learner]) -> None:
+    supervisor = plan.task if isinstance(plan.task, Supervising) else None
+    plan = supervisor.review(plan, place) if supervisor else plan
     task, config, spec, eval_specs = plan.task, plan.config, plan.spec, plan.eval_specs
     if not any(spec.limits().values()) and not spec.hooks and not any(item.early_stopping for item in eval_specs):
         say("no limit is set, so training goes on until it is interrupted")
@@ -87,6 +102,8 @@ def train(plan: Plan, place: Placement, group: Group, signals: StopSignals, buil
             trainer.deliver_late_results()
         if group.chief:
             evaluations.conclude(learner)
+            if supervisor:
+                supervisor.conclude(plan)
 
 
 def _declarations(run: Run, eval_specs: Sequence[EvalSpec], step: int) -> dict[str, Declaration]:

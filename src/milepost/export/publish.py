@@ -4,28 +4,28 @@ Nothing here remembers anything. After a crash, or with results that came out of
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-
-from torch import nn
+from typing import Any
 
 from milepost.errors import DamagedError, explain
 from milepost.export.write import write_export
 from milepost.notices import alarm, say, warn
 from milepost.spec.exporters import Exporter, selects_in_parts
-from milepost.spec.task import overrides
 from milepost.store import checkpoints
 from milepost.store.checkpoints import Checkpoint
+from milepost.store.exports import FORMATS
 from milepost.store.leases import Lease
 from milepost.store.ledger import Ledger
 from milepost.store.records import Exported, Result
 from milepost.store.run import Run
 
-ModelOf = Callable[[Checkpoint, str], nn.Module]
+FilesOf = Callable[[Exporter, Checkpoint, Result, Path], Mapping[str, Any]]
+"""Writes an exporter's files into a folder, and returns more for the metadata."""
 
 
 def publish(
-    run: Run, name: str, digest: str, exporters: Sequence[Exporter], model_of: ModelOf, *, final: bool = False
+    run: Run, name: str, digest: str, exporters: Sequence[Exporter], files_of: FilesOf, *, final: bool = False
 ) -> list[str]:
     """Returns what failed. A failed export keeps its checkpoint, and is tried again the next time.
 
@@ -41,7 +41,7 @@ def publish(
         problems = []
         for exporter in exporters:
             try:
-                _reconcile(run, ledger, exporter, last, model_of, final, lease)
+                _reconcile(run, ledger, exporter, last, files_of, final, lease)
             except Exception as error:  # noqa: BLE001  # A failed export must not stop training or evaluation.
                 problems.append(f"the exporter `{exporter.name}` failed: {explain(error)}")
                 alarm(problems[-1])
@@ -79,6 +79,10 @@ def newest_export(run: Run, name: str, exporter: Exporter) -> Checkpoint | None:
     return present.get(max((step for step in chosen if step in present), default=max(present, default=0)))
 
 
+def _is_whole(export: Checkpoint, exporter: Exporter, result: Result) -> bool:
+    return export.fingerprint == result.fingerprint and all(FORMATS[form] in export.files for form in exporter.formats)
+
+
 def _sound(export: Checkpoint) -> bool:
     try:
         export.verify()
@@ -89,7 +93,7 @@ def _sound(export: Checkpoint) -> bool:
 
 
 def _reconcile(
-    run: Run, ledger: Ledger, exporter: Exporter, last: Result, model_of: ModelOf, thorough: bool, lease: Lease
+    run: Run, ledger: Ledger, exporter: Exporter, last: Result, files_of: FilesOf, thorough: bool, lease: Lease
 ) -> None:
     """`last` is the newest settled result."""
     shelf = run.exports(exporter.name)
@@ -97,9 +101,8 @@ def _reconcile(
     wanted = {result.step: result for result in _selected(ledger, last.name, exporter, present)}
     for step, result in wanted.items():
         there, source = present.get(step), ledger.checkpoints.get(step)
-        if source and not (there and there.fingerprint == result.fingerprint and (not thorough or _sound(there))):
-            own = overrides(exporter, "export", Exporter)
-            more = functools.partial(_add_own_files, exporter, model_of, source, result) if own else None
+        if source and not (there and _is_whole(there, exporter, result) and (not thorough or _sound(there))):
+            more = functools.partial(files_of, exporter, source, result)
             folder = shelf.folder_of(step)
             present[step] = write_export(run.store, folder, source, result.weights, result, more, lease.fence)
             say(f"exported step {step} to {present[step].path}")
@@ -111,7 +114,3 @@ def _reconcile(
             if judged and step not in wanted and step <= last.step and export.evaluation_digest == last.digest:
                 checkpoints.delete(export)
         shelf.sweep()
-
-
-def _add_own_files(exporter: Exporter, model_of: ModelOf, source: Checkpoint, result: Result, path: Path) -> None:
-    exporter.export(model_of(source, result.weights), path, result)

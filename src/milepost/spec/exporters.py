@@ -2,26 +2,43 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
 from milepost.errors import ConfigError, SettingError
-from milepost.settings import Count, check_name, validate
+from milepost.settings import Count, NonNegative, check_name, validate
 from milepost.store.records import Result
 from milepost.store.rules import Goal, Mode
+
+Format = Literal["onnx", "pt2"]
+
+
+def checked_formats(formats: Sequence[str] | str) -> tuple[str, ...]:
+    listed = [formats] if isinstance(formats, str) else formats
+    return tuple(dict.fromkeys(validate("formats", Sequence[Format], listed)))
 
 
 class Exporter:
     """Exports every scored checkpoint to `export/<name>/<step>/`, and keeps the newest `exports_to_keep`.
 
+    Beside the weights, an export has a file in each of `formats`, which must be within `tolerance` of the model.
     Override `select` to choose other checkpoints, and `export` to write more files.
     """
 
-    def __init__(self, name: str, exports_to_keep: int | None = 5) -> None:
+    def __init__(
+        self,
+        name: str,
+        exports_to_keep: int | None = 5,
+        *,
+        formats: Sequence[Format] | Format = (),
+        tolerance: float | None = None,
+    ) -> None:
         check_name("name", validate("name", str, name))
         self.name = name
         self.exports_to_keep: int | None = validate("exports_to_keep", Count | None, exports_to_keep)
+        self.formats = checked_formats(formats)
+        self.tolerance: float | None = validate("tolerance", NonNegative | None, tolerance)
 
     def select(self, results: Sequence[Result], last_step: int | None) -> Sequence[Result]:
         """Those of `results` to export, in step order. `last_step` is None until the run has ended.
@@ -35,15 +52,24 @@ class Exporter:
 
 
 class LatestExporter(Exporter):
-    def __init__(self, name: str = "latest", exports_to_keep: int | None = 5) -> None:
-        super().__init__(name, exports_to_keep)
+    def __init__(
+        self,
+        name: str = "latest",
+        exports_to_keep: int | None = 5,
+        *,
+        formats: Sequence[Format] | Format = (),
+        tolerance: float | None = None,
+    ) -> None:
+        super().__init__(name, exports_to_keep, formats=formats, tolerance=tolerance)
 
 
 class FinalExporter(Exporter):
     """Exports the last step, once the run has ended."""
 
-    def __init__(self, name: str = "final") -> None:
-        super().__init__(name, exports_to_keep=1)
+    def __init__(
+        self, name: str = "final", *, formats: Sequence[Format] | Format = (), tolerance: float | None = None
+    ) -> None:
+        super().__init__(name, exports_to_keep=1, formats=formats, tolerance=tolerance)
 
     def select(self, results: Sequence[Result], last_step: int | None) -> Sequence[Result]:
         return [result for result in results if result.step == last_step]
@@ -63,8 +89,10 @@ class BestExporter(Exporter):
         *,
         compare_fn: Callable[[Mapping[str, Any], Mapping[str, Any]], bool] | None = None,
         exports_to_keep: int | None = 5,
+        formats: Sequence[Format] | Format = (),
+        tolerance: float | None = None,
     ) -> None:
-        super().__init__(name, exports_to_keep)
+        super().__init__(name, exports_to_keep, formats=formats, tolerance=tolerance)
         if compare_fn is not None and (metric or mode):
             raise SettingError("compare_fn", "replaces metric and mode", "Give one or the other.")
         self.compare_fn = validate("compare_fn", Callable[..., Any] | None, compare_fn)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from milepost.errors import ConfigError
+from milepost.spec.serving import Serving
 
 Role = Literal["train", "eval", "predict"]
 
@@ -42,6 +43,14 @@ class Step(Protocol):
     @property
     def batches(self) -> Sequence[Any]:
         """This step's micro-batches, on the device."""
+
+    @property
+    def number(self) -> int:
+        """Of this step, from 1."""
+
+    @property
+    def horizon(self) -> int | None:
+        """The steps that the run's schedule spans, where that is known."""
 
     def update(
         self, loss: Callable[[nn.Module, Any], torch.Tensor | Loss], optimizer: Any = None, name: str = "loss"
@@ -89,6 +98,10 @@ class Task(abc.ABC):
         """Runs before the first step of a new run, and never on resuming or evaluating: the place for a download."""
         return
 
+    def adapt(self, model: Any, batch: Any) -> None:
+        """Runs once for a new run, with a small batch, after the first weights and before the optimizers."""
+        return
+
     def train_step(self, model: Any, step: Step) -> Mapping[str, Any] | None:
         """One step. Override it to update several optimizers in turn. It may return more values to log."""
         step.update(self.loss)
@@ -110,6 +123,14 @@ class Task(abc.ABC):
     def probe(self, model: Any, batch: Any) -> Any:
         """What the proof compares, in place of the loss and predictions, where those jump with the last bits."""
         raise NotImplementedError
+
+    def serving(self, model: Any, batch: Any) -> Serving:
+        """What an ONNX or `.pt2` export holds. By default, the call that `predict` makes to the model."""
+        mapping = isinstance(batch, Mapping) and not overrides(self, "predict")
+        found = Serving.of(model, lambda: (self.loss if mapping else self.predict)(model, batch))
+        if found is None:
+            raise ConfigError("predict never calls the model itself, so the task needs serving(model, batch) to export")
+        return found
 
     def prediction_records(self, prediction: Any) -> Iterable[Any]:
         """Override it to save predictions as one JSON array, of the records that this gives for each example.

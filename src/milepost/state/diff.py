@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from milepost.data.nested import gaps
 from milepost.errors import ConfigError
 from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
-from milepost.state.weights import describe, gaps
+from milepost.state.weights import describe
 from milepost.store.checkpoints import Checkpoint
 
 

@@ -18,7 +18,7 @@ from torch import nn
 
 from milepost.data import nested
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
-from milepost.state import preserve, weights
+from milepost.state import preserve
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
 from milepost.world import codec, devices, randomness, sharding
@@ -220,7 +220,7 @@ def _gap(expected: Any, found: Any, allowed: float) -> float:
         return float("inf")
     if torch.equal(expected, found):
         return 0.0
-    gap = weights.gaps(expected, found).max().item()
+    gap = nested.gaps(expected, found).max().item()
     scale = max(1.0, expected.double().nan_to_num(0, 0, 0).abs().max().item()) if expected.is_floating_point() else 0.0
     return gap if gap > allowed * scale else 0.0
 

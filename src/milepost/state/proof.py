@@ -17,6 +17,7 @@ from milepost.state import preserve, probe, weights
 from milepost.state.tensor_files import Tensors, read_state, read_tensors
 from milepost.store import documents
 from milepost.store.checkpoints import Checkpoint
+from milepost.store.exports import task_facts
 from milepost.world import randomness, sharding
 from milepost.world.group import ALONE, Group
 from milepost.world.resources import out_of_memory
@@ -223,7 +224,7 @@ def _how(tensor: torch.Tensor, now: Mapping[str, Any], stored: torch.Tensor, the
 
 
 def seed_of(checkpoint: Checkpoint) -> int:
-    return int(json.loads(checkpoint.read(f"{TASK}.json"))["seed"])
+    return int(task_facts(checkpoint)["seed"])
 
 
 def description_of(task: Task) -> dict[str, Any]:
@@ -240,6 +241,9 @@ def check_labels(task: Task, saved: Mapping[str, Any], source: str) -> None:
         raise MismatchError(
             f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
         )
+    for key, value in saved.get("fixed", {}).items():
+        if (wanted := description.get("fixed", {}).get(key, value)) != value:
+            raise MismatchError(f"{source} was trained with {key} as {value}, and that is now {wanted}")
     if "fitted" in saved and description.get("fitted", saved["fitted"]) != saved["fitted"]:
         raise MismatchError(
             f"{source} was trained with other feature columns, vocabularies or scaling than the task has now. If the "

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import fnmatch
-import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import nn
 from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
 from milepost.state import weights
-from milepost.state.proof import TASK
 from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.exports import task_facts
 
 
 def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = (), labels: Any = None) -> None:
@@ -33,7 +33,8 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
     # Published files store a tied tensor once, and often leave out BatchNorm's counter.
     filled = {id(own[name]) for name in loaded}
     missing = [name for name in wanted if name not in state and id(own[name]) not in filled]
-    missing = [name for name in missing if not name.endswith("num_batches_tracked")]
+    fresh = tuple(f"{name}." for name, module in model.named_modules() if getattr(module, "starts_afresh", False))
+    missing = [name for name in missing if not name.endswith("num_batches_tracked") and not name.startswith(fresh)]
     groups = {
         "missing": missing,
         "of another shape": [f"{name} {list(state[name].shape)} for {list(own[name].shape)}" for name in reshaped],
@@ -43,7 +44,9 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
     report = f"loaded {len(loaded)} of {len(own)} tensors"
     report += f", without their prefix `{strip}`" if strip else f", into `{add}*`" if add else ""
     report += "".join(f"; {len(names)} {what} ({some(names, 3)})" for what, names in groups.items() if names)
-    label = source if not isinstance(source, nn.Module | dict) else "memory"
+    label = (
+        "memory" if isinstance(source, nn.Module | dict) else source.path if isinstance(source, Checkpoint) else source
+    )
     if not loaded:
         raise ConfigError(f"pretrain_weights {label} are of another architecture: {report}")
     if missing or reshaped:
@@ -64,7 +67,7 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
 def _labels_of(source: WeightsLike) -> Any:
     with contextlib.suppress(ConfigError):  # A name on the hub is no checkpoint.
         if checkpoint := as_checkpoint(source):
-            return json.loads(checkpoint.read(f"{TASK}.json"))["description"].get("labels")
+            return task_facts(checkpoint)["description"].get("labels")
     return None
 
 

@@ -70,12 +70,6 @@ def norm(tensor: torch.Tensor) -> float:
     return value if math.isfinite(value) else torch.linalg.vector_norm(tensor.cpu().double()).item()
 
 
-def gaps(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Absolute differences: 0 where both sides are NaN or the same infinity, and infinite where only one is."""
-    x, y = left.detach().cpu().double(), right.detach().cpu().double()
-    return (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
-
-
 def fingerprint_of(described: Mapping[str, Mapping[str, Any]]) -> str:
     return documents.digest(
         {name: [item["dtype"], item["shape"], item["xxh3_128"]] for name, item in described.items()}

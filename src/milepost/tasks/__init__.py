@@ -3,6 +3,9 @@
 import importlib
 from typing import Any
 
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.exports import task_facts
+
 BUILT_IN = {
     "detection": "milepost.tasks.detection.task:Detection",
     "tabular": "milepost.tasks.tabular.task:Tabular",
@@ -18,3 +21,11 @@ MAY_BE_FOLDER = "name or folder"
 def built_in(kind: str) -> Any:
     module, _, name = BUILT_IN[kind].partition(":")
     return getattr(importlib.import_module(module), name)
+
+
+def saved_task(checkpoint: Checkpoint) -> Any:
+    """The built-in task that wrote a checkpoint, or None. Reading a run never imports code that the run names."""
+    saved = task_facts(checkpoint)
+    if (kind := saved["description"].get("kind")) not in BUILT_IN or saved["class"] != BUILT_IN[kind]:
+        return None
+    return built_in(kind).from_mapping(saved["description"]["settings"])

@@ -17,6 +17,7 @@ from milepost.notices import say
 from milepost.settings import Count, Location, Settings
 from milepost.spec.optimizers import Decay
 from milepost.spec.per_example import Choice, Ranking
+from milepost.spec.serving import Serving
 from milepost.spec.task import EvalOutput, Task
 from milepost.tasks.published import fetch_failed, timm_facts
 
@@ -126,6 +127,9 @@ class ImageClassification(Settings, Task):
     def eval_step(self, model: Any, batch: Any) -> EvalOutput:
         predictions = self.predict(model, batch)
         return EvalOutput(F.cross_entropy(predictions["logits"], batch[1], reduction="none"), predictions, batch[1])
+
+    def serving(self, model: Any, batch: Any) -> Serving:
+        return Serving(model, [batch[0].contiguous()], inputs=["pixels"], outputs=["logits"])
 
     def build_metrics(self) -> dict[str, Any]:
         from torchmetrics import classification

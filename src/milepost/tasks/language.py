@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -18,6 +18,7 @@ from milepost.errors import ConfigError, SettingError, some
 from milepost.notices import say, warn
 from milepost.settings import Count, NonNegative, Settings, validate
 from milepost.spec.optimizers import Decay
+from milepost.spec.serving import Serving
 from milepost.spec.task import EvalOutput, Loss, Task
 from milepost.tasks import MAY_BE_FOLDER, hugging_face
 from milepost.tasks.characters import UNKNOWN, CharacterModel, Characters, characters_in
@@ -137,6 +138,10 @@ class LanguageModelling(Settings, Task):
     def eval_step(self, model: Any, batch: Any) -> EvalOutput:
         scores = self._scores(model, batch)
         return EvalOutput(_summed(scores), scores, batch[1])
+
+    def serving(self, model: Any, batch: Any) -> Serving:
+        names: Any = {"inputs": ["tokens"], "outputs": ["logits"], "axes": {"tokens": {1: "length"}}}
+        return replace(super().serving(model, batch), **names)
 
     def build_metrics(self) -> dict[str, Any]:
         from milepost.tasks.perplexity import Perplexity  # torchmetrics is slow to import, and predicting needs none.

@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -67,10 +67,13 @@ class Average:
         raw = weights.weights_of(self._model)
         dtypes = {name: self._averages[at].dtype for name, at in self._index.items()}
         wide = {name: self._of(name, raw[name], dtype) for name, dtype in dtypes.items() if raw[name].dtype != dtype}
-        return {"updates": self._updates, "wide": wide}
+        unaveraged = [name for name, tensor in raw.items() if tensor.is_floating_point() and name not in self._index]
+        return {"updates": self._updates, "wide": wide, "unaveraged": unaveraged}
 
-    def restore(self, updates: int, averaged: Tensors) -> None:
+    def restore(self, updates: int, averaged: Tensors, unaveraged: Collection[str] = ()) -> None:
+        """An observer's range starts infinite, and so is `unaveraged` even though it is finite by now."""
         self._updates, raw = updates, weights.weights_of(self._model)
+        self._index = {name: index for name, index in self._index.items() if name not in unaveraged}
         for name, index in self._index.items():
             if name in averaged:
                 self._averages[index].copy_(sharding.local(sharding.divided(averaged[name], raw[name])))

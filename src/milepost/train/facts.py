@@ -32,7 +32,7 @@ _DATA_CONTENT = ("examples", "content", "weights")
 def gather_facts(
     task: Task, model: nn.Module, config: RunConfig, spec: TrainSpec, source: Source, device: torch.device, ranks: int
 ) -> Facts:
-    data = source.describe()
+    data, description = source.describe(), description_of(task)
     state = task.state_dict() if hasattr(task, "state_dict") else {}
     plain = {key: value for key, value in vars(task).items() if type(value) in (bool, int, float, str)}
     return {
@@ -43,7 +43,8 @@ def gather_facts(
         },
         "data": {key: item for key, item in data.items() if key in _DATA_CONTENT},
         "task": {key: item for key, item in plain.items() if key not in state}
-        | description_of(task).get("settings", {}),
+        | description.get("settings", {})
+        | {f"slim.{key}": item for key, item in description.get("slim", {}).items()},
         "code": digest_code([task, *model.modules()]),
         "stack": {
             **devices.stack(device),

@@ -13,7 +13,7 @@ from milepost.data.source import Piece
 from milepost.data.sources import open_source
 from milepost.errors import ConfigError, MismatchError
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
-from milepost.spec.task import Task, prepared
+from milepost.spec.task import Task, overrides, prepared
 from milepost.state import preserve, proof, weights
 from milepost.state.tensor_files import read_state, read_tensors
 from milepost.state.warm_start import warm_start
@@ -92,6 +92,8 @@ class Learner:
                 warm_start(self.model, self.spec.pretrain_weights, self.spec.pretrain_ignore, labels)
             else:
                 self.task.initialize(self.model)
+            if overrides(self.task, "adapt"):
+                self.task.adapt(self.model.to(self.device), nested.to_device(self.source.sample(2).batch, self.device))
         self._assemble(self.last_step())
 
     def restore(self, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], list[str]]:
@@ -117,7 +119,7 @@ class Learner:
         self.schedule.check_length(self.last_step())
         if self.average and state["ema"]:
             averaged = read_tensors(checkpoint, checkpoint.weights_file("ema")) | state["ema"]["wide"]
-            self.average.restore(state["ema"]["updates"], averaged)
+            self.average.restore(state["ema"]["updates"], averaged, state["ema"].get("unaveraged", ()))
         if self.updater.scaler and state["scaler"]:
             self.updater.scaler.load_state_dict(state["scaler"])
         self.updater.skipped_in_a_row, self.feedback.delivered = state["skipped_in_a_row"], state["delivered"]
@@ -151,6 +153,7 @@ class Learner:
         self.ctx.optimizers = self.schedule.optimizers
         check_every = 1 if self.device.type == "cpu" else self.config.log_step_count_steps or 100
         self.updater = self._build_updater(self.task, self.model, self.ctx.optimizers, spec, self.device, check_every)
+        self.updater.horizon = self.schedule.horizon
         self.average = None if spec.ema_decay is None else Average(self.model, spec.ema_decay, spec.ema_warmup)
         self._connect_feedback()
         last = self.last_step()

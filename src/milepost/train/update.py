@@ -46,8 +46,13 @@ class Updater:
         self._outputs: dict[str, Any] = {}
         self._step = self._epoch = self._skipped_step = 0
         self.skipped_in_a_row = 0
+        self.horizon: int | None = None
         self.guesses: dict[str, float] = {}
         """For several ranks: by loss, what it is divided by until its count is known."""
+
+    @property
+    def number(self) -> int:
+        return self._step
 
     @property
     def batches(self) -> Sequence[Any]:

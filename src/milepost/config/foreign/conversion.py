@@ -15,7 +15,7 @@ from milepost.errors import ConfigError, did_you_mean
 
 TF, PADDLE = "TF Object Detection", "PaddleDetection"
 
-_OWN_SECTIONS = ("task", "data", "train", "eval", "run")
+_OWN_SECTIONS = ("task", "data", "train", "eval", "run", "slim")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ def tool_of(path: Path) -> str | None:
     if path.suffix == ".py":
         return None
     text = yaml_files.read_text(path)
-    if re.search(r"(?m)^(_BASE_|architecture|TrainDataset|EvalDataset|TrainReader|slim)[ \t]*:", text):
+    if re.search(
+        r"(?m)^(_BASE_|architecture|TrainDataset|EvalDataset|TrainReader)[ \t]*:|^slim[ \t]*:[ \t]*['\"]?[A-Z]", text
+    ):
         return PADDLE
     if path.suffix in (".yaml", ".yml") or re.search(r"(?m)^(base|task)[ \t]*:", text):
         return None
@@ -41,9 +43,13 @@ def tool_of(path: Path) -> str | None:
     return TF if is_pipeline else None
 
 
+def own_overrides(overrides: Sequence[str]) -> list[str]:
+    return [item for item in overrides if re.split("[.=]", item.strip())[0] in _OWN_SECTIONS]
+
+
 def convert(path: Path, tool: str, overrides: Sequence[str] = ()) -> Conversion:
     """The other tool's keys among `overrides` change its config, and Milepost's own then change the result."""
-    own = [item for item in overrides if re.split("[.=]", item.strip())[0] in _OWN_SECTIONS]
+    own = own_overrides(overrides)
     theirs = [item for item in overrides if item not in own]
     written = text_proto.parse(yaml_files.read_text(path), path.name) if tool == TF else paddle_files.read(path)
     root = Keys(yaml_files.overridden(written, theirs), Account(path))

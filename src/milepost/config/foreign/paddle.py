@@ -4,12 +4,9 @@ import os
 import re
 from typing import Any
 
-from milepost.config.foreign import nearest
+from milepost.config.foreign import nearest, paddle_slim
 from milepost.config.foreign.keys import Keys, given
 from milepost.config.foreign.paddle_optimizers import optimizer_of
-from milepost.errors import ConfigError
-
-SLIM_REFUSAL = "pruning, quantisation and distillation are not built yet, so a slim config cannot be used"
 
 _NORMS = {"bn": "bn", "sync_bn": "sync_bn", "gn": "group"}
 _AUGMENTATIONS = (("RandomFlip", "flip"), ("Random.*Crop|CropWith", "crop"), ("Distort|HSV|ColorJitter", "color"))
@@ -20,7 +17,7 @@ _OWN_LAYERS = "the detector that stands in has its own layers, anchors and losse
 
 def convert(root: Keys) -> dict[str, Any]:
     if root["slim"]:
-        raise ConfigError(f"{root.account.file.name} has `slim`, and {SLIM_REFUSAL}")
+        return paddle_slim.convert(root)
     reader, eval_reader = root["TrainReader"], root["EvalReader"]
     task = _detector(root)
     task |= _transforms(reader, eval_reader, task["model"]) | _metric(root)

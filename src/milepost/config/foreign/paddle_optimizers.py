@@ -12,7 +12,7 @@ def optimizer_of(builder: Keys, rates: Keys) -> dict[str, Any]:
     if not builder and not rates:
         builder.substitute("there is none, so the task's own optimizer and schedule are used")
         return {}
-    rate, schedule = _schedule(rates)
+    rate, schedule = schedule_of(rates)
     optimizer = _optimizer(builder["optimizer"])
     optimizer.setdefault("weight_decay", _regularizer(builder["regularizer"]))
     return {
@@ -55,7 +55,7 @@ def _regularizer(keys: Keys) -> float | None:
     return keys["factor"].take(float, 1e-4)
 
 
-def _schedule(rates: Keys) -> tuple[float, dict[str, Any]]:
+def schedule_of(rates: Keys) -> tuple[float, dict[str, Any]]:
     rate = rates["base_lr"].take(float, 0.01)
     decay: dict[str, Any] = {"name": "constant"}
     warmup: dict[str, Any] = {}

@@ -13,6 +13,7 @@ from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say, warn
 from milepost.settings import Count, Settings, hints
 from milepost.spec.optimizers import Decay, Fraction
+from milepost.spec.serving import Serving
 from milepost.spec.task import EvalOutput, Loss, Role, overrides
 from milepost.tasks.detection.detector import Detector, Found
 from milepost.tasks.detection.outputs import BoxOutputs
@@ -55,6 +56,8 @@ class Detection(Settings, BoxOutputs):
 
     data_options: ClassVar[Mapping[str, Any]] = hints(DetectionOptions)
     several_paths: ClassVar[bool] = True
+    feature_layers: ClassVar[Sequence[str]] = ("net.backbone",)
+    """Where a teacher's features are compared with a student's."""
 
     def check(self) -> None:
         if not self.classes or len(set(self.classes)) < len(self.classes):
@@ -180,14 +183,26 @@ class Detection(Settings, BoxOutputs):
 
     def eval_step(self, model: Any, batch: Any) -> EvalOutput:
         losses, found = zip(*map(model.both, *batch), strict=True)
-        each = torch.stack([torch.stack(list(image.values())).sum() for image in losses])
-        loss = dataclasses.replace(_summed(losses, 1), each=each)
+        loss = None
+        if losses[0]:  # An exported detector gives boxes alone.
+            each = torch.stack([torch.stack(list(image.values())).sum() for image in losses])
+            loss = dataclasses.replace(_summed(losses, 1), each=each)
         return EvalOutput(loss, list(map(self._named, found, batch[1])), batch[1])
 
     def probe(self, model: Any, batch: Any) -> Any:
         if self._users_own:
             return model.losses(*batch)
         return [model.raw(image, target["boxes"]) for image, target in zip(*batch, strict=True)]
+
+    def serving(self, model: Any, batch: Any) -> Serving:
+        from milepost.tasks.detection.serving import DetectorServing
+
+        # What `resized` does, for a reader who has only the metadata.
+        if self.model.startswith("ssd") or self.stretch:
+            resize = dict(zip(("width", "height"), self.resized(1, 1, self.size), strict=True))
+        else:
+            resize = {"short_side": self.size, "longest_side": self.max_size or self.size * 5 / 3}
+        return DetectorServing(model, [batch[0]], facts={"resize_to": resize})
 
     def build_metrics(self) -> dict[str, Any]:
         from milepost.tasks.detection.scores import DetectionScores

@@ -20,10 +20,11 @@ from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.notices import warn
 from milepost.settings import Count, Positive, Settings, Whole, hints
 from milepost.spec.optimizers import Decay
+from milepost.spec.serving import Serving
 from milepost.spec.task import EvalOutput, Loss, Role, Task
 from milepost.store.documents import digest
 from milepost.tasks.tabular import columns, inference, inputs, labels
-from milepost.tasks.tabular.features import Features, Strangers
+from milepost.tasks.tabular.features import NUMBERS, Features, Strangers
 from milepost.tasks.tabular.network import ACTIVATIONS, Deep, Network, Wide
 from milepost.tasks.tabular.recipe import Recipe
 from milepost.tasks.tabular.records import Encoded, Records, as_batch
@@ -37,6 +38,10 @@ _READING = ("missing", "decimal", "encoding")
 def _code(function: Any) -> str:
     """It stands for the user's function in the settings, so that a change to it is noticed."""
     return f"{getattr(function, '__name__', type(function).__name__)} {digest_function(function)}"
+
+
+def _named(settings: Any) -> Any:
+    return nested.map_leaves(lambda leaf: _code(leaf) if callable(leaf) else leaf, settings)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -175,6 +180,22 @@ class Tabular(Settings, Task):
         weighted = losses if weights is None else losses * weights
         return EvalOutput(weighted, self._predictions(output), (batch[1], weights, losses))
 
+    def serving(self, model: Any, batch: Any) -> Serving:
+        inputs = {name: tensor.contiguous() for name, tensor in batch[0].items()}
+        lists = [name for name, tensor in inputs.items() if name != NUMBERS and tensor.shape[1] > 1]
+        sources = {name: [column] for column, name in self.features.names.items()} | {NUMBERS: self.features.numeric}
+        encoding = {
+            "missing": sorted(TableOptions.from_mapping(self.reading or {}).markers(defaults=True)),
+            "columns": {name: _named([column.plain() for column in sources[name]]) for name in inputs},
+        }
+        return Serving(
+            model,
+            [inputs],
+            outputs=["predictions" if self.classes is None else "logits"],
+            axes={name: {1: f"{name}_values"} for name in lists},
+            facts={"preprocessing": encoding},
+        )
+
     def build_metrics(self) -> dict[str, Any]:
         from milepost.tasks.tabular import metrics
 
@@ -268,7 +289,7 @@ class Tabular(Settings, Task):
 
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
-        named = nested.map_leaves(lambda leaf: _code(leaf) if callable(leaf) else leaf, self.plain())
+        named = _named(self.plain())
         fitted = digest([named[key] for key in ("deep", "wide", "label_mean", "label_std")])
         description = {"settings": named, "fitted": fitted, "labels": self.classes and list(self.classes)}
         # Only a task without code of the user's own can be built again from its settings.

@@ -1,0 +1,24 @@
+"""Packing a program's task and specs for another interpreter."""
+
+import importlib
+import io
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # A function that uses `torch` and has an attribute `classes` is taken to need `torch.classes`, which is a
+        # module of a class of its own that cloudpickle does not know.
+        odd = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if odd and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def packed(value: Any) -> bytes:
+    _Packer(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()

@@ -1,0 +1,1 @@
+"""Smaller models: pruning, quantisation and distillation, around any task."""

@@ -1,0 +1,20 @@
+"""The models that a slimmed run learns from or starts from."""
+
+from milepost.errors import ConfigError, MismatchError
+from milepost.settings import Location
+from milepost.spec.task import Task
+from milepost.state import proof
+from milepost.store.checkpoints import Checkpoint
+from milepost.store.exports import task_facts
+from milepost.store.locate import locate
+
+
+def find(task: Task, location: Location, key: str) -> Checkpoint:
+    """A checkpoint for the same classes and feature columns as `task`. `key` is the setting that names it."""
+    try:
+        found = locate(location)
+        saved = {name: item for name, item in task_facts(found)["description"].items() if name != "fixed"}
+        proof.check_labels(task, saved, str(location))
+    except (ConfigError, MismatchError) as error:
+        raise ConfigError(f"slim.{key}: {error}") from None
+    return found

@@ -1,0 +1,132 @@
+"""The built-in tasks' exports, served by the example that needs no Milepost."""
+
+import csv
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import milepost as mp
+from milepost.tasks.detection.task import Detection
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+Export = runpy.run_path(str(EXAMPLES / "serve.py"))["Export"]
+detection = runpy.run_path(str(Path(__file__).parent / "detection/test_task.py"))
+language = runpy.run_path(str(Path(__file__).parent / "test_language.py"))
+published = language["published"]
+
+
+def test_images_are_served_scored_and_averaged_from_the_command_line(cli, tmp_path):
+    from sklearn.datasets import load_digits
+
+    settings = ["-o", "train.max_steps=30", "-o", "run.save_checkpoints_steps=10"]
+    assert cli("train", EXAMPLES / "digits.yaml", "--model-dir", "run", *settings)[0] == 0
+    code, out, _ = cli("export", "run", "--average", "last:2", "--output", "out", "--json")
+    made = json.loads(out)
+    assert (code, made["average_of"], made["inputs"][0]["shape"]) == (0, [20, 30], ["batch", 1, 8, 8])
+    digits = load_digits()
+    found = Export("out").classify(np.rint(digits.images[::5] * 255 / 16).astype(np.uint8))
+    assert np.mean(np.array(found, int) == digits.target[::5]) == pytest.approx(made["metrics"]["accuracy"])
+    (scored,) = json.loads(cli("evaluate", "out", "--json")[1])["evaluations"]
+    assert scored["file"] == "model.onnx" and scored["metrics"] == pytest.approx(made["metrics"], abs=1e-5)
+    (tmp_path / "run").rename(tmp_path / "gone")
+    assert "no data to score" in cli("evaluate", "out")[2]
+    assert cli("evaluate", "out/model.safetensors", "--data", "sklearn:digits/test")[1].startswith("eval of model.saf")
+    assert cli("export", "gone", "--format", "onxx")[::2] == (
+        2,
+        "error: --format cannot be 'onxx'. Did you mean onnx?\n",
+    )
+
+
+def test_every_kind_of_column_is_encoded_from_the_metadata_alone(run, tmp_path):
+    fc, generator = mp.feature_column, np.random.default_rng(0)
+    choices = {"size": ["1.5", "?", "30", "7"], "town": ["Ely", "Rye", "Ayr", ""], "floor": "0129", "sold": "ny"}
+    rows = [{key: str(generator.choice(list(values))) for key, values in choices.items()} for _ in range(40)]
+    with (file := tmp_path / "rows.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([choices, *(row.values() for row in rows)])
+    size = fc.numeric_column("size")
+    buckets = fc.bucketized_column(size, [2, 7])
+    town = fc.categorical_column_with_vocabulary_list("town", ["Ely", "Rye"], num_oov_buckets=3)
+    hashed, floor = (
+        fc.categorical_column_with_hash_bucket("town", 11),
+        fc.categorical_column_with_identity("floor", 3, 1),
+    )
+    from milepost.tasks.tabular.task import Tabular
+
+    deep = [size, fc.embedding_column(town, 2), fc.indicator_column(hashed)]
+    task = Tabular(label="sold", classes=["n", "y"], deep=deep, wide=[floor, fc.crossed_column([buckets, "town"], 17)])
+    own, data = mp.Estimator(task, model_dir=run), lambda: mp.Batches(task.read_data(file, "train"), 8)
+    own.train(data, 20, optimizer={"lr": 0.1})
+    expected = torch.stack([row["probabilities"] for row in own.predict(data)])
+    np.testing.assert_allclose(Export(own.export(formats="onnx")).predict_rows(rows), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hub", [False, True])
+def test_a_language_model_takes_any_batch_and_length(cli, tmp_path, published, hub):
+    task = f"model: {published}, context: 16" if hub else language["SMALL"]
+    trained = json.loads(cli("train", language["job"](tmp_path, task), "--json")[1])["metrics"]["eval"]
+    assert cli("export", "run", "--format", "onnx,pt2", "--output", "out")[0] == 0
+    for scored in json.loads(cli("evaluate", "out", "--json")[1])["evaluations"]:
+        assert scored["metrics"] == pytest.approx(trained, rel=1e-4)
+    tokens, model = torch.randint(1, 9, (3, 5)), mp.load("run")
+    (logits,) = onnxruntime.InferenceSession("out/model.onnx").run(None, {"tokens": tokens.numpy()})
+    np.testing.assert_allclose(logits, (model(tokens).logits if hub else model(tokens)).detach(), atol=1e-4)
+
+
+def trained_detector(run, tmp_path, task, steps=40):
+    path = detection["squares"](tmp_path / "set", sizes=[(128, 128), (200, 128)])
+    own, metrics = detection["train"](run, task, path, steps, optimizer={"name": "adam", "lr": 3e-3})
+    return own, metrics, detection["batches"](task, path, "eval")
+
+
+DETECTORS = ["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"]
+
+
+@pytest.mark.parametrize("model", DETECTORS)
+def test_the_one_graph_finds_what_torchvision_finds_and_the_check_sees_a_fault(model):
+    torch.manual_seed(0)
+    task = Detection(**detection["SMALL"], model=model, score_threshold=0.0, max_detections=30)
+    detector, width = task.build_model().eval(), 64 if model.startswith("ssd") else 90
+    for parameter in detector.parameters():  # Untrained heads give one score everywhere.
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    images = torch.randint(256, (3, 3, 64, width), dtype=torch.uint8)
+    with torch.no_grad():
+        serving = task.serving(detector, [list(images)])
+        boxes, scores, labels, counts = serving.graph()(images)
+        for index, expected in enumerate(detector(list(images))):
+            assert counts[index] == len(expected["scores"]) > 0
+            torch.testing.assert_close(scores[index, : counts[index]], expected["scores"])
+        assert serving.gap({"images": images}, [boxes, scores, labels, counts], True) == 0
+        assert serving.gap({"images": images}, [boxes + 1, scores, labels, counts], True) == 1
+        assert serving.gap({"images": images}, [boxes, scores, labels + 1, counts], False) > 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", DETECTORS)
+def test_each_detector_exports_with_its_post_processing(run, tmp_path, model):
+    own, metrics, data = trained_detector(run, tmp_path, Detection(**detection["SMALL"], model=model, augment=()))
+    folder = own.export(formats=["onnx", "pt2"])
+    for name in ("model.onnx", "model.pt2"):
+        assert own.evaluate(data, checkpoint=f"{folder}/{name}")["AP"] == pytest.approx(metrics["AP"], abs=0.002)
+    boxes, scores, classes = Export(folder).detect(np.asarray(Image.open(tmp_path / "set/1.png")))
+    expected = list(own.predict(data))[1]
+    assert classes[0] == expected["classes"][0] and scores[0] == pytest.approx(expected["scores"][0], abs=0.01)
+    np.testing.assert_allclose(boxes[0], expected["boxes"][0], atol=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["fcos", "faster_rcnn"])
+def test_a_detector_is_pruned_rounded_and_taught_at_once(run, other, tmp_path, model):
+    task = Detection(**detection["SMALL"], model=model, augment=())
+    trained_detector(other, tmp_path, task, 60)
+    slim = mp.slimmed(task, original=other, prune={"ratio": 0.25}, quantize="qat", distill={"teacher": other})
+    _, metrics, _ = trained_detector(run, tmp_path, slim, 60)
+    before, after = json.loads((run / "export/slim/60/metadata.json").read_text())["table"]
+    assert after["parameters"] < 0.8 * before["parameters"] and after["bytes"] < before["bytes"]
+    assert after["metrics"]["AP50"] == pytest.approx(metrics["AP50"], abs=0.1) and metrics["AP50"] > 0.5
