@@ -5,6 +5,7 @@
 INPUT is a CSV file with a header for a table, and otherwise an image, which Pillow decodes.
 """
 
+import bisect
 import csv
 import hashlib
 import json
@@ -95,7 +96,7 @@ def category(column, row):
         return mixed % column["hash_bucket_size"] + 1 if all(ids) else 0
     if kind == "bucketized":
         value = row.get(column["source"]["key"], column["source"]["default_value"])
-        return 0 if value is None else np.searchsorted(column["boundaries"], float(value), "right") + 1
+        return 0 if value is None else bisect.bisect(column["boundaries"], float(value)) + 1
     if (text := row.get(column["key"])) is None:
         return 0
     if kind == "identity":

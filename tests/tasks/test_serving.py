@@ -104,7 +104,9 @@ def test_the_one_graph_finds_what_torchvision_finds_and_the_check_sees_a_fault(m
             torch.testing.assert_close(scores[index, : counts[index]], expected["scores"])
         assert serving.gap({"images": images}, [boxes, scores, labels, counts], True) == 0
         assert serving.gap({"images": images}, [boxes + 1, scores, labels, counts], True) == 1
-        assert serving.gap({"images": images}, [boxes, scores, labels + 1, counts], False) > 0.25
+        assert serving.gap({"images": images}, [boxes, scores, labels + 3, counts], True) == 1
+        scores[:, 0] += 0.5
+        assert serving.gap({"images": images}, [boxes, scores, labels, counts], False) > 0
 
 
 @pytest.mark.slow

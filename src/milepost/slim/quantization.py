@@ -38,8 +38,11 @@ class Rounding(nn.Module):
             return self.range(values.float()).to(values.dtype)  # type: ignore[no-any-return]
         if not self.ready:
             return values
-        scale, zero = self.constants or (self.range.scale, self.range.zero_point)
-        return torch.fake_quantize_per_tensor_affine(values.float(), scale, zero, 0, 255).to(values.dtype)  # type: ignore[arg-type]
+        if self.constants:  # The pair that ONNX has, as QuantizeLinear and DequantizeLinear.
+            grid, ops = (*self.constants, 0, 255, torch.uint8), torch.ops.quantized_decomposed
+            return ops.dequantize_per_tensor(ops.quantize_per_tensor(values, *grid), *grid)  # type: ignore[no-any-return]
+        scale, zero = self.range.scale, self.range.zero_point
+        return torch.fake_quantize_per_tensor_affine(values.float(), scale, zero, 0, 255).to(values.dtype)
 
 
 def _note_range(module: Any, _: Any) -> None:
