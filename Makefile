@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster test-watch faults lint bench bench-tables test-gpu test-install
+.PHONY: demo test test-slow test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -51,6 +51,10 @@ bench: .venv/.dev
 
 bench-tables: .venv/.dev .venv/tensorflow/.ready
 	$(BIN)/python benchmarks/tables.py .venv/tensorflow/bin/python
+
+# Trains the examples that it does not find in runs/, which takes about an hour on two cores.
+bench-handover: .venv/.dev
+	$(BIN)/python benchmarks/handover.py
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu
