@@ -27,7 +27,7 @@ from milepost.world.signals import StopSignals
 from timing import scratch
 
 SHORT, LONG = 100, 10_000
-SAVES, POLLS, ROUNDS, WARM_UP = 100, 1000, 3, 4
+SAVES, POLLS, ROUNDS, WARM_UP = 60, 1000, 3, 4
 SHAPES = {"all kept": None, "5 kept": 5}
 POINTS = torch.utils.data.TensorDataset(torch.linspace(-1, 1, 32).view(8, 4), torch.ones(8, 1))
 

@@ -1,6 +1,7 @@
 """The JSON documents of a run: strict JSON with a format version, sealed by a checksum where immutable."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -16,18 +17,23 @@ FORMAT = 1
 
 T = TypeVar("T")
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+_PLAIN = frozenset({str, int, bool, type(None)})
+
 
 def strict(value: Any) -> Any:
     """`value` with null in place of NaN and the infinities, which JSON does not have."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
         return {key: strict(item) for key, item in value.items()}
     return [strict(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return xxhash.xxh3_128_hexdigest(_CANONICAL.encode(value).encode())
 
 
 def dump(document: Mapping[str, Any], *, sealed: bool = False) -> bytes:
@@ -66,9 +72,14 @@ def _check(cls: type, document: Mapping[str, Any], url: str) -> None:
         )
 
 
+@functools.cache
+def _fields(cls: Any) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(cls))
+
+
 def build(cls: type[T], document: Mapping[str, Any], url: str) -> T:
     """A dataclass from a document. Fields that a later release added are passed over."""
-    known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    known = _fields(cls)
     _check(cls, document, url)
     try:
         return cls(**{key: value for key, value in document.items() if key in known})
