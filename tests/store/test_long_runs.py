@@ -5,6 +5,7 @@ import contextlib
 import io
 import math
 import random
+import shutil
 import sys
 import types
 
@@ -21,7 +22,7 @@ from milepost.store.records import Exported, Failure, Result, Skip
 from milepost.store.rules import Declaration, EarlyStopping, KeepBest, Retention
 from milepost.store.run import Run
 
-from support import StillClock
+from support import StillClock, estimator, eval_data, on_disk, results, scored, train, wait_until
 
 STATES = ("waiting", "deferred", "scored", "skipped", "failed")
 
@@ -358,6 +359,34 @@ def test_listings_cost_a_look_the_same_at_any_length_and_find_what_was_done_by_h
     assert seen and pair.store.cost["listed"] < 1.2 * tracker.NAMES_PER_LOOK * looks
 
 
+@pytest.mark.parametrize(
+    ("lost", "kept"),
+    [
+        ("nothing", [10, 12, 15, 16]),
+        ("checkpoints/16/", [10, 12, 14, 15]),
+        ("checkpoints/10/", [11, 12, 15, 16]),
+        ("results/a/12.w12.one.result", [10, 12, 13, 15, 16]),
+        ("results/a/14.w14.one.exported", [10, 12, 14, 15, 16]),
+    ],
+)
+def test_no_deletion_rests_on_a_file_that_was_removed_by_hand(rarely_listed, lost, kept):
+    """Step 10 is the first of its period, 12 the best and 13 the next best, and 15 and 16 are the newest."""
+    run = Run(store := Memory())
+    declared = {"a": Declaration(exporters=["x"], keep_best=KeepBest())}
+    run.write_header(declared=declared, retention=Retention(newest=2, every_steps=10))
+    run.records.make_current("a", "one")
+    for step in range(10, 17):
+        run.records.add(result(checkpoint := save(run, step), {12: 0, 13: 1}.get(step, 2)))
+        run.records.add(Exported(**key(checkpoint), exporters=("x",)))
+        with run.look():
+            pass
+    store.files = {name: data for name, data in store.files.items() if not name.startswith(lost)}
+    with run.look() as stale:
+        assert stale.deletable() == [11, 13, 14]
+    run.clean_up()
+    assert list(Run(store).checkpoints.all()) == kept
+
+
 def test_a_checkpoint_is_not_scored_again_for_want_of_a_note(rarely_listed):
     pair = Pair(3, Retention(), backlog=True)
     pair.exporters, pair.evaluator._export = (), lambda *_: None
@@ -385,6 +414,26 @@ def test_a_run_that_cannot_be_listed_does_not_look_empty_and_is_listed_once_it_c
             pass
     with pair.run.look() as ledger:
         assert list(ledger.checkpoints) == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_real_processes_follow_the_journal_though_one_is_killed_and_the_journal_removed(run, spawn):
+    spec = mp.EvalSpec(eval_data(), when="external", exporters=mp.BestExporter(), max_backlog=8)
+    config = {"keep_checkpoint_max": 2, "save_checkpoints_steps": 1}
+
+    def evaluator():
+        return spawn(lambda: mp.evaluate_run(estimator(run), spec, follow=True))
+
+    first, second = evaluator(), evaluator()
+    trainer = spawn(lambda: train(run, steps=120, evals=spec, config=config))
+    wait_until(lambda: (run / "journal/30.json").exists())
+    first.kill()
+    wait_until(lambda: (run / "journal/80.json").exists())
+    shutil.rmtree(run / "journal", ignore_errors=True)
+    assert [process.wait() for process in (evaluator(), second, trainer)] == [0, 0, 0]
+    best = min(results(run), key=lambda row: row["metrics"]["loss"])["step"]
+    assert scored(run) == list(range(1, 121)) and on_disk(run) == [119, 120]
+    assert mp.status(run)["exports"][-1]["step"] == best
 
 
 def test_a_short_run_has_no_journal():
