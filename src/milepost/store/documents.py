@@ -79,7 +79,7 @@ def _fields(cls: Any) -> frozenset[str]:
 
 def build(cls: type[T], document: Mapping[str, Any], url: str) -> T:
     """A dataclass from a document. Fields that a later release added are passed over."""
-    known = _fields(cls)
+    known = _fields(cls)  # type: ignore[arg-type]
     _check(cls, document, url)
     try:
         return cls(**{key: value for key, value in document.items() if key in known})
