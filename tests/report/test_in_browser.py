@@ -95,7 +95,7 @@ def test_a_real_run_is_drawn_in_light_and_dark_and_narrow_and_nothing_leaves_the
     assert lines(page, "accuracy") == {"eval": pytest.approx(accuracies, rel=1e-5)}
     assert list(lines(page, "loss")) == ["train", "eval"]
     assert page.get_by_label("accuracy by step").locator("path.point").count() == len(accuracies) + 1  # And the star.
-    assert steps(page) == [20, 15, 10, 5] and texts(page, "#checkpoints td:nth-child(3)") == ["proved"] * 4
+    assert steps(page) == [20, 15, 10, 5] and texts(page, "#checkpoints td:nth-child(4)") == ["proved"] * 4
     assert texts(page, "tr.best td:first-child") == [str(status["best"]["eval"]["step"])]
     assert texts(page, "#attempts .badge") == ["failed", "finished"] and "max_steps is 20" in texts(page, ".tiles")[0]
     assert texts(page, "#time .legend b") == ["Step", "Data", "Save", "Evaluation", "Other"]
@@ -157,6 +157,9 @@ def test_whatever_users_name_stays_text(page, show, tmp_path):
     for title, ticks in (("Confusion matrix", ".xtick"), ("Confusion matrix", ".ytick"), ("AP by class", ".ytick")):
         assert sorted(page.get_by_label(title).locator(f"{ticks} text").all_text_contents()) == short
 
+    recalls = page.get_by_label("Recall by class").locator(".bartext").all_text_contents()
+    assert [*map(float, recalls)] == pytest.approx([9 / (9 + 7 * truth) for truth in range(7, -1, -1)], abs=0.001)
+
     def hover(label, point):
         chart = page.get_by_label(label)
         chart.evaluate("(chart, point) => Plotly.Fx.hover(chart, point)", point)
@@ -169,6 +172,7 @@ def test_whatever_users_name_stays_text(page, show, tmp_path):
     assert page.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_several_runs_share_charts_whether_empty_failed_or_without_training(page, show, tmp_path):
     empty, failed, scored = (
         MadeRun(tmp_path / name, settings={"run": {"seed": len(name), "threads": 1}})
@@ -188,6 +192,7 @@ def test_several_runs_share_charts_whether_empty_failed_or_without_training(page
     assert steps(page) == [2, 4, 1, 3]
 
 
+@pytest.mark.slow
 def test_a_served_page_follows_the_run_and_keeps_the_zoom(page, run):
     made = MadeRun(run)
     made.score(10, {"accuracy": 0.5})

@@ -55,7 +55,7 @@ def _metric_names(results: Sequence[Result], goal: str | None) -> list[str]:
         for name, value in result["metrics"].items()
         if not isinstance(value, list | dict | str)
     )
-    return sorted(dict.fromkeys(numbers), key=lambda name: (name != goal, name != "loss"))
+    return sorted(dict.fromkeys(numbers), key=lambda name: (name != goal, name != "loss", "/" in name))
 
 
 def _curve(results: Sequence[Result], metric: str) -> dict[str, Any]:

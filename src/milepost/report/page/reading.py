@@ -69,6 +69,7 @@ class _RunReader:
         return {
             "path": without_secrets(status["path"]),
             "task": header.get("task"),
+            "watched": without_secrets(header.get("watched", {}).get("directory", "")),
             "state": status["state"],
             "step": max([status["step"], *(item["step"] for item in history[-1:] if item["outcome"] == "failed")]),
             "why": status["ending"]["detail"] if status["ending"] else status["error"],

@@ -24,7 +24,7 @@ def settings_of(run: Run, header: Mapping[str, Any]) -> dict[str, str]:
         config = YAML(typ="safe").load(run.store.read(CONFIG))
         if isinstance(config, dict) and isinstance(config.get("task"), dict):
             groups |= {"task": groups["task"] | config["task"], "data": config.get("data")}
-    found = dict(_flat({**groups, "versions": header.get("versions")}))
+    found = dict(_flat({**groups, "watched": header.get("watched"), "versions": header.get("versions")}))
     found.pop("run.model_dir", None)
     return found
 

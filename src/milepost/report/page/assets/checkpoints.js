@@ -19,13 +19,19 @@ const PROOFS = new Map([
 /** Column -1 is the step. Rows without a value come last either way. */
 function sorted(rows, { column, descending }) {
   const key = (row) => (column < 0 ? row.step : row.values?.[column]);
-  const ranked = rows.filter((row) => key(row) != null).sort((a, b) => (descending ? key(b) - key(a) : key(a) - key(b)));
+  const ranked = rows
+    .filter((row) => key(row) != null)
+    .sort((a, b) => (descending ? key(b) - key(a) : key(a) - key(b)));
   return [...ranked, ...rows.filter((row) => key(row) == null)];
 }
 
 function checkpointRow(row, metrics) {
   const values = metrics.map((_, at) =>
-    h("td.number", row.values && number(row.values[at]), row.intervals?.[at] && h("small", interval(row.intervals[at]))),
+    h(
+      "td.number",
+      row.values && number(row.values[at]),
+      row.intervals?.[at] && h("small", interval(row.intervals[at])),
+    ),
   );
   const marks = [
     row.best && badge("best"),
@@ -38,13 +44,14 @@ function checkpointRow(row, metrics) {
   const notes = [...new Set([row.note, row.damage])].filter(Boolean);
   return [
     h(
-      `tr.${row.best ? "best" : ""}.${notes.length ? "noted" : ""}`,
+      `tr.${row.best ? "best" : ""}`,
       h("td.number", whole(row.step)),
+      values.slice(0, 1),
       h("td", marks),
       h("td", row.proof && badge(row.proof, PROOFS.get(row.proof))),
       h("td", exports),
       h("td.number", row.damage ? badge("damaged") : row.kept ? size(row.bytes ?? 0) : "–"),
-      values,
+      values.slice(1),
     ),
     notes.map((note) => h("tr.note", h("td"), h("td", { colSpan: metrics.length + 4 }, h("pre", note)))),
   ];
@@ -71,7 +78,8 @@ function pager(key, rows, page, pages) {
 
 function checkpointsSection(evaluation, key) {
   const { metrics, superseded } = evaluation;
-  if (!evaluation.rows.length) return section("checkpoints", "Checkpoints", null, h("div.card", aside("There is none yet.")));
+  if (!evaluation.rows.length)
+    return section("checkpoints", "Checkpoints", null, h("div.card", aside("There is none yet.")));
   const groups = FILTERS.map(([label, test]) => [label, evaluation.rows.filter(test)]);
   const offered = groups.map(([label, rows]) => [label, h("small", whole(rows.length))]);
   const [filter, filters] = picker("filter", offered);
@@ -89,17 +97,31 @@ function checkpointsSection(evaluation, key) {
     const ariaSort = current ? (order.descending ? "descending" : "ascending") : "none";
     return h("th.number", { ariaSort }, h("button", { id: `sort-${column}`, onclick }, label));
   };
-  const head = [heading("Step", -1), h("th", "Standing"), h("th", "Proof"), h("th", "Exports"), h("th.number", "On disk")];
+  const headings = metrics.map(heading);
+  const head = [
+    heading("Step", -1),
+    headings.slice(0, 1), // The metric that decides stays in sight on a narrow screen.
+    h("th", "Standing"),
+    h("th", "Proof"),
+    h("th", "Exports"),
+    h("th.number", "On disk"),
+    headings.slice(1),
+  ];
   return section(
     "checkpoints",
     "Checkpoints",
     filters,
     h(
       "div.card",
-      table("checkpoint-table", [head, metrics.map(heading)], [...pinned, ...shown].map((row) => checkpointRow(row, metrics))),
+      table(
+        "checkpoint-table",
+        head,
+        [...pinned, ...shown].map((row) => checkpointRow(row, metrics)),
+      ),
       rows.length === 0 && aside("There is none."),
       pages > 1 && pager(pageKey, rows, page, pages),
     ),
-    superseded > 0 && aside(`Not shown: ${counted(superseded, "result")} from before the data or the settings changed.`),
+    superseded > 0 &&
+      aside(`Not shown: ${counted(superseded, "result")} from before the data or the settings changed.`),
   );
 }

@@ -48,7 +48,8 @@ function lineTrace(line) {
   const lone = (at) => line.y[at - 1] == null && line.y[at + 1] == null;
   const dotted = line.evaluated && line.x.length <= MOST_MARKERS;
   const marked = dotted || line.y.some((value, at) => value != null && lone(at));
-  const bars = line.low && line.x.length === 1 && { array: [line.high[0] - line.y[0]], arrayminus: [line.y[0] - line.low[0]] };
+  const bars = line.low &&
+    line.x.length === 1 && { array: [line.high[0] - line.y[0]], arrayminus: [line.y[0] - line.low[0]] };
   return {
     x: line.x,
     y: line.y,
@@ -70,7 +71,9 @@ function starTrace({ star, color }) {
 function restartLines(runs) {
   const steps = runs.length > 1 ? [] : [...new Set(runs[0].attempts.slice(1).map((attempt) => attempt.first_step))];
   const line = { color: themed("wary"), width: 1, dash: "dot" };
-  return steps.slice(-MOST_RESTART_LINES).map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line }));
+  return steps
+    .slice(-MOST_RESTART_LINES)
+    .map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line }));
 }
 
 function curveCard(runs, metric, lines, span) {
@@ -92,7 +95,7 @@ function curveCard(runs, metric, lines, span) {
       spikecolor: themed("muted"),
       spikethickness: -1,
     }),
-    yaxis: axis({ type: chosen(scale, false) ? "log" : "linear", exponentformat: "e", minexponent: 4, nticks: 7 }),
+    yaxis: axis({ type: chosen(scale, false) ? "log" : "linear", exponentformat: "e", minexponent: 4 }),
     shapes: restartLines(runs),
   };
   const legend = lines.map((line) =>

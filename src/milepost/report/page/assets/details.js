@@ -1,8 +1,8 @@
-// What the best checkpoint gets right and wrong: a confusion matrix, or AP by class, and sample pictures.
+// What the best checkpoint gets right and wrong: its confusions, or AP by class, and sample pictures.
 
 const MOST_NUMBERED_CLASSES = 16;
-const MOST_CONFUSIONS = 15;
-const BAR_PIXELS = 26;
+const MOST_CONFUSIONS = 20;
+const BAR_PIXELS = 32;
 
 const longestLabel = () => (innerWidth < 640 ? 10 : 20);
 
@@ -16,7 +16,10 @@ function confusionCard({ labels, counts }) {
     z: shares.map((row) => row.map(Math.sqrt)), // Mistakes are rare, and would not show on a linear scale.
     zmin: 0,
     zmax: 1,
-    colorscale: [[0, themed("page")], [1, themed("heat")]],
+    colorscale: [
+      [0, themed("page")],
+      [1, themed("heat")],
+    ],
     showscale: false,
     xgap: 1,
     ygap: 1,
@@ -50,43 +53,64 @@ function barCard(key, title, bars, shown, longest, range) {
   };
   const layout = {
     margin: { l: 8, r: 48, t: 4, b: 4 },
-    bargap: 0.3,
+    bargap: 0.4,
     xaxis: axis({ range, fixedrange: true, showticklabels: false, showgrid: false }),
-    yaxis: labelAxis(bars.map(([label]) => label), longest, { range: [bars.length - 0.5, -0.5] }),
+    yaxis: labelAxis(
+      bars.map(([label]) => label),
+      longest,
+      { range: [bars.length - 0.5, -0.5] },
+    ),
   };
-  return card(title, h("div.scrolling.tall", { id: key }, chart(key, title, 16 + BAR_PIXELS * bars.length, [trace], layout)));
+  return card(
+    title,
+    h("div.scrolling.tall", { id: key }, chart(key, title, 16 + BAR_PIXELS * bars.length, [trace], layout)),
+  );
 }
 
-function mistakesCard({ confusion, confusions }) {
-  const { labels, counts } = confusion ?? { counts: [] };
-  const cells = counts.flatMap((row, truth) => row.flatMap((count, guess) => (truth === guess ? [] : [[labels[truth], labels[guess], count]])));
-  const worst = (confusions ?? cells).filter(([, , count]) => count > 0).sort((a, b) => b[2] - a[2]);
-  const bars = worst.slice(0, MOST_CONFUSIONS).map(([truth, guess, count]) => [`${truth} → ${guess}`, count]);
-  return bars.length > 0 && barCard("mistakes", "Commonest mistakes, true → predicted", bars, whole, 2 * longestLabel());
+/** Bars from 0 to 1, the worst first. */
+function sharesCard(key, title, bars, missing) {
+  const ranked = [...bars].sort(([, a], [, b]) => (a ?? 2) - (b ?? 2));
+  return barCard(key, title, ranked, (share) => share?.toFixed(3) ?? missing, longestLabel(), [0, 1]);
 }
 
-function classesCard(classes) {
-  const bars = Object.entries(classes).sort(([, a], [, b]) => (b ?? -1) - (a ?? -1));
-  return barCard("classes", "AP by class", bars, (ap) => (ap == null ? "no boxes" : ap.toFixed(3)), longestLabel(), [0, 1]);
+function recallCard({ labels, counts }) {
+  const bars = counts.map((row, at) => [labels[at], total(row) ? row[at] / total(row) : null]);
+  return sharesCard("recall", "Recall by class", bars, "no examples");
 }
 
-function picturesCard(pictures) {
+function mistakesCard(confusions) {
+  const worst = [...confusions].sort((a, b) => b[2] - a[2]).slice(0, MOST_CONFUSIONS);
+  const bars = worst.map(([truth, guess, count]) => [`${truth} → ${guess}`, count]);
+  return barCard("mistakes", "Commonest mistakes, true → predicted", bars, whole, 2 * longestLabel());
+}
+
+function picturesCard(pictures, detections) {
   const figures = pictures.map(({ name, source, width, height }) =>
     h("figure", h("img", { src: source, alt: name, width, height }), h("figcaption", name)),
   );
-  return h("div.card.wide", h("header", h("h3", "Samples")), h("div.pictures", figures));
+  return h(
+    "div.card.wide",
+    h("header", h("h3", "Samples"), detections && aside("Detections on the left, and the truth on the right")),
+    h("div.pictures", figures),
+  );
 }
 
-function detailsSection({ featured, rows, pictures }) {
+function detailsSection({ task }, { featured, rows, pictures }) {
   if (!featured) return null;
   const { details, step, examples } = featured;
   const cards = [
     details.confusion && confusionCard(details.confusion),
-    mistakesCard(details),
-    details.classes && classesCard(details.classes),
+    details.confusion && recallCard(details.confusion),
+    details.confusions?.length && mistakesCard(details.confusions),
+    details.classes && sharesCard("classes", "AP by class", Object.entries(details.classes), "no boxes"),
   ].filter(Boolean);
   if (!cards.length && !pictures.length) return null;
   const title = `The ${rows.some((row) => row.best && row.step === step) ? "best" : "latest"} checkpoint`;
   const about = aside(`step ${whole(step)}, on ${counted(examples, "example")}`);
-  return section("details", title, about, h(`div.grid.of-${cards.length}`, cards, pictures.length > 0 && picturesCard(pictures)));
+  return section(
+    "details",
+    title,
+    about,
+    h(`div.grid.of-${cards.length}`, cards, pictures.length > 0 && picturesCard(pictures, task === "Detection")),
+  );
 }

@@ -13,7 +13,7 @@ function masthead(runs, dark) {
     h(
       "div",
       h("h1", alone ? [run.name, badge(run.state)] : counted(runs.length, "run")),
-      alone && aside([run.task, run.path].filter(Boolean).join(" · ")),
+      alone && aside([run.watched ? `Watching ${run.watched}` : run.task, run.path].filter(Boolean).join(" · ")),
     ),
     h(
       "div.corner",
@@ -26,7 +26,10 @@ function masthead(runs, dark) {
 function sections({ runs, settings }, dark) {
   const [runAt, runPicker] = picker("run", runs.map(runLabel));
   const run = runs[runAt];
-  const [evaluationAt, evaluationPicker] = picker("evaluation", run.evaluations.map(({ name }) => name));
+  const [evaluationAt, evaluationPicker] = picker(
+    "evaluation",
+    run.evaluations.map(({ name }) => name),
+  );
   const evaluation = run.evaluations[evaluationAt];
   const several = runs.length > 1;
   const overall = [timeSection(runs), settingsSection(runs, settings)];
@@ -36,8 +39,12 @@ function sections({ runs, settings }, dark) {
     curveSections(runs),
     several && overall,
     (runPicker || evaluationPicker) &&
-      h("nav", runPicker && [h("span", "Run"), runPicker], evaluationPicker && [h("span", "Evaluation"), evaluationPicker]),
-    detailsSection(evaluation),
+      h(
+        "nav",
+        runPicker && [h("span", "Run"), runPicker],
+        evaluationPicker && [h("span", "Evaluation"), evaluationPicker],
+      ),
+    detailsSection(run, evaluation),
     checkpointsSection(evaluation, `${runAt}-${evaluationAt}`),
     attemptsSection(run),
     !several && overall,

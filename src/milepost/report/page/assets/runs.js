@@ -11,6 +11,8 @@ const LATEST_ATTEMPTS = 10;
 
 const secondsOn = (run, what) => total(run.attempts.map((attempt) => attempt.seconds[what] ?? 0));
 const trainingSeconds = (run) => total(SPENDING.map(([what]) => secondsOn(run, what)));
+const trainingTime = (run) =>
+  (run.attempts.some(({ outcome }) => outcome === "killed") ? "≥ " : "") + duration(trainingSeconds(run));
 const runLabel = (run, at) => [swatch(paletteColor(at)), run.name];
 const stopReason = (run) => run.why ?? run.attempts.at(-1)?.detail ?? "";
 const restarts = (run) => (run.attempts.length > 1 ? counted(run.attempts.length - 1, "restart") : "no restart");
@@ -32,23 +34,39 @@ function tally(run) {
     const word = row.proof ?? row.state;
     if (word && word !== "unproved") counts.set(word, (counts.get(word) ?? 0) + 1);
   }
-  const words = [...counts].map(([word, count], at) => [at > 0 && ", ", h(`span.${TONES.get(word) === "bad" ? "alarm" : ""}`, `${whole(count)} ${word}`)]);
+  const words = [...counts].map(([word, count], at) => [
+    at > 0 && ", ",
+    h(`span.${TONES.get(word) === "bad" ? "alarm" : ""}`, `${whole(count)} ${word}`),
+  ]);
   return [whole(rows.filter((row) => row.values).length), words];
 }
 
 function tiles(run) {
-  const tile = (label, value, ...notes) => h("div.card.tile", h("h3", label), h("strong", value), notes.map((note) => note && aside(note)));
+  const tile = (label, value, ...notes) =>
+    h(
+      "div.card.tile",
+      h("h3", label),
+      h("strong", value),
+      notes.map((note) => note && aside(note)),
+    );
   const bests = run.evaluations.map((evaluation) => {
     const best = bestOf(evaluation);
     const ends = best?.ends && h("small", interval(best.ends));
-    return best && tile(`Best ${best.metric} on ${evaluation.name}`, [best.value, ends], best.where);
+    return (
+      best &&
+      tile(
+        `${evaluation.goal ? "Best" : "Best checkpoint's"} ${best.metric} on ${evaluation.name}`,
+        [best.value, ends],
+        best.where,
+      )
+    );
   });
   return h(
     "div.tiles",
     bests,
     tile("Step", whole(run.step), stopReason(run)),
     tile("Results", ...tally(run)),
-    run.attempts.length > 0 && tile("Training time", duration(trainingSeconds(run)), restarts(run)),
+    run.attempts.length > 0 && tile("Training time", trainingTime(run), restarts(run)),
   );
 }
 
@@ -67,10 +85,13 @@ function runsTable(runs) {
       h("td.prose", badge(run.state), h("small", stopReason(run))),
       h("td.number", whole(run.step)),
       h("td.number", results, h("small", words)),
-      h("td.number", run.attempts.length > 0 ? [duration(trainingSeconds(run)), h("small", restarts(run))] : "–"),
+      h("td.number", run.attempts.length > 0 ? [trainingTime(run), h("small", restarts(run))] : "–"),
     );
   });
-  const head = [["Run", "Best", "State"].map((name) => h("th", name)), ["Step", "Results", "Time"].map((name) => h("th.number", name))];
+  const head = [
+    ["Run", "Best", "State"].map((name) => h("th", name)),
+    ["Step", "Results", "Time"].map((name) => h("th.number", name)),
+  ];
   return h("div.card", table("run-table", head, rows));
 }
 
@@ -79,7 +100,9 @@ function spending(run, label) {
   const parts = SPENDING.map(([what, name], at) => {
     return { name, seconds: secondsOn(run, what), color: what === "other" ? themed("training") : paletteColor(at) };
   });
-  const bar = parts.map(({ name, seconds, color }) => h("span", { title: name, style: `flex: ${(100 * seconds) / all}; background: ${color}` }));
+  const bar = parts.map(({ name, seconds, color }) =>
+    h("span", { title: name, style: `flex: ${(100 * seconds) / all}; background: ${color}` }),
+  );
   const legend = parts.map(({ name, seconds, color }) =>
     h("span", swatch(color), h("b", name), ` ${duration(seconds)}, ${Math.round((100 * seconds) / all)}%`),
   );
@@ -96,7 +119,7 @@ function spending(run, label) {
 }
 
 function timeSection(runs) {
-  const bars = runs.map((run, at) => spending(run, runs.length > 1 && runLabel(run, at)));
+  const bars = runs.map((run) => spending(run, runs.length > 1 && run.name));
   return section("time", "Where the time went", null, h("div.card", bars));
 }
 
@@ -107,14 +130,19 @@ function attemptsSection({ attempts }) {
     return h(
       "tr",
       h("td.number", String(at + 1)),
+      h("td.prose", badge(attempt.outcome), attempt.detail),
       h("td", moment(attempt.started), h("small", attempt.host)),
       h("td.number", whole(attempt.first_step)),
       h("td.number", least + whole(attempt.step)),
       h("td.number", least + duration(Math.max(attempt.updated - attempt.started, 0))),
-      h("td.prose", badge(attempt.outcome), attempt.detail),
     );
   });
-  const head = [h("th.number", "#"), h("th", "Started"), ["From step", "To step", "Lasted"].map((name) => h("th.number", name)), h("th", "Outcome")];
+  const head = [
+    h("th.number", "#"),
+    h("th", "Outcome"),
+    h("th", "Started"),
+    ["From step", "To step", "Lasted"].map((name) => h("th.number", name)),
+  ];
   const more = rows.length > LATEST_ATTEMPTS && toggle("all-attempts", `All ${whole(rows.length)}`);
   const shown = chosen("all-attempts", false) ? rows : rows.slice(-LATEST_ATTEMPTS);
   return section("attempts", "Starts and stops", more, h("div.card", table("attempt-table", head, shown)));
@@ -127,7 +155,11 @@ function settingsSection(runs, settings) {
   const rows = settings
     .filter((setting) => everything || setting.differs)
     .map(({ name, values, differs }) =>
-      h(`tr.${differs && everything ? "differs" : ""}`, h("td.code", name), values.map((value) => h("td.code.prose", h("div", value ?? "–")))),
+      h(
+        `tr.${differs && everything ? "differs" : ""}`,
+        h("td.code", name),
+        values.map((value) => h("td.code.prose", h("div", value ?? "–"))),
+      ),
     );
   const head = [h("th", "Setting"), runs.map((run, at) => h("th", several ? runLabel(run, at) : "Value"))];
   const body = rows.length ? h("div.card", table("setting-table", head, rows)) : several && aside("None does.");
