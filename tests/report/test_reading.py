@@ -2,6 +2,7 @@ import base64
 import math
 import shutil
 import uuid
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -149,3 +150,14 @@ def test_the_settings_that_differ_are_found_and_credentials_are_left_out(tmp_pat
         "train.batch_size": ["8", "16"],
     }
     assert "hunter2" not in str(document)
+
+
+def test_a_watched_run_has_results_and_no_training(run, tmp_path):
+    (theirs := tmp_path / "theirs").mkdir()
+    for step in (10, 20):
+        (theirs / f"{step}.pdparams").write_text(str(1 / step))
+    mp.watch(theirs, lambda path: {"loss": float(Path(path).read_text())}, run, once=True, settle_secs=0)
+    view = only(Reader(run))
+    assert (view["watched"], view["curves"], view["attempts"]) == (str(theirs), [], [])
+    rows = [(row["step"], row["values"], row["proof"], "best" in row) for row in view["evaluations"][0]["rows"]]
+    assert rows == [(10, [0.1], "unproved", False), (20, [0.05], "unproved", True)]
