@@ -81,8 +81,7 @@ class Evidence:
         for key, (name, score) in scores.items():
             draws, size = given.draws[key], len(given.right)
             if math.isfinite(score):
-                entry = {"method": "draws", "size": size, "mean": float(draws.mean())}
-                entry["values"] = self._keep(f"draws/{name}", draws)
+                entry = {"method": "draws", "size": size, "values": self._keep(f"draws/{name}", draws)}
                 self._enter(name, score, intervals.of_draws(score, draws.tolist(), size), entry)
 
     def _enter(self, name: str, score: float, interval: Interval | None, entry: dict[str, Any]) -> None:

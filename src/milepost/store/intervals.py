@@ -1,6 +1,7 @@
 """95% confidence intervals in closed form. A `variance` is the score's own: the sum of each example's squared term."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Literal
 
@@ -48,12 +49,33 @@ def of_mean(mean: float, variance: float, fourths: float, count: int, size: floa
 
 
 def of_draws(score: float, draws: Sequence[float], size: int) -> Interval | None:
-    """For a score from 0 to 1, from its values on bootstrap resamples of `size` examples."""
+    """For mAP, from its values on bootstrap resamples of `size` images.
+
+    Taking the best precision at any later recall flatters a small set, so the interval reaches further down. That bias
+    falls as size ** (-2 / 3), and a resample shows 2 ** (2 / 3) - 1 of it.
+    """
     if size < 2:
         return None
-    mean = math.fsum(draws) / len(draws)
-    variance = math.fsum((draw - mean) ** 2 for draw in draws) / (len(draws) - 1) * size / (size - 1)
-    return _around(score, student(min(size, len(draws)) - 1) * math.sqrt(variance), size, "logit")
+    low, high = _around(score, _reach(draws, size), size, "logit")
+    bias = max(statistics.fmean(draws) - score, 0) / (2 ** (2 / 3) - 1)
+    return _with_tails(max(low - bias, 0.0), high, draws)
+
+
+def of_draws_difference(difference: float, draws: Sequence[float], size: int) -> Interval:
+    """From the differences on the same resamples."""
+    reach = _reach(draws, size)
+    return _with_tails(difference - reach, difference + reach, draws)
+
+
+def _reach(draws: Sequence[float], size: int) -> float:
+    spread = math.dist(draws, [statistics.fmean(draws)] * len(draws)) / math.sqrt(len(draws) - 1)
+    return student(min(size, len(draws)) - 1) * spread * math.sqrt(size / (size - 1))
+
+
+def _with_tails(low: float, high: float, draws: Sequence[float]) -> Interval:
+    """At least the middle 95% of the draws. The 11-point mAP moves in jumps, which their spread alone understates."""
+    points = statistics.quantiles(draws, n=40)
+    return min(low, points[0]), max(high, points[-1])
 
 
 def _around(score: float, reach: float, size: float, scale: Scale) -> Interval:

@@ -5,6 +5,7 @@ They are a safetensors file, named for its checksum. Reading needs no NumPy, so 
 
 import json
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -62,11 +63,13 @@ def paired(first: Values, second: Values, metric: str, difference: float) -> Int
     methods, size = {one["method"], other["method"]}, min(one["size"], other["size"])
     if len(before) != len(after) or ("draws" in methods and len(methods) > 1):
         return None
+    if methods == {"draws"}:
+        return intervals.of_draws_difference(difference, list(map(operator.sub, after, before)), size)
     if "weights" in one or "weights" in other:
         variance = math.dist(_terms(first, one, before), _terms(second, other, after)) ** 2
     else:
         squares = max(math.dist(before, after) ** 2 - len(before) * (other["mean"] - one["mean"]) ** 2, 0)
-        variance = squares / (len(before) - 1 if methods == {"draws"} else len(before) ** 2)
+        variance = squares / len(before) ** 2
     if methods == {"share"}:
         return intervals.of_share_difference(difference, variance, size)
     return intervals.of_difference(difference, variance, size)

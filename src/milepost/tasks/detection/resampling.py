@@ -35,12 +35,16 @@ def resampled(classes: Sequence[Matches], images: int, points: int | None) -> Ar
 
 
 def _resamples(images: int, widest: int) -> Iterator[Array]:
-    """How often each image is drawn, a block of resamples at a time. They are the same for every checkpoint."""
-    generator = np.random.RandomState(0)  # Unlike `default_rng`, its numbers are promised for every NumPy to come.
+    """How often each image is drawn, a block of resamples at a time. They are the same for every checkpoint.
+
+    They are balanced: every image is drawn equally often in all, so that their mean score shows bias and not chance.
+    """
+    drawn = np.tile(np.arange(images, dtype=np.int32), DRAWS)
+    np.random.RandomState(0).shuffle(drawn)  # Unlike `default_rng`, its numbers are promised for every NumPy to come.
     block = max(_MOST_CELLS // widest, 1)
     for start in range(0, DRAWS, block):
-        drawn = generator.randint(images, size=(min(block, DRAWS - start), images), dtype=np.int32)
-        yield np.array([np.bincount(row, minlength=images) for row in drawn], np.int32)
+        rows = drawn.reshape(DRAWS, images)[start : start + block]
+        yield np.array([np.bincount(row, minlength=images) for row in rows], np.int32)
 
 
 def averages(matches: Matches, counts: Array, points: int | None) -> Array:

@@ -135,9 +135,11 @@ class DetectionScores:
         return {"classes": {name: None if math.isnan(value) else value for name, value in each}}
 
     def resampled(self) -> Resampled | None:
-        if not self._ids:
-            return None
-        truth, found, ranks = _by_id(_joined(Truth, self._truth), _joined(Found, self._found), self._ids)
+        return self.resample(_joined(Truth, self._truth), _joined(Found, self._found), self._ids) if self._ids else None
+
+    def resample(self, truth: Truth, found: Found, image_ids: Sequence[int | str]) -> Resampled | None:
+        """Of whole columns. None where there is nothing to be found."""
+        truth, found, ranks = _by_id(truth, found, image_ids)
         classes = [matches for label in range(len(self.classes)) if (matches := self._matches(truth, found, label))]
         if not classes:
             return None
@@ -147,7 +149,7 @@ class DetectionScores:
             draws={"AP": rows.mean(0), "AP50": rows[0], "AP75": rows[5]} if self.metric == "coco" else {"mAP": rows[0]},
             right=resampling.flawless(classes, len(ranks))[ranks],
             truth=np.bincount(truth.images, minlength=len(ranks))[ranks],
-            ids=self._ids,
+            ids=image_ids,
         )
 
 
