@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
+.PHONY: demo test test-slow test-coverage test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -18,6 +18,9 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m slow
+
+test-coverage: .venv/.dev
+	$(BIN)/pytest -m slow --capture no tests/evaluate/test_coverage.py
 
 # Needs root for the network namespaces, iproute2, and SeaweedFS's `weed` on PATH or in MILEPOST_WEED.
 test-cluster: .venv/.dev .venv/.ray
