@@ -44,7 +44,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	for name in step save evaluation proof report cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+	for name in step save evaluation intervals proof report cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
 
 # TensorFlow 2.15, the last with Estimator, needs Python 3.11 and an older NumPy than Milepost's environment has.
 .venv/tensorflow/.ready: | .venv/.dev

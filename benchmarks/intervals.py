@@ -1,4 +1,4 @@
-"""What intervals cost: in one more evaluation, for mAP on a set of COCO's size, and in `status`. Times are of the CPU."""
+"""What intervals cost: in one more evaluation, for mAP on a set of COCO's size, and in `status`. In CPU time."""
 
 import dataclasses
 import statistics

@@ -193,6 +193,13 @@ def test_values_that_are_not_one_for_each_example_are_refused_before_training(ru
         train(run, task, evals=mp.EvalSpec(eval_data()))
 
 
+def test_no_memory_for_the_intervals_does_not_cost_the_scores():
+    metric = Margin(lambda x, _: x[:, 0])
+    metric.resampled = lambda: np.empty(2**60, np.uint8)
+    scores, evidence = tallied({"margin": metric}, *guesses(30, 2))
+    assert "margin" in scores and evidence.file() is None and "no memory" in evidence.notes[0]
+
+
 def test_a_loss_that_is_not_finite_costs_its_own_interval_alone():
     logits, truth = guesses(30, 2)
     metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=2)}

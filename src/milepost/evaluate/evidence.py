@@ -63,6 +63,7 @@ class Evidence:
         size = linear.size or 1 / float(shares @ shares)  # Kish's effective size.
         binary = name != "loss" and bool(((values == 0) | (values == 1)).all()) and not linear.size
         squares = np.square(shares * (values - mean))
+        interval: Interval | None
         if binary:
             interval = intervals.of_share(mean, float(squares.sum()), size)
         else:

@@ -16,6 +16,7 @@ from milepost.errors import ConfigError
 from milepost.evaluate import parts
 from milepost.evaluate.columns import Columns, Key, joined
 from milepost.evaluate.evidence import Evidence
+from milepost.spec.per_example import Part
 from milepost.spec.task import EvalOutput, Task, as_sum
 from milepost.state.preserve import reachable
 from milepost.store.documents import digest
@@ -130,14 +131,20 @@ class Tally:
             if self._limit:
                 found.notes.append(f"no intervals: there are more examples than per_example_limit, {self._limit:,}")
             return found
+        try:
+            self._add_intervals(found, joined(states, in_turn=in_turn), labels if isinstance(labels, list) else None)
+        except MemoryError:  # The scores stand without them.
+            return Evidence(details=found.details, notes=["no intervals: there was no memory to work them out"])
+        return found
+
+    def _add_intervals(self, found: Evidence, columns: Mapping[Key, Part], labels: list[Any] | None) -> None:
         numbers = {key: score for key, score in self._scores.items() if isinstance(score[1], int | float)}
-        for key, part in joined(states, in_turn=in_turn).items():
+        for key, part in columns.items():
             if key in numbers:
-                found.add(*numbers[key], part, labels if isinstance(labels, list) else None)
+                found.add(*numbers[key], part, labels)
         for name, metric in self.metrics.items():
             if callable(getattr(metric, "resampled", None)) and (given := metric.resampled()):
                 found.add_resampled({key: numbers[name, key] for key in given.draws if (name, key) in numbers}, given)
-        return found
 
 
 def _torchmetrics_in(metrics: Iterable[Any]) -> Iterator[Any]:

@@ -22,7 +22,7 @@ def comparison_view(comparison: Mapping[str, Any]) -> Group:
         cells = (name, _number(row["a"]), _number(row["b"]), _number(row["difference"], "+"), interval)
         table.add_row(*map(as_text, cells), as_text(verdict, _STYLES.get(row["verdict"], "")))
     notes = ["", *(f"note: {note}" for note in comparison["notes"])] if comparison["notes"] else []
-    head = [as_text(sides[0], "bold"), as_text(sides[1] + count, "bold"), ""]
+    head: list[RenderableType] = [as_text(sides[0], "bold"), as_text(sides[1] + count, "bold"), ""]
     return Group(*head, table, *_changes(comparison), *map(as_text, notes))
 
 
