@@ -25,10 +25,8 @@ def test_a_resample_scores_what_a_set_with_those_images_repeated_does(settings):
         repeated = [images[place] for place in np.repeat(np.arange(40), counts)]
         repeated = [({**found, "image_id": place}, truth) for place, (found, truth) in enumerate(repeated)]
         expected = scored(repeated, **settings)[1]
-        # COCO's 101 recalls are rounded, so it sometimes reads the next detection's precision.
-        tolerance = 1e-12 if settings.get("metric") else 2e-3
         assert {key: row[draw] for key, row in draws.items()} == pytest.approx(
-            {key: expected[key] for key in draws}, abs=tolerance
+            {key: expected[key] for key in draws}, abs=1e-12
         )
 
 

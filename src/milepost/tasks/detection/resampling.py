@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 DRAWS = 200
 _MOST_CELLS = 2**22
+_COCO_RECALLS = np.linspace(0, 1, 101)
+"""As COCO rounds them: a recall of 35/100 falls short of its 0.35."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,8 +66,10 @@ def averages(matches: Matches, counts: Array, points: int | None) -> Array:
         if points is None:
             found[row] = (best * gains).sum(1) / divisor[:, 0]
         else:
-            reached = np.diff(right * (points - 1) // divisor, axis=1, prepend=-1)
-            found[row] = (best * reached).sum(1) / points
+            last = right * (points - 1) // divisor
+            if points == len(_COCO_RECALLS):
+                last -= _COCO_RECALLS[last] > right / divisor
+            found[row] = (best * np.diff(last, axis=1, prepend=-1)).sum(1) / points
     return np.where(wanted.T > 0, found, np.nan)
 
 
