@@ -180,3 +180,17 @@ def test_a_collated_batch_is_counted_and_sliced_by_example(make, size):
     batch = make(list(range(size)))
     assert nested.count(batch) == size
     assert repr(nested.take(batch, 1, size, size)) == repr(make(list(range(1, size))))
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "drop_last"), [(37, 8, False), (37, 8, True), (32, 8, True), (600, 2, False)]
+)
+def test_plain_tensors_come_in_the_order_of_any_other_dataset_from_any_position(count, size, drop_last):
+    def read(dataset):
+        source = open_source(lambda: mp.Batches(dataset, size, shuffle=True, drop_last=drop_last), seed=0, role="it")
+        source.load_state_dict({"epoch": 1, "offset": 3})
+        pieces = ((*source.next()[0], source.state_dict()) for _ in range(3 * count // size))
+        return [(batch[0].tolist(), examples, place) for batch, examples, place in pieces]
+
+    rows = torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.arange(2 * count)), range(0, 2 * count, 2))
+    assert read(rows) == read([(index,) for index in range(0, 2 * count, 2)])

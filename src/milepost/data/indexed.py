@@ -3,16 +3,16 @@
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from milepost.data import nested
 from milepost.data.batches import Batches
 from milepost.data.cache import BatchCache
 from milepost.data.identity import digest_data
+from milepost.data.reader import Order, Reader
 from milepost.data.source import Piece, Source, shares
 from milepost.errors import ConfigError
 from milepost.notices import say
@@ -22,85 +22,8 @@ from milepost.world.group import Group
 _EVALUATION = -1
 """The epoch that evaluation reads, which training never does."""
 _IDENTITY_BATCH = 8
-_SAMPLED = 16
+_SAMPLED = 8
 """Examples that are read again before each use of the cache."""
-
-
-class Order(NamedTuple):
-    """A batch to read. The epoch and the offset in it seed each example's augmentation."""
-
-    epoch: int
-    offset: int
-    indices: np.ndarray[Any, Any]
-    shares: list[tuple[int, int, int]] | None = None
-    """The micro-batches to make of it. By default, one of the whole."""
-
-
-class Reader:
-    """Turns an `Order` into pieces, in the trainer or in a worker, with the same outcome."""
-
-    def __init__(self, batches: Batches, seed: int) -> None:
-        self._batches, self._seed = batches, seed
-        self._columns = batches.columns()
-        self.tensors = None if batches.collate_fn else _as_tensors(batches)
-        """Plain tensors, which are gathered a batch at a time and need no seeding."""
-        self._take = self._gather if self.tensors is not None else getattr(batches.dataset, "take_batch", None)
-        self.gathers = self._take is not None and not batches.collate_fn
-
-    def __getitem__(self, order: Order) -> list[Piece]:
-        if order.shares is None:
-            return [Piece(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
-        return [
-            Piece(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
-            for start, stop, count in order.shares
-        ]
-
-    def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
-        if self._take and self.gathers:
-            return self._take(indices)
-        examples = []
-        with randomness.borrowed():
-            for position, index in enumerate(indices.tolist(), offset):
-                randomness.seed_host(randomness.derive(self._seed, epoch, position))
-                examples.append(self._example(index))
-            return (self._batches.collate_fn or torch_data.default_collate)(examples)
-
-    def _gather(self, indices: np.ndarray[Any, Any]) -> Any:
-        assert self.tensors is not None
-        tensors, subset = self.tensors
-        rows = torch.from_numpy(indices if subset is None else subset[indices])
-        if type(tensors) is list:
-            return [_select(tensor, rows) for tensor in tensors]
-        return nested.map_leaves(lambda tensor: _select(tensor, rows), tensors)
-
-    def _example(self, index: int) -> Any:
-        if self._columns is None:
-            return self._batches.dataset[index]
-        return nested.map_leaves(lambda column: column[index], self._columns)
-
-
-def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    return tensor.index_select(0, rows if tensor.is_cpu else nested.to_device(rows, tensor.device))
-
-
-def _as_tensors(batches: Batches) -> tuple[Any, np.ndarray[Any, Any] | None] | None:
-    """The tensors behind a dataset, and the rows of them that a `Subset` keeps."""
-    dataset, subset = batches.dataset, None
-    while type(dataset) is torch_data.Subset:
-        rows = np.asarray(dataset.indices, dtype=np.int64) % max(len(dataset.dataset), 1)  # type: ignore[arg-type]
-        dataset, subset = dataset.dataset, rows if subset is None else rows[subset]
-    columns = dataset if isinstance(dataset, torch.Tensor | np.ndarray) else Batches(dataset).columns()
-    if columns is None or any(
-        isinstance(column, np.ndarray) and (column.dtype.kind not in "biuf" or not column.flags.writeable)
-        for _, column in nested.leaves(columns)
-    ):
-        return None
-    columns = list(columns) if isinstance(columns, tuple) else columns
-    return nested.map_leaves(_as_tensor, columns), subset
-
-
-def _as_tensor(column: Any) -> Any:
-    return torch.from_numpy(np.ascontiguousarray(column)) if isinstance(column, np.ndarray) else column
 
 
 class _Orders:
@@ -134,7 +57,7 @@ class Indexed(Source):
         self.batch_size = batches.batch_size
         self._reader = Reader(batches, self._seed)
         self._generator = np.random.RandomState(0)  # NumPy promises that its stream never changes.
-        self._offset = 0
+        self._offset, self._last_offset = 0, self._size - (self._batch_size if batches.drop_last else 1)
         self._sampler = _Orders()
         self._loader: torch_data.DataLoader[Any] | None = None
         self._coming: Iterator[list[Piece]] | None = None
@@ -196,9 +119,20 @@ class Indexed(Source):
             )
         return iter(self._loader)
 
+    def _from(self, epoch: int, offset: int) -> Iterator[list[Piece]]:
+        if self._reader.tensors is None or self._batches.micro_batches * self._group.size > 1:
+            return self._read(self._training_orders((epoch, offset), itertools.count()))
+
+        def gathered(epoch: int, start: int) -> Iterator[list[Piece]]:
+            stop = start + self._steps_from(start) * self._batch_size
+            return self._reader.gather_all(self._shuffled(epoch)[start:stop], self._batch_size)
+
+        starts = itertools.chain([offset], itertools.repeat(0))
+        return itertools.chain.from_iterable(map(gathered, itertools.count(epoch), starts))
+
     def next(self) -> list[Piece]:
         if self._coming is None:
-            self._coming = self._read(self._training_orders((self.epoch, self._offset), itertools.count()))
+            self._coming = self._from(self.epoch, self._offset)
         pieces = next(self._coming)
         if self._dealt_from is None:
             self._seek(self.epoch, self._offset + self._batch_size)
@@ -213,7 +147,7 @@ class Indexed(Source):
         self._seek(*self._after(*self._dealt_from, updates))
 
     def _seek(self, epoch: int, offset: int) -> None:
-        self.epoch, self._offset = (epoch, offset) if self._steps_from(offset) else (epoch + 1, 0)
+        self.epoch, self._offset = (epoch, offset) if offset <= self._last_offset else (epoch + 1, 0)
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "offset": self._offset}

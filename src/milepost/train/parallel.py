@@ -154,6 +154,9 @@ class Sharded(_Parallel):
         if gradients := [sharding.local(item.grad) for item in parameters if item.grad is not None]:
             torch._foreach_mul_(gradients, factor * self._group.size)
 
+    def _local(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map(sharding.local, gradients))
+
     def _norms(self, gradients: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         square = torch.stack(torch._foreach_norm(list(gradients))).float().square().sum()
         dist.all_reduce(square)

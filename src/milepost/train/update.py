@@ -13,7 +13,7 @@ from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.notices import warn
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Loss, Task, as_sum, check_loss
-from milepost.world import devices, sharding
+from milepost.world import devices
 
 LossFunction = Callable[[nn.Module, Any], torch.Tensor | Loss]
 
@@ -166,10 +166,10 @@ class Updater:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse and clips:
                     gradient = parameter.grad = gradient.coalesce()
-                gradients.append(gradient._values() if gradient.is_sparse else sharding.local(gradient))
+                gradients.append(gradient._values() if gradient.is_sparse else gradient)
         if not gradients:
             return ()
-        norms = self._norms(gradients)
+        norms = self._norms(gradients := self._local(gradients))
         if most := self._spec.clip_value:
             for gradient in gradients:
                 gradient.clamp_(-most, most)
@@ -178,6 +178,9 @@ class Updater:
             self._outputs["grad_norm"] = total = torch.linalg.vector_norm(torch.stack(list(now)))
             torch._foreach_mul_(gradients, (most / (total + 1e-6)).clamp(max=1.0))
         return norms if norms[0].is_cpu else [torch.stack(list(norms)).sum()]
+
+    def _local(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+        return gradients
 
     def _norms(self, gradients: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return torch._foreach_norm(list(gradients))

@@ -1,0 +1,106 @@
+"""From the indices of a batch to the batch."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data as torch_data
+
+from milepost.data import nested
+from milepost.data.batches import Batches
+from milepost.data.source import Piece
+from milepost.world import randomness
+
+_BATCHES_AT_ONCE = 256
+
+
+class Order(NamedTuple):
+    """A batch to read. The epoch and the offset in it seed each example's augmentation."""
+
+    epoch: int
+    offset: int
+    indices: np.ndarray[Any, Any]
+    shares: list[tuple[int, int, int]] | None = None
+    """The micro-batches to make of it. By default, one of the whole."""
+
+
+class Reader:
+    """Turns an `Order` into pieces, in the trainer or in a worker, with the same outcome."""
+
+    def __init__(self, batches: Batches, seed: int) -> None:
+        self._batches, self._seed = batches, seed
+        self._columns = batches.columns()
+        self.tensors = None if batches.collate_fn else _as_tensors(batches)
+        """Plain tensors, which are gathered a batch at a time and need no seeding."""
+        self._take = self._gather if self.tensors is not None else getattr(batches.dataset, "take_batch", None)
+        self.gathers = self._take is not None and not batches.collate_fn
+
+    def __getitem__(self, order: Order) -> list[Piece]:
+        if order.shares is None:
+            return [Piece(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
+        return [
+            Piece(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
+            for start, stop, count in order.shares
+        ]
+
+    def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
+        if self._take and self.gathers:
+            return self._take(indices)
+        examples = []
+        with randomness.borrowed():
+            for position, index in enumerate(indices.tolist(), offset):
+                randomness.seed_host(randomness.derive(self._seed, epoch, position))
+                examples.append(self._example(index))
+            return (self._batches.collate_fn or torch_data.default_collate)(examples)
+
+    def _rows(self, indices: np.ndarray[Any, Any]) -> torch.Tensor:
+        assert self.tensors is not None
+        subset = self.tensors[1]
+        return torch.from_numpy(indices if subset is None else subset[indices])
+
+    def _gather(self, indices: np.ndarray[Any, Any]) -> Any:
+        return self._selected(self._rows(indices))
+
+    def _selected(self, rows: torch.Tensor) -> Any:
+        assert self.tensors is not None
+        return nested.map_leaves(lambda tensor: _select(tensor, rows), self.tensors[0])
+
+    def gather_all(self, indices: np.ndarray[Any, Any], size: int) -> Iterator[list[Piece]]:
+        """Batch after batch of plain tensors. Beside a small model's step, even making an `Order` would show."""
+        assert self.tensors is not None
+        columns = self.tensors[0]
+        flat = type(columns) is list and all(column.is_cpu for column in columns)
+        for block in self._rows(indices).split(size * _BATCHES_AT_ONCE):
+            for rows in block.split(size):
+                batch = [column.index_select(0, rows) for column in columns] if flat else self._selected(rows)
+                yield [Piece(batch, rows.numel())]
+
+    def _example(self, index: int) -> Any:
+        if self._columns is None:
+            return self._batches.dataset[index]
+        return nested.map_leaves(lambda column: column[index], self._columns)
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, rows if tensor.is_cpu else nested.to_device(rows, tensor.device))
+
+
+def _as_tensors(batches: Batches) -> tuple[Any, np.ndarray[Any, Any] | None] | None:
+    """The tensors behind a dataset, and the rows of them that a `Subset` keeps."""
+    dataset, subset = batches.dataset, None
+    while type(dataset) is torch_data.Subset:
+        rows = np.asarray(dataset.indices, dtype=np.int64) % max(len(dataset.dataset), 1)  # type: ignore[arg-type]
+        dataset, subset = dataset.dataset, rows if subset is None else rows[subset]
+    columns = dataset if isinstance(dataset, torch.Tensor | np.ndarray) else Batches(dataset).columns()
+    if columns is None or any(
+        isinstance(column, np.ndarray) and (column.dtype.kind not in "biuf" or not column.flags.writeable)
+        for _, column in nested.leaves(columns)
+    ):
+        return None
+    columns = list(columns) if isinstance(columns, tuple) else columns
+    return nested.map_leaves(_as_tensor, columns), subset
+
+
+def _as_tensor(column: Any) -> Any:
+    return torch.from_numpy(np.ascontiguousarray(column)) if isinstance(column, np.ndarray) else column
