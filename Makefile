@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-slow test-coverage test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
+.PHONY: bench-gpu bench-scale bench-cluster
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -43,8 +44,20 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
-	for name in step save evaluation intervals proof report cluster; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+# `make bench TENSORFLOW=` leaves Estimator out, and `make bench BENCH=--quick` runs each benchmark small.
+TENSORFLOW ?= .venv/tensorflow/bin/python
+bench: .venv/.bench $(if $(filter .venv/%,$(TENSORFLOW)),.venv/tensorflow/.ready)
+	for name in step evaluation; do $(BIN)/python benchmarks/$$name.py --tensorflow '$(TENSORFLOW)' $(BENCH) || exit 1; done
+	for name in save backlog recipes start proof; do $(BIN)/python benchmarks/$$name.py $(BENCH) || exit 1; done
+
+bench-gpu: .venv/.bench
+	for name in step save recipes; do $(BIN)/python benchmarks/$$name.py --device cuda $(BENCH) || exit 1; done
+
+bench-scale: .venv/.dev
+	for name in scale report intervals; do $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+bench-cluster: .venv/.dev
+	$(BIN)/python benchmarks/cluster.py $(BENCH)
 
 # TensorFlow 2.15, the last with Estimator, needs Python 3.11 and an older NumPy than Milepost's environment has.
 .venv/tensorflow/.ready: | .venv/.dev
@@ -53,7 +66,7 @@ bench: .venv/.dev
 	touch $@
 
 bench-tables: .venv/.dev .venv/tensorflow/.ready
-	$(BIN)/python benchmarks/tables.py .venv/tensorflow/bin/python
+	$(BIN)/python benchmarks/tables.py --tensorflow .venv/tensorflow/bin/python $(BENCH)
 
 # Trains the examples that it does not find in runs/, which takes about an hour on two cores.
 bench-handover: .venv/.dev

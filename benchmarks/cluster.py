@@ -18,7 +18,7 @@ from torch import nn
 import milepost as mp
 from milepost.world.sockets import free_port
 
-from timing import interleaved, report, scratch
+from timing import arguments, interleaved, report, scratch
 
 ROUNDS, WARM_UP = 9, 3
 # The widths of an MLP, the batch over both ranks, and the steps that are timed.
@@ -98,7 +98,7 @@ def served(work, folder, index, cluster):
     return pace.secs() if index == 0 else 0
 
 
-def main(index, folder, cluster, meet):
+def main(index, folder, cluster, meet, quick):
     torch.set_num_threads(1)
     logging.getLogger("milepost").setLevel("ERROR")
     if index < 2:
@@ -112,7 +112,7 @@ def main(index, folder, cluster, meet):
 
         return run
 
-    for work in (Work(*each) for each in WORK):
+    for work in (Work(*each) for each in (WORK[:1] if quick else WORK)):
         contenders = {
             "bare DistributedDataParallel": contender(lambda work=work: bare(work)),
             "Milepost, ddp": contender(lambda work=work: train(work, f"{folder}/run")),
@@ -122,12 +122,13 @@ def main(index, folder, cluster, meet):
                 lambda work=work: served(work, f"{folder}/run", index, cluster), 3
             ),
         }
-        times = interleaved(contenders, ROUNDS)
+        times = interleaved(contenders, 1 if quick else ROUNDS)
         if index == 0:
             report(f"An update of {work.batch} examples, MLP {'-'.join(map(str, work.widths))}", times)
 
 
 if __name__ == "__main__":
+    given, meet = arguments(__doc__), multiprocessing.get_context("spawn").Barrier(3)
     addresses = {kind: [f"127.0.0.1:{free_port()}"] for kind in ("chief", "worker", "ps")}
     with scratch() as place:
-        torch.multiprocessing.spawn(main, (place, addresses, multiprocessing.get_context("spawn").Barrier(3)), 3)
+        torch.multiprocessing.spawn(main, (place, addresses, meet, given.quick), 3)

@@ -1,60 +1,48 @@
-"""The cost of evaluating one more checkpoint of the built-in task on Fashion-MNIST's test set."""
+"""One more evaluation of a 64-128-10 MLP: load a checkpoint, and find its loss and accuracy on 256 examples."""
 
-import sys
+import contextlib
+import functools
+import statistics
 import time
-from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from safetensors.torch import load_file
 
 import milepost as mp
-from milepost.tasks.images import ImageClassification
 
-from timing import report, scratch, timed
-
-TEST_SET = Path("/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz")
-CHECKPOINTS = 14
+import mlp
+from mlp import with_milepost
+from timing import arguments, elsewhere, fresh, interleaved, report, scratch, timed
 
 
-def bare(model, dataset, file):
-    model.load_state_dict(load_file(file))
-    loss = right = 0
-    with torch.no_grad():
-        for x, y in zip(*(tensor.split(256) for tensor in dataset.tensors), strict=True):
-            logits = model(x)
-            loss += F.cross_entropy(logits, y, reduction="sum")
-            right += (logits.argmax(1) == y).sum()
-    return float(right) / len(dataset)
+def each(module, folder):
+    evaluate = mlp.way(module).evaluator(fresh(folder))
+    return statistics.mean(timed(evaluate, index) for index in range(mlp.CHECKPOINTS))
 
 
 class Clock(mp.Hook):
-    """From one result to the next lies all that a checkpoint costs: claim, load, proof, pass, record and clean-up."""
-
-    def __init__(self, model, dataset):
-        self.model, self.dataset, self.last = model, dataset, None
-        self.times = {"bare load and loop": [], "Milepost": []}
+    def __init__(self):
+        self.times = []
 
     def on_result(self, ctx, result):
-        if self.last:
-            self.times["Milepost"].append(time.perf_counter() - self.last)
-            file = f"{ctx.model_dir}/checkpoints/{result.step}/model.safetensors"
-            self.times["bare load and loop"].append(timed(lambda: bare(self.model, self.dataset, file)))
-        self.last = time.perf_counter()
+        assert "probe" in result.checks
+        self.times.append(time.perf_counter())
+
+
+def running_evaluator(folder):
+    """From one result to the next lies all that a checkpoint costs: claim, load, proof, pass, record and clean-up."""
+    estimator, clock = with_milepost.trained(fresh(folder), mlp.CHECKPOINTS + 1), Clock()
+    mp.evaluate_run(estimator, mp.EvalSpec(with_milepost.evaluation_data, hooks=[clock]))
+    return (clock.times[-1] - clock.times[0]) / mlp.CHECKPOINTS
 
 
 if __name__ == "__main__":
-    if not TEST_SET.exists():
-        sys.exit("This needs Debian's dataset-fashion-mnist.")
-    with scratch() as folder:
-        task = ImageClassification(**ImageClassification.infer({}, str(TEST_SET)))
-        dataset = task.read_data(str(TEST_SET), "eval")
-        clock = Clock(task.build_model().eval(), dataset)
-        mp.train_and_evaluate(
-            mp.Estimator(
-                task, mp.RunConfig(f"{folder}/run", device="cpu", save_checkpoints_steps=1, keep_checkpoint_max=1)
-            ),
-            mp.TrainSpec(lambda: mp.Batches(dataset, 64), CHECKPOINTS),
-            mp.EvalSpec(lambda: mp.Batches(dataset, 256), when="after", hooks=[clock]),
-        )
-        report(__doc__, clock.times)
+    given = arguments(__doc__, tensorflow=True)
+    torch.set_num_threads(1)
+    with scratch(peers=True) as folder, contextlib.ExitStack() as stack:
+        ways = {"A call of Milepost's `estimator.evaluate`": "with_milepost", "A bare loop": "bare", **mlp.PEERS}
+        contenders = {"Milepost's evaluator": lambda: running_evaluator(folder)}
+        contenders |= {name: functools.partial(each, module, folder) for name, module in ways.items()}
+        if given.tensorflow:
+            ask = stack.enter_context(elsewhere(given.tensorflow, "mlp_tensorflow.py"))
+            contenders["Estimator"] = lambda: ask("evaluation", fresh(folder))
+        report(__doc__, interleaved(contenders, 1 if given.quick else 7))

@@ -1,5 +1,7 @@
 """What the probe adds to a save and to an evaluation, against one forward pass of its batch."""
 
+import statistics
+
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -12,7 +14,7 @@ from milepost.state.tensor_files import read_state
 from milepost.state.weights import fingerprint, weights_of
 from milepost.store.locate import locate
 
-from timing import interleaved, report, scratch, timed
+from timing import arguments, duration, fresh, interleaved, ratio, scratch, table, timed
 
 CPU = torch.device("cpu")
 
@@ -45,7 +47,7 @@ class Classify(mp.Task):
         return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
 
-def measure(folder, build, shape):
+def measure(folder, build, shape, rounds):
     task, data = Classify(build), (torch.randn(4, *shape), torch.arange(4))
     mp.Estimator(task, mp.RunConfig(folder, device="cpu")).train(lambda: mp.Batches(data, 4), 1)
     checkpoint, loader = locate(folder), Loader(task, CPU, 0)
@@ -55,11 +57,6 @@ def measure(folder, build, shape):
     def forward():
         with torch.no_grad():
             task.loss(model, data)
-
-    def unfused():
-        torch.backends.mha.set_fastpath_enabled(False)
-        forward()
-        torch.backends.mha.set_fastpath_enabled(True)
 
     def at_a_save():
         reading = probe.run(task, model, recipe, CPU, proof.tensors)
@@ -72,18 +69,14 @@ def measure(folder, build, shape):
         checkpoint.verify("model.safetensors")
         fingerprint(weights_of(model))
 
-    contenders = {
-        "one forward pass": forward,
-        "the same without fused attention layers": unfused,
-        "probe at a save": at_a_save,
-        "probe at an evaluation": at_an_evaluation,
-        "checksum and fingerprint at an evaluation": hashes,
-    }
-    return interleaved({name: lambda function=function: timed(function) for name, function in contenders.items()}, 41)
+    works = (forward, at_a_save, at_an_evaluation, hashes)
+    base, *others = interleaved({work: lambda work=work: timed(work) for work in works}, rounds).values()
+    return [duration(statistics.median(base)), *(ratio(found, base) for found in others)]
 
 
 if __name__ == "__main__":
-    print(__doc__)
+    rounds = 1 if arguments(__doc__).quick else 21
     with scratch() as folder:
-        for index, (name, (build, shape)) in enumerate(MODELS.items()):
-            report(name, measure(f"{folder}/{index}", build, shape))
+        rows = [[name, *measure(fresh(folder), *model, rounds)] for name, model in MODELS.items()]
+    header = ["Model", "Forward pass", "Probe at a save", "Probe at an evaluation", "Checksum and fingerprint"]
+    table(__doc__, header, rows)

@@ -1,19 +1,29 @@
-"""How long a save of 400 MB (weights and Adam's moments) blocks training, with logging and the probe on."""
+"""How long a save of weights and Adam's moments blocks training, and how much memory it takes."""
 
+import os
+import resource
+import shutil
+import sys
 import time
+from unittest import mock
 
 import torch
+from torch import nn
 
 import milepost as mp
 
-from timing import report, scratch, timed
+from timing import arguments, fresh, report, scratch, show
 
-SAVES = 16
+PROBE_EXAMPLES = 4
+COPY, FORWARD = "A copy into reused buffers", "One forward pass of the probe's examples"
 
 
 class Wide(mp.Task):
+    def __init__(self, width):
+        self.width = width
+
     def build_model(self):
-        return torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(8)))
+        return nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(8)))
 
     def build_optimizer(self, model):
         return torch.optim.Adam(model.parameters(), lr=1e-5, fused=True)
@@ -21,50 +31,90 @@ class Wide(mp.Task):
     def loss(self, model, batch):
         return model(batch).square().mean(1)
 
+    def train(self, folder, steps, hook, **config):
+        config = mp.RunConfig(folder, keep_checkpoint_max=1, **config)
+        mp.Estimator(self, config).train(lambda: mp.Batches(torch.randn(64, self.width), 8), steps, [hook])
 
-class Clock(mp.Hook):
-    """A save lies between two steps. The plain copies are timed in the same loop, once the last write has ended."""
 
-    def __init__(self, folder):
-        self.folder, self.buffers, self.ended = folder, None, None
-        self.times = {
-            "copy into reused buffers": [],
-            "copy into new memory": [],
-            "torch.save": [],
-            "one forward pass of the probe": [],
-            "Milepost": [],
-        }
+def state_of(ctx):
+    moments = [tensor for state in ctx.optimizer.state.values() for tensor in state.values()]
+    return [*ctx.model.state_dict().values(), *moments]
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class Peak(mp.Hook):
+    def after_step(self, ctx):
+        if ctx.step == 2:  # Training has all its memory, and no save has begun.
+            self.before, self.size = peak_bytes(), sum(tensor.nbytes for tensor in state_of(ctx))
+
+
+def memory(task, folder, delay):
+    """It must run before all else, since a process's peak never falls."""
+    peak, flush = Peak(), os.fsync
+    with mock.patch("os.fsync", lambda file: (time.sleep(delay), flush(file))):
+        task.train(fresh(folder), 10, peak, device="cpu", save_checkpoints_steps=2)
+    extra = peak_bytes() - peak.before
+    show(
+        f"With a save every second step, on a disk slowed by {delay} s for each flush, the peak memory grows by "
+        f"{extra / 1e6:.0f} MB, which is {extra / peak.size:.2f} copies of the state."
+    )
+
+
+class Race(mp.Hook):
+    """Milepost's save lies between two steps. The others are timed in the same loop, once its write has ended."""
+
+    def __init__(self, folder, device):
+        self.folder, self.cuda = folder, device == "cuda"
+        self.peers, self.ended, self.times = None, None, {COPY: [], "Milepost": [], FORWARD: []}
+
+    def now(self):
+        if self.cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter()
 
     def before_step(self, ctx):
-        if self.ended:
-            self.times["Milepost"].append(time.perf_counter() - self.ended)
-        while mp.status(ctx.model_dir)["step"] < ctx.step or len(mp.status(ctx.model_dir)["checkpoints"]) != bool(
-            ctx.step
-        ):
-            time.sleep(0.05)
+        if not self.ended:
+            return
+        self.times["Milepost"].append(self.now() - self.ended)
+        while [item["step"] for item in mp.status(ctx.model_dir)["checkpoints"]] != [ctx.step]:
+            time.sleep(0.02)
+        time.sleep(0.3)  # The older checkpoint's files go after its manifest.
+        if self.peers is None:
+            import save_peers
+
+            self.peers = save_peers.savers(ctx.model, ctx.optimizer, fresh(self.folder))
+        for name, save in self.peers.items():
+            os.mkdir(place := fresh(self.folder))
+            self.times.setdefault(name, []).append(save(place))
+            shutil.rmtree(place)
 
     def after_step(self, ctx):
-        moments = [tensor for state in ctx.optimizer.state.values() for tensor in state.values()]
-        tensors = [*ctx.model.state_dict().values(), *moments]
-        self.size = sum(tensor.nbytes for tensor in tensors)
-        self.buffers = self.buffers or [tensor.clone() for tensor in tensors]
+        tensors = state_of(ctx)
+        if ctx.step == 1:
+            self.buffers = [torch.empty_like(tensor, device="cpu", pin_memory=self.cuda) for tensor in tensors]
+        began = self.now()
         with torch.no_grad():
-            self.times["one forward pass of the probe"].append(timed(lambda: ctx.model(ctx.batch[:4])))
-        self.times["torch.save"].append(timed(lambda: torch.save(tensors, f"{self.folder}/state.pt")))
-        self.times["copy into new memory"].append(timed(lambda: [tensor.clone() for tensor in tensors]))
-        self.times["copy into reused buffers"].append(
-            timed(lambda: list(map(torch.Tensor.copy_, self.buffers, tensors)))
-        )
-        self.ended = time.perf_counter()
+            ctx.model(ctx.batch[:PROBE_EXAMPLES])
+        self.times[FORWARD].append((passed := self.now()) - began)
+        for buffer, tensor in zip(self.buffers, tensors, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
+        self.times[COPY].append(self.now() - passed)
+        self.ended = self.now()
 
 
 if __name__ == "__main__":
-    with scratch() as folder:
-        for examples, title in ((4, __doc__), (0, "The same without the probe.")):
-            clock = Clock(folder)
-            settings = {"save_checkpoints_steps": 1, "keep_checkpoint_max": 1, "probe_examples": examples}
-            config = mp.RunConfig(f"{folder}/run-{examples}", device="cpu", **settings)
-            mp.Estimator(Wide(), config).train(lambda: mp.Batches(torch.randn(64, 2048), 8), SAVES + 1, [clock])
-            report(title, {name: found[1:SAVES] for name, found in clock.times.items()})
-            first = clock.times["Milepost"][0]
-            print(f"  {clock.size / 1e6:.0f} MB. The first save, which also allocates: {first * 1000:.0f} ms.")
+    given = arguments(__doc__, device="cpu")
+    width, rounds, delay = (512, 2, 0.01) if given.quick else (2048, 7, 0.2)
+    with scratch(peers=True) as folder:
+        if given.device == "cpu":
+            memory(Wide(width), folder, delay)
+        race = Race(folder, given.device)
+        Wide(width).train(fresh(folder), rounds + 2, race, device=given.device, save_checkpoints_steps=1)
+        times = {name: found[1 : rounds + 1] for name, found in race.times.items()}
+        rest = [whole - forward for whole, forward in zip(times["Milepost"], times[FORWARD], strict=True)]
+        ordered = {COPY: None, "Milepost": None, FORWARD: None, "Milepost, less that pass": rest} | times
+        report(f"A save of {sum(buffer.nbytes for buffer in race.buffers) / 1e6:.0f} MB.", ordered)
+        show(f"A process's first save also allocates the buffers, and took {race.times['Milepost'][0] * 1000:.0f} ms.")

@@ -1,69 +1,41 @@
-"""The cost of a step of a 64-128-10 MLP: batch 32, Adam, one thread, a TensorDataset, logging on."""
+"""A step of a 64-128-10 MLP: batch 32, the same Adam, one thread, logging on."""
 
-import itertools
+import contextlib
+import functools
 import time
-import uuid
 
 import torch
-import torch.nn.functional as F
 
-import milepost as mp
-
-from timing import interleaved, report, scratch
-
-STEPS = 600
-DATA = torch.utils.data.TensorDataset(torch.randn(1600, 64), torch.randint(10, (1600,)))
+import mlp
+from timing import arguments, elsewhere, fresh, interleaved, report, scratch
 
 
-class Mlp(mp.Task):
-    def build_model(self):
-        return torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+def pace(train, folder, steps, device):
+    times = []
 
-    def build_optimizer(self, model):
-        return torch.optim.Adam(model.parameters(), lr=1e-3)
+    def after_step():
+        if device == "cuda" and len(times) in (mlp.WARM_UP, steps - 1):
+            torch.cuda.synchronize()
+        times.append(time.perf_counter())
 
-    def loss(self, model, batch):
-        return F.cross_entropy(model(batch[0]), batch[1])
-
-
-def bare(epoch):
-    model = Mlp().build_model()
-    optimizer = Mlp().build_optimizer(model)
-    began = time.perf_counter()
-    for x, y in itertools.islice(itertools.chain.from_iterable(epoch() for _ in itertools.count()), STEPS):
-        optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
-    return (time.perf_counter() - began) / STEPS
-
-
-def sliced():
-    x, y = DATA.tensors
-    return ((x[rows], y[rows]) for rows in torch.randperm(len(x)).split(32))
-
-
-class Clock(mp.Hook):
-    def start(self, ctx):
-        self.began = time.perf_counter()
-
-    def end(self, ctx):
-        self.took = time.perf_counter() - self.began
-
-
-def milepost(folder):
-    """From the first step until the last checkpoint is on disk."""
-    clock, config = Clock(), mp.RunConfig(f"{folder}/{uuid.uuid4().hex}", device="cpu")
-    mp.Estimator(Mlp(), config).train(lambda: mp.Batches(DATA, 32, shuffle=True), STEPS, [clock])
-    return clock.took / STEPS
+    train(fresh(folder), steps, after_step, device)
+    assert len(times) == steps
+    return mlp.pace(times)
 
 
 if __name__ == "__main__":
+    given = arguments(__doc__, tensorflow=True, device="cpu")
+    steps, rounds = (151, 1) if given.quick else (651, 15)
     torch.set_num_threads(1)
-    loader = torch.utils.data.DataLoader(DATA, 32, shuffle=True)
-    with scratch() as folder:
-        contenders = {
-            "bare DataLoader loop": lambda: bare(lambda: loader),
-            "bare loop that slices tensors": lambda: bare(sliced),
-            "Milepost": lambda: milepost(folder),
+    with scratch(peers=True) as folder, contextlib.ExitStack() as stack:
+        ways = {
+            "A bare loop that slices tensors": mlp.way("bare").train,
+            "Milepost": mlp.way("with_milepost").train,
+            "A bare loop with a `DataLoader`": mlp.way("bare").train_with_a_loader,
+            **{name: mlp.way(module).train for name, module in mlp.PEERS.items()},
         }
-        report(__doc__, interleaved(contenders, rounds=31))
+        contenders = {name: functools.partial(pace, train, folder, steps, given.device) for name, train in ways.items()}
+        if given.tensorflow:
+            ask = stack.enter_context(elsewhere(given.tensorflow, "mlp_tensorflow.py"))
+            contenders["Estimator"] = lambda: ask("step", fresh(folder), steps)
+        report(__doc__, interleaved(contenders, rounds))

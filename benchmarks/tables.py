@@ -1,20 +1,18 @@
 """DNNClassifier on Adult against TensorFlow's, and how a run grows with its rows.
 
-Its argument is the Python of an environment with TensorFlow 2.15. It needs MILEPOST_DATA.
+It needs MILEPOST_DATA.
 """
 
-import json
 import os
 import subprocess
 import sys
 import time
-import uuid
 from pathlib import Path
 
 import milepost as mp
 
 import adult_work
-from timing import interleaved, report, scratch
+from timing import arguments, elsewhere, fresh, interleaved, report, scratch, table
 
 ROUNDS = 5
 # The hidden layers, the batch, and the steps of a round.
@@ -29,32 +27,29 @@ class Clock(mp.Hook):
         self.times.append(time.perf_counter())
 
 
-def against_tensorflow(python, folder):
+def against_tensorflow(python, folder, quick):
     features, labels = adult_work.read()
-    command = [python, Path(__file__).with_name("tables_tensorflow.py")]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": sys.stderr}
-    with subprocess.Popen(command, **pipes, text=True) as peer:
+    with elsewhere(python, "tables_tensorflow.py") as ask:
 
         def theirs(*work):
-            print(json.dumps([f"{folder}/{uuid.uuid4()}", *work]), file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+            return ask(fresh(folder), *work)
 
         def ours(hidden_units, batch_size, steps):
             columns = adult_work.columns(mp.feature_column, features)
-            estimator = mp.DNNClassifier(hidden_units, columns, f"{folder}/{uuid.uuid4()}", batch_size=batch_size)
+            estimator = mp.DNNClassifier(hidden_units, columns, fresh(folder), batch_size=batch_size)
             estimator.train(lambda: (features, labels), steps, [clock := Clock()])
             return adult_work.pace(clock.times)
 
-        for work in WORK:
+        for work in WORK[-1:] if quick else WORK:
             sides = {"Milepost": lambda work=work: ours(*work), "tf.estimator": lambda work=work: theirs(*work)}
-            report(f"A step of {work[1]} rows, hidden_units={work[0]}", interleaved(sides, ROUNDS))
+            report(f"A step of {work[1]} rows, hidden_units={work[0]}", interleaved(sides, 1 if quick else ROUNDS))
 
 
-def growth(folder):
+def growth(folder, sizes):
     """A whole command, for one epoch and its evaluation: reading, inferring, encoding and training."""
-    print("milepost train on a CSV file, with inferred columns")
+    found = []
     rows = Path(adult_work.path()).read_text()
-    for copies in (1, 10, 100):
+    for copies in sizes:
         Path(folder, "rows.csv").write_text(",".join(adult_work.NAMES) + "\n" + rows * copies)
         config = Path(folder, "growth.yaml")
         config.write_text("task: {kind: tabular, label: income}\ndata: rows.csv\ntrain: {max_epochs: 1}\n")
@@ -62,10 +57,13 @@ def growth(folder):
         began, process = time.perf_counter(), subprocess.Popen(command, stdout=sys.stderr, stderr=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
         assert status == 0
-        print(f"  {copies:>3} times the rows{time.perf_counter() - began:9.1f} s{usage.ru_maxrss / 1000:9.0f} MB")
+        found.append([copies, f"{time.perf_counter() - began:.0f} s", f"{usage.ru_maxrss / 1000:,.0f} MB"])
+    table("`milepost train` on a CSV file.", ["Copies of Adult's rows", "Time", "Peak memory"], found)
 
 
 if __name__ == "__main__":
+    given = arguments(__doc__, tensorflow=True)
     with scratch() as place:
-        against_tensorflow(sys.argv[1], place)
-        growth(place)
+        if given.tensorflow:
+            against_tensorflow(given.tensorflow, place, given.quick)
+        growth(place, (1,) if given.quick else (1, 10, 100))
