@@ -2,8 +2,8 @@
 
     python benchmarks/handover.py [served] [fashion] [bccd]
 
-Runs go into runs/, and those that are there are reused. MILEPOST_DATA must hold Adult and BCCD. `served` fails unless an
-environment with only onnxruntime and NumPy reproduces each export's recorded scores.
+Runs go into runs/, and those that are there are reused. MILEPOST_DATA must hold Adult and BCCD. `served` fails unless
+an environment with only onnxruntime and NumPy reproduces each export's recorded scores.
 """
 
 import contextlib

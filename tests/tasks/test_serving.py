@@ -69,7 +69,7 @@ def test_every_kind_of_column_is_encoded_from_the_metadata_alone(run, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("hub", [False, True])
 def test_a_language_model_takes_any_batch_and_length(cli, tmp_path, published, hub):
-    task = f"model: {published}, context: 16" if hub else language["SMALL"]
+    task = f"model: {published}" if hub else language["SMALL"]
     trained = json.loads(cli("train", language["job"](tmp_path, task), "--json")[1])["metrics"]["eval"]
     assert cli("export", "run", "--format", "onnx,pt2", "--output", "out")[0] == 0
     for scored in json.loads(cli("evaluate", "out", "--json")[1])["evaluations"]:
@@ -118,7 +118,7 @@ def test_each_detector_exports_with_its_post_processing(run, tmp_path, model):
         assert own.evaluate(data, checkpoint=f"{folder}/{name}")["AP"] == pytest.approx(metrics["AP"], abs=0.002)
     boxes, scores, classes = Export(folder).detect(np.asarray(Image.open(tmp_path / "set/1.png")))
     expected = list(own.predict(data))[1]
-    assert classes[0] == expected["classes"][0] and scores[0] == pytest.approx(expected["scores"][0], abs=0.01)
+    assert classes[0] == expected["classes"][0] and scores[0] == pytest.approx(expected["scores"][0].item(), abs=0.01)
     np.testing.assert_allclose(boxes[0], expected["boxes"][0], atol=1)
 
 

@@ -58,7 +58,7 @@ def _measured(
         "nonzero": sum(int(parameter.count_nonzero()) for parameter in parameters),
         "bytes": sum(part.stat().st_size for part in folder.glob(f"{_ONNX}*")) if file else stored,
     }
-    return row, file and formats.one_call(loader, proof, batch, file)
+    return row, formats.one_call(loader, proof, batch, file) if file else None
 
 
 def show(run: Run, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -14,8 +14,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # A function that uses `torch` and has an attribute `classes` is taken to need `torch.classes`, which is a
         # module of a class of its own that cloudpickle does not know.
         odd = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
-        if odd and sys.modules.get(value.__name__) is value:
-            return importlib.import_module, (value.__name__,)
+        if odd and sys.modules.get(name := value.__name__) is value:
+            return importlib.import_module, (name,)
         return super().reducer_override(value)
 
 

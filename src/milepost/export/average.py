@@ -29,7 +29,7 @@ def members_of(run: Run, which: str | int) -> list[Checkpoint]:
         for step, export in run.exports(exporter).all().items()
     }
     if match[1] == "last":
-        ranked, advice = list(reversed(ledger.checkpoints.values())), "keep_checkpoint_max"
+        ranked, advice = list(ledger.checkpoints.values())[::-1], "keep_checkpoint_max"
     else:
         goals = {name: declaration.best for name, declaration in ledger.declared.items()}
         name = next((name for name, goal in goals.items() if goal), next(iter(ledger.standings), ""))

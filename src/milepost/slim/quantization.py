@@ -30,7 +30,7 @@ class Rounding(nn.Module):
         self.range = torchao.FusedMovingAvgObsFakeQuantize(quant_min=0, quant_max=255, dtype=torch.uint8, eps=2**-20)
         self.ready = False
         self.constants: tuple[float, int] | None = None
-        self.register_load_state_dict_post_hook(_note_range)
+        self.register_load_state_dict_post_hook(_note_range)  # type: ignore[no-untyped-call]
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         if self.training:
@@ -65,13 +65,13 @@ class _Convolution(nn.modules.conv._ConvNd):
         return self._conv_forward(values, _rounded(self), self.bias)
 
 
-class Conv1d(_Convolution, nn.Conv1d): ...  # type: ignore[misc]
+class Conv1d(_Convolution, nn.Conv1d): ...
 
 
-class Conv2d(_Convolution, nn.Conv2d): ...  # type: ignore[misc]
+class Conv2d(_Convolution, nn.Conv2d): ...
 
 
-class Conv3d(_Convolution, nn.Conv3d): ...  # type: ignore[misc]
+class Conv3d(_Convolution, nn.Conv3d): ...
 
 
 class Linear(nn.Linear):

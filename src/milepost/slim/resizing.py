@@ -43,7 +43,7 @@ def _shrink(layer: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
         if all(new <= old for new, old in zip(given.shape, tensor.shape, strict=True)):
             # The same object in the same layout, so that ties hold and the arithmetic is that of training.
             like = {"dtype": tensor.dtype, "device": tensor.device}
-            tensor.data = changed = torch.empty_permuted(given.shape, tensor.dim_order(), **like)  # type: ignore[arg-type]
+            tensor.data = changed = torch.empty_permuted(given.shape, tensor.dim_order(), **like)
     if changed is None:
         return
     if isinstance(layer, _CONVOLUTIONS):

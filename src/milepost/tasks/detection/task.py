@@ -198,6 +198,7 @@ class Detection(Settings, BoxOutputs):
         from milepost.tasks.detection.serving import DetectorServing
 
         # What `resized` does, for a reader who has only the metadata.
+        resize: dict[str, float]
         if self.model.startswith("ssd") or self.stretch:
             resize = dict(zip(("width", "height"), self.resized(1, 1, self.size), strict=True))
         else:
