@@ -68,8 +68,11 @@ def test_the_metrics_are_the_last_line_of_json_among_any_amount_of_output(script
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])
-def test_a_line_may_arrive_in_pieces(size):
-    output, data = Output(), '{"a": 1}\n\ufeff{"é": 2}'.encode()
+@pytest.mark.parametrize(
+    "text", ['{"a": 1}\n\ufeff{"é": 2}', '{"a": 1}\n{\r\n  "é": 2\r\n}\r\ndone', '{\n  "a": 1\n}\n{"é": 2}\n']
+)
+def test_the_last_object_counts_in_whatever_pieces_and_lines_it_comes(size, text):
+    output, data = Output(), text.encode()
     for start in range(0, len(data), size):
         output.add("output", data[start : start + size])
     output.end()

@@ -36,17 +36,23 @@ class Output:
     def __init__(self) -> None:
         self.found: dict[str, Any] | None = None
         self.too_long = False
-        self._line, self._tails = b"", {"output": b"", "error": b""}
+        self._line, self._tails = b"", {"output": bytearray(), "error": bytearray()}
 
     def add(self, stream: str, data: bytes) -> None:
-        self._tails[stream] = (self._tails[stream] + data)[-_TAIL_BYTES:]
+        self._tails[stream] += data
+        del self._tails[stream][:-_LINE_BYTES]
         if stream == "output":
             lines, _, rest = (self._line + data).replace(b"\r", b"\n").rpartition(b"\n")
             self._line = rest[: _LINE_BYTES + 1]
             self._take(lines)
 
     def end(self) -> None:
+        """An indented object counts too, or an earlier line of a log would pass for the metrics."""
         self._take(self._line)
+        _, opening, rest = (b"\n" + self._tails["output"]).replace(b"\r", b"").rpartition(b"\n{\n")
+        inside, closing, after = rest.partition(b"\n}")
+        if opening and closing:
+            self._take(b"{" + inside.replace(b"\n", b" ") + b"}\n" + after)
 
     def _take(self, lines: bytes) -> None:
         for line in reversed(
@@ -60,7 +66,8 @@ class Output:
                 return
 
     def failure(self, what: str, *, timed_out: bool = False) -> ScoringError:
-        tails = {name: data.decode(errors="replace").strip() for name, data in self._tails.items() if data.strip()}
+        ends = {name: data[-_TAIL_BYTES:].decode(errors="replace").strip() for name, data in self._tails.items()}
+        tails = {name: text for name, text in ends.items() if text}
         last = (tails.get("error") or tails.get("output") or " ").splitlines()[-1].strip()[-300:]
         last = re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", last)
         output = "\n".join(f"The end of standard {name}:\n{text}" for name, text in tails.items())

@@ -9,7 +9,9 @@ import tensorflow as tf
 verb, path = sys.argv[1:3]
 if verb == "manager":
     weight, optimizer = tf.Variable(tf.zeros(100_000)), tf.keras.optimizers.SGD(1.0)
-    manager = tf.train.CheckpointManager(tf.train.Checkpoint(weight=weight, optimizer=optimizer), path, max_to_keep=2)
+    manager = tf.train.CheckpointManager(
+        tf.train.Checkpoint(weight=weight, step=optimizer.iterations), path, max_to_keep=2
+    )
     for _ in range(20):
         optimizer.minimize(lambda: -tf.reduce_sum(weight), [weight])  # Each step adds 1.
         manager.save()
