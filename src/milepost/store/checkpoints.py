@@ -157,7 +157,7 @@ class _Tally:
         return {"size": self._size, "xxh3_128": self._hash.hexdigest()}
 
 
-def entry_for(chunks: Iterable[Chunk]) -> dict[str, Any]:
+def entry_for(chunks: Iterable[Chunk]) -> Entry:
     """The manifest's entry for a file that is in its place already."""
     tally = _Tally()
     for _ in tally.through(chunks):

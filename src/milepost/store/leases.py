@@ -49,6 +49,8 @@ class Clock:
 
 class Note(TypedDict, total=False):
     step: int
+    digests: dict[str, str]
+    """A watcher's, by evaluation."""
 
 
 @dataclass(frozen=True, kw_only=True)

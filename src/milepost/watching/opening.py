@@ -79,7 +79,7 @@ def nothing_found(folder: Path, pattern: str | None) -> str:
 
 def check_alone(run: Run, name: str, digest: str) -> None:
     for claim, holder in run.leases.live().items():
-        if claim.startswith(WATCHER) and holder.note["digests"].get(name, digest) != digest:
+        if claim.startswith(WATCHER) and holder.note.get("digests", {}).get(name, digest) != digest:
             raise RunBusyError(
                 f"{holder} scores `{name}` in {run} with another command. Stop it, or give this one another name."
             )

@@ -15,7 +15,6 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from milepost.errors import DamagedError
 from milepost.notices import say, warn
@@ -131,7 +130,7 @@ class Pins:
         # A link shares its bytes with the trainer's file, so a trainer that is known to overwrite gets copies.
         links = not (self._copy or found.reused or store.list(OVERWRITTEN))
         linked = {name for name in found.files if links and self._link(hold, name, f"{_STAGING}/{step}/{name}")}
-        files: dict[str, dict[str, Any]] = {}
+        files: dict[str, checkpoints.Entry] = {}
         for name in found.files:
             chunks = self._chunks(hold, name)
             files |= {name: checkpoints.entry_for(chunks)} if name in linked else draft.write({name: chunks})
