@@ -51,7 +51,7 @@ def evaluate(
 ) -> None:
     """Evaluate every checkpoint that has no result yet, or score the files of an export."""
     if run_dir and (found := export_at(run_dir)):
-        if follow or step is not None or processes or save_prediction_only or json_eval or output_eval:
+        if step is not None or any((follow, processes, save_prediction_only, json_eval, output_eval, amp, classwise)):
             raise ConfigError("an export is scored once, here: it takes only --config, --name, --data, -o and --json")
         evaluate_export(*found, config, overrides or (), name, data, as_json)
         return
