@@ -84,13 +84,17 @@ class Interrupted(SystemExit):
         self.signal = signal.Signals(signal_number)
 
 
+def near_miss(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A hint with the nearest choice. Empty if none is near."""
+    lowered = {choice.lower(): choice for choice in sorted(choices)}
+    near = difflib.get_close_matches(word.lower(), lowered, n=1)
+    return f"Did you mean {prefix}{lowered[near[0]]}?" if near else ""
+
+
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A hint with the nearest choice, or with all of them if none is near."""
     known = sorted(choices)
-    lowered = {choice.lower(): choice for choice in known}
-    if near := difflib.get_close_matches(word.lower(), lowered, n=1):
-        return f"Did you mean {prefix}{lowered[near[0]]}?"
-    return f"Choose from: {', '.join(known)}." if known else ""
+    return near_miss(word, known, prefix) or (f"Choose from: {', '.join(known)}." if known else "")
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 
 class _Fallback(logging.Handler):
@@ -76,6 +76,12 @@ def size_text(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
+
+
+def metrics_text(metrics: Mapping[str, object], most: int | None = None) -> str:
+    """Those that are single numbers, on one line."""
+    numbers = [f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float)]
+    return "  ".join(numbers[:most])
 
 
 def duration_text(seconds: float) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
@@ -18,14 +17,10 @@ import milepost as mp
 from milepost.store.files import open_files
 from milepost.store.leases import LIFETIME_SECS
 
+from jobs import free_address
 from support import Noisy, at_step, estimator, eval_data, exported, final, on_disk, scores, train, wait_until
 
 pytestmark = pytest.mark.cluster
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @pytest.fixture
@@ -35,7 +30,7 @@ def server(tmp_path, monkeypatch):
     import s3fs
 
     names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = {name: free_address().rpartition(":")[2] for name in names}
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_S3"))]:
         monkeypatch.delenv(name)

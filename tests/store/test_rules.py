@@ -5,7 +5,7 @@ import pytest
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.ledger import Ledger, Standing
 from milepost.store.records import Failure, Result, Skip
-from milepost.store.rules import Declaration, EarlyStopping, Goal, Retention
+from milepost.store.rules import Course, Declaration, EarlyStopping, Goal, Retention
 
 KEY = {"name": "eval", "checkpoint": "f", "digest": "d"}
 
@@ -38,7 +38,7 @@ def checkpoints(*steps):
     ],
 )
 def test_when_a_stop_rule_decides(rule, scores, step):
-    verdict = EarlyStopping("score", **{"mode": "max", **rule}).verdict(series(*scores))
+    verdict = EarlyStopping("score", **{"mode": "max", **rule}).advance(Course(), series(*scores)).verdict
     assert (verdict and verdict[0]) == step
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from milepost.errors import ConfigError
 from milepost.store.documents import strict
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run directory.", show_default=False)]
@@ -23,6 +24,17 @@ PredictionOnlyOption = Annotated[
     bool,
     typer.Option("--save_prediction_only", "--save-prediction-only", help="Save predictions, and compute no metric."),
 ]
+
+
+def reader_options(overrides: Sequence[str] | None) -> dict[str, Any]:
+    """Where `-o` sets the options of a data reader. Values stay text, except the count `every`."""
+    options: dict[str, Any] = {}
+    for override in overrides or ():
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ConfigError(f"-o takes KEY=VALUE, such as format=yolo or separator=tab, and not {override!r}")
+        options[key.strip()] = int(text) if key.strip() == "every" and text.isdecimal() else text
+    return options
 
 
 def print_json(document: Any) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from milepost.cli.common import JsonOption, OverridesOption, print_json, show
+from milepost.cli.common import JsonOption, OverridesOption, print_json, reader_options, show
 from milepost.errors import ConfigError
 from milepost.report.data import detection_view, table_view
 
@@ -38,7 +38,7 @@ def data(
     """Show a table's columns, or a detection dataset's classes, and its problems. -o sets an option of the reader."""
     from milepost.datasets.detection import format_of
 
-    options = _options(overrides or ())
+    options = reader_options(overrides)
     boxes = draw_to or options.keys() & {"images", "label_map"} or options.get("format") in _FORMATS or format_of(path)
     found = detection_facts(path, options, draw_to) if boxes else table_facts(path, options)
     if as_json:
@@ -49,20 +49,12 @@ def data(
         raise ConfigError(f"{path} cannot be used as it is: it has {errors:,} error{'s' * (errors > 1)}")
 
 
-def _options(overrides: Sequence[str]) -> dict[str, str]:
-    for override in overrides:
-        if "=" not in override:
-            raise ConfigError(f"-o takes KEY=VALUE, such as decimal=, and not {override!r}")
-    return {key.strip(): value for key, _, value in (override.partition("=") for override in overrides)}
-
-
-def detection_facts(path: str, options: Mapping[str, str], draw_to: Path | None) -> dict[str, Any]:
+def detection_facts(path: str, options: Mapping[str, Any], draw_to: Path | None) -> dict[str, Any]:
     import numpy as np
 
     from milepost.datasets.detection import BadDataError, DetectionOptions, open_detections
 
-    values = {key: _number(text) if key == "every" else text for key, text in options.items()}
-    settings = DetectionOptions.from_mapping(values)
+    settings = DetectionOptions.from_mapping(options)
     errors: Sequence[str] = []
     try:
         found = counted = open_detections(path, settings)
@@ -105,10 +97,10 @@ def _draw_samples(found: "Annotations", folder: Path) -> list[str]:
     return files
 
 
-def table_facts(path: str, options: Mapping[str, str]) -> dict[str, Any]:
+def table_facts(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
     from milepost.datasets.tables import NoHeaderError, TableOptions, open_table, profile
 
-    settings = TableOptions.from_mapping({key: _table_option(key, text) for key, text in options.items()})
+    settings = TableOptions.from_mapping({key: _table_option(key, str(text)) for key, text in options.items()})
     problems = []
     try:
         table = open_table(path, settings)

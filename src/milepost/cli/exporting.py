@@ -9,9 +9,8 @@ import typer
 
 from milepost.cli import their_flags as theirs
 from milepost.cli.common import ConfigOption, JsonOption, OverridesOption, print_json, stdout_kept_clean
-from milepost.cli.results import numbers
 from milepost.errors import ConfigError, did_you_mean
-from milepost.notices import size_text
+from milepost.notices import metrics_text, size_text
 from milepost.store.checkpoints import MODEL, Checkpoint
 from milepost.store.exports import FORMATS, metadata_of, run_of
 from milepost.store.locate import choose, locate
@@ -94,9 +93,9 @@ def _print_export(made: Checkpoint, as_json: bool) -> None:
         return
     print(f"export: {made.path}")
     if "metrics" in facts:
-        print(f"{facts['evaluation']}: {numbers(facts['metrics'])}")
+        print(f"{facts['evaluation']}: {metrics_text(facts['metrics'])}")
     for name, entry in facts.get("files", {}).items():
-        check, scores = entry["check"], f"; {numbers(entry['metrics'])}" if "metrics" in entry else ""
+        check, scores = entry["check"], f"; {metrics_text(entry['metrics'])}" if "metrics" in entry else ""
         print(
             f"{name}: {size_text(made.files[name]['size'])}, {entry['precision']}; "
             f"differs by {check['difference']:.2g} in {check['runtime']} (tolerance {check['tolerance']:g}){scores}"
@@ -105,18 +104,13 @@ def _print_export(made: Checkpoint, as_json: bool) -> None:
 
 def _experiment(source: Checkpoint, config: Path | None, overrides: Sequence[str], *, training: bool) -> "Experiment":
     """From the config that is named, or the run's own, or else from what a built-in task has saved of itself."""
-    from milepost.config.experiment import Experiment
+    from milepost.config.experiment import saved_experiment
     from milepost.config.load import experiment_of
-    from milepost.estimator.estimator import Estimator
-    from milepost.loading import task_of
-    from milepost.spec.specs import RunConfig
-    from milepost.state.proof import seed_of
 
     run = run_of(source)
     if config or run.store.exists(CONFIG):
         return experiment_of(run, config, overrides, training=training, like=source)
-    task = task_of(source, "Name its config with --config.")
-    return Experiment(Estimator(task, RunConfig(str(run), seed=seed_of(source))), None, [])
+    return saved_experiment(source, str(run))
 
 
 def evaluate_export(
@@ -146,4 +140,4 @@ def evaluate_export(
         print_json({"evaluations": [{**result.shown(made.store), "file": each} for each, result in results]})
         return
     for each, result in results:
-        print(f"{result.name} of {each}: {numbers(result.metrics)}")
+        print(f"{result.name} of {each}: {metrics_text(result.metrics)}")

@@ -47,12 +47,9 @@ def predict(
     checkpoint = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
     from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
+    from milepost.config.experiment import saved_experiment
     from milepost.config.load import experiment_of
     from milepost.data.nested import to_plain
-    from milepost.estimator.estimator import Estimator
-    from milepost.loading import task_of
-    from milepost.spec.specs import RunConfig
-    from milepost.state.proof import seed_of
     from milepost.tasks.detection.outputs import BoxOutputs
 
     stdout = sys.stdout
@@ -60,8 +57,7 @@ def predict(
         if config:
             estimator = experiment_of(Run(run_dir), config, like=checkpoint).estimator
         else:
-            task = task_of(checkpoint, "Name its config with --config.")
-            estimator = Estimator(task, RunConfig(run_dir, seed=seed_of(checkpoint)))
+            estimator = saved_experiment(checkpoint, run_dir).estimator
         detects, wanted = isinstance(estimator.task, BoxOutputs), keys.split(",") if keys else None
         if not detects and (draw or threshold is not None):
             raise ConfigError(f"--threshold and --draw are for detectors, not for {type(estimator.task).__name__}")

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from milepost.cli.common import print_json
+from milepost.notices import metrics_text
 from milepost.store.records import Result
 from milepost.store.run import Run
 
@@ -24,10 +25,6 @@ def predicting_only(specs: "Sequence[EvalSpec]") -> "list[EvalSpec]":
     ]
 
 
-def numbers(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))
-
-
 def print_results(run: Run, results: Mapping[str, Sequence[Result]], as_json: bool) -> None:
     if not results:  # Another rank is the chief.
         return
@@ -37,4 +34,4 @@ def print_results(run: Run, results: Mapping[str, Sequence[Result]], as_json: bo
         return
     for result in rows:
         saved = f"  {run.store.url(result.predictions)}" if result.predictions else ""
-        print(f"{result.name} at step {result.step}: {numbers(result.metrics)}{saved}")
+        print(f"{result.name} at step {result.step}: {metrics_text(result.metrics)}{saved}")

@@ -1,12 +1,11 @@
 """`score`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from milepost.cli.common import JsonOption, OverridesOption, print_json
+from milepost.cli.common import JsonOption, OverridesOption, print_json, reader_options
 from milepost.errors import ConfigError, require
 from milepost.notices import warn
 
@@ -37,7 +36,7 @@ def score(
     from milepost.tasks.detection.results import read_results
     from milepost.tasks.detection.scores import DetectionScores, Truth
 
-    labelled = open_detections(truth, DetectionOptions.from_mapping(_options(overrides or ())), images=False)
+    labelled = open_detections(truth, DetectionOptions.from_mapping(reader_options(overrides)), images=False)
     for problem in labelled.problems:
         warn(problem)
     scorer = DetectionScores(
@@ -60,13 +59,3 @@ def score(
     width = max(map(len, scores))
     for name, value in scores.items():
         print(f"{name:<{width}}  {'undefined' if np.isnan(value) else f'{value:.4f}'}")
-
-
-def _options(overrides: Sequence[str]) -> dict[str, int | str]:
-    options: dict[str, int | str] = {}
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        if not equals:
-            raise ConfigError(f"-o takes KEY=VALUE, such as format=yolo, and not {override!r}")
-        options[key] = int(value) if key == "every" and value.isdecimal() else value
-    return options

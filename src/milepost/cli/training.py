@@ -10,9 +10,9 @@ from milepost.cli import their_flags as theirs
 from milepost.cli.common import JsonOption, OverridesOption, PredictionOnlyOption, print_json, stdout_kept_clean
 from milepost.cli.evaluating import follow_run
 from milepost.cli.processes import ProcessesOption, as_ranks
-from milepost.cli.results import numbers, predicting_only, print_results
+from milepost.cli.results import predicting_only, print_results
 from milepost.errors import ConfigError
-from milepost.notices import say
+from milepost.notices import metrics_text, say
 from milepost.store.run import Run
 
 
@@ -120,6 +120,6 @@ def train(
         return
     for name, values in metrics.items():
         if values:
-            print(f"{name}: {numbers(values)}")
+            print(f"{name}: {metrics_text(values)}")
     for name, path in exports.items():
         print(f"export {name}: {path}")

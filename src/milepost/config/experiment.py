@@ -8,8 +8,11 @@ from milepost.config.data_sets import DataSet
 from milepost.config.nodes import Node
 from milepost.errors import ConfigError
 from milepost.estimator.estimator import Estimator
-from milepost.spec.specs import EvalSpec, TrainSpec
+from milepost.loading import task_of
+from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, overrides
+from milepost.state.proof import seed_of
+from milepost.store.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class Experiment:
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
     eval_sets: Mapping[str, DataSet] = field(default_factory=dict)
     """For a YAML config: what each evaluation reads."""
+
+
+def saved_experiment(checkpoint: Checkpoint, model_dir: str) -> Experiment:
+    """With no config: from what a built-in task has saved of itself, which names no data."""
+    task = task_of(checkpoint, "Name its config with --config.")
+    return Experiment(Estimator(task, RunConfig(model_dir, seed=seed_of(checkpoint))), None, [])
 
 
 def check_replacements(task: Task, entries: Mapping[str, Node], settings: Mapping[str, Any]) -> None:

@@ -56,7 +56,7 @@ class Outcome:
 def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
     ledger, metrics, exports = run.ledger(), {}, {}
     for spec in specs:
-        last = ledger.standings[spec.label].get(max(ledger.checkpoints, default=0))
+        last = ledger.standings[spec.label].get(ledger.newest())
         metrics[spec.label] = Metrics.of(last.result if last else None)
         for exporter in spec.all_exporters:
             if found := newest_export(run, spec.label, exporter):

@@ -65,7 +65,7 @@ def _check_shared(run: Run, group: Group) -> None:
             run.store.replace(name, b"here", durable=False)
     try:
         deadline = time.monotonic() + _VISIBLE_SECS
-        while not (seen := _exists(run, name)) and time.monotonic() < deadline:
+        while not (seen := run.store.exists(name)) and time.monotonic() < deadline:
             time.sleep(run.poll_secs)
         reports = group.gather((seen, str(run)))
     finally:
@@ -76,10 +76,3 @@ def _check_shared(run: Run, group: Group) -> None:
             f"the ranks do not share model_dir: {some(apart, 3)} is not the chief's {reports[0][1]}. "
             "Set it to a shared file system or an object store."
         )
-
-
-def _exists(run: Run, name: str) -> bool:
-    try:
-        return bool(run.store.read(name))
-    except (FileNotFoundError, NotADirectoryError):
-        return False

@@ -6,7 +6,6 @@ import traceback
 from typing import Any
 
 import cloudpickle
-import torch
 
 from milepost.errors import ConfigError, Interrupted, MilepostError, explain, require
 from milepost.estimator import roles, shipping
@@ -54,10 +53,8 @@ class Actor:
 
 
 def pack_plan(plan: Plan) -> bytes:
-    """With the global switches, so that the cluster computes what this process would."""
-    switches = torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
     try:
-        return shipping.packed((plan, switches))
+        return shipping.packed((plan, shipping.switches()))
     except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
         raise ConfigError(
             f"the task or the specs cannot be sent to the cluster: {explain(error)}. "
@@ -68,15 +65,13 @@ def pack_plan(plan: Plan) -> bytes:
 def _unpack_plan(payload: bytes) -> Plan:
     plan: Plan
     try:
-        plan, (dtype, deterministic) = cloudpickle.loads(payload)
+        plan, switches = cloudpickle.loads(payload)
     except ImportError as error:
         raise ConfigError(
             f"the cluster cannot import what the task or the specs use: {error}. Install it on every node, "
             "or call ray.init with a runtime_env first."
         ) from error
-    torch.set_default_dtype(dtype)
-    if deterministic:
-        torch.use_deterministic_algorithms(True)
+    shipping.set_switches(*switches)
     return plan
 
 

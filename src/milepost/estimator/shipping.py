@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 import cloudpickle
+import torch
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -17,6 +18,17 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if odd and sys.modules.get(name := value.__name__) is value:
             return importlib.import_module, (name,)
         return super().reducer_override(value)
+
+
+def switches() -> tuple[torch.dtype, bool]:
+    """torch's global settings. With them, the other interpreter computes what this one would."""
+    return torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+
+
+def set_switches(dtype: torch.dtype, deterministic: bool) -> None:
+    torch.set_default_dtype(dtype)
+    if deterministic:
+        torch.use_deterministic_algorithms(True)
 
 
 def packed(value: Any) -> bytes:

@@ -29,9 +29,8 @@ class Sidecar:
         self._run, self._names = Run(str(config.model_dir)), [spec.label for spec in specs]
         # The same threads and global switches as here, so that its results are the ones that inline would give.
         config = dataclasses.replace(config, threads=torch.get_num_threads())
-        switches = (torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled(), logger().level)
         try:
-            self._payload = shipping.packed((task, config, specs, switches))
+            self._payload = shipping.packed((task, config, specs, shipping.switches(), logger().level))
         except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
             raise ConfigError(
                 f"the task or the evaluations {self._names} cannot be sent to a sidecar: {explain(error)}. "

@@ -21,10 +21,10 @@ def main(descriptor: int, parent: int) -> int:
     payload = pipe.recv_bytes()
 
     import cloudpickle
-    import torch
 
     from milepost.errors import MilepostError, explain
     from milepost.estimator.evaluating import close, open_evaluator
+    from milepost.estimator.shipping import set_switches
     from milepost.evaluate.follow import follow
     from milepost.notices import logger
     from milepost.store.run import Run
@@ -32,11 +32,9 @@ def main(descriptor: int, parent: int) -> int:
 
     signals = StopSignals()
     try:
-        task, config, specs, (dtype, deterministic, level) = cloudpickle.loads(payload)
+        task, config, specs, switches, level = cloudpickle.loads(payload)
         del payload
-        torch.set_default_dtype(dtype)
-        if deterministic:
-            torch.use_deterministic_algorithms(True)
+        set_switches(*switches)
         logger().setLevel(level)
         evaluator = open_evaluator(Run(config.model_dir), task, config, specs, signals, guest=False)
     except Exception as error:  # noqa: BLE001  # The trainer reports it, before its first step.

@@ -13,7 +13,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.source import Piece
 from milepost.data.sources import open_source
-from milepost.errors import ConfigError, did_you_mean
+from milepost.errors import ConfigError, near_miss
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.metrics import Tally
 from milepost.evaluate.predictions import PredictionFile
@@ -138,10 +138,9 @@ class Scorer:
         for metric in self.spec.metrics_in_use():
             if not isinstance(metrics.get(metric, []), int | float | None):
                 numbers = [name for name, value in metrics.items() if not isinstance(value, list | dict | str)]
-                hint = did_you_mean(metric, numbers)
                 raise ConfigError(
                     f"the evaluation `{self.spec.label}` has no metric {metric!r}. It has: {', '.join(numbers)}. "
-                    f"{hint if hint.startswith('Did') else ''}".rstrip()
+                    f"{near_miss(metric, numbers)}".rstrip()
                 )
 
     def score(self, ctx: EvaluationContext, predictions: PredictionFile | None = None) -> Score:

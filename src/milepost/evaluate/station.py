@@ -11,7 +11,7 @@ from torch import nn
 from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, explain
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
-from milepost.notices import alarm, say, warn
+from milepost.notices import alarm, metrics_text, say, warn
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, overrides
 from milepost.state.proof import Loader, Proof
@@ -193,8 +193,8 @@ class Station:
 
 
 def summary(result: Result) -> str:
-    numbers = [f"{name} {value:.4g}" for name, value in result.metrics.items() if isinstance(value, int | float)]
     facts = [f"{result.examples} examples"]
     facts += ["partial"] * result.partial + ["EMA weights"] * (result.weights == "ema")
     facts.append("MISMATCH" if result.mismatch else "proved" if "probe" in result.checks else "no probe")
-    return f"{result.name} at step {result.step}: {'  '.join(numbers) or 'predictions saved'}  ({', '.join(facts)})"
+    scores = metrics_text(result.metrics) or "predictions saved"
+    return f"{result.name} at step {result.step}: {scores}  ({', '.join(facts)})"

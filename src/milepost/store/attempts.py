@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from milepost.errors import DamagedError, StoreError
 from milepost.store import documents
-from milepost.store.files import Files
+from milepost.store.files import Files, numbered
 
 Outcome = Literal["finished", "interrupted", "failed"]
 
@@ -34,15 +34,10 @@ def _file(number: int) -> str:
     return f"attempts/{number}.json"
 
 
-def _numbers(store: Files) -> list[int]:
-    stems = (name.removesuffix(".json") for name in store.list("attempts"))
-    return sorted(int(stem) for stem in stems if stem.isdecimal())
-
-
 def read_attempts(store: Files) -> list[Attempt]:
     """Oldest first."""
     found = []
-    for number in _numbers(store):
+    for number in numbered(store, "attempts", ".json"):
         with contextlib.suppress(DamagedError):  # They are not flushed, so a power cut can leave one empty.
             if document := documents.read(store, _file(number)):
                 found.append(documents.build(Attempt, document, store.url(_file(number))))
@@ -56,7 +51,7 @@ class AttemptLog:
         now = time.time()
         self._store = store
         self._attempt = Attempt(started=now, updated=now, first_step=step, step=step, host=socket.gethostname())
-        self._number = max(_numbers(store), default=0) + 1
+        self._number = max(numbered(store, "attempts", ".json"), default=0) + 1
         while not store.create(_file(self._number), self._dump(), durable=False):  # The listing was stale.
             self._number += 1
 

@@ -17,7 +17,7 @@ import xxhash
 
 from milepost.errors import ConfigError, DamagedError, StoreError
 from milepost.store import documents
-from milepost.store.files import Chunk, Files, open_files
+from milepost.store.files import Chunk, Files, numbered, open_files
 from milepost.store.journal import Journal
 
 MANIFEST = "manifest.json"
@@ -217,10 +217,9 @@ def commit(
     contents: Mapping[str, Iterable[Chunk]],
     *,
     fence: Callable[[], None] = lambda: None,
-    journal: Journal | None = None,
     **facts: Any,
 ) -> Checkpoint:
-    draft = Draft(store, folder, fence, journal)
+    draft = Draft(store, folder, fence)
     draft.open()
     with draft.removed_on_failure():
         files = draft.write(contents)
@@ -266,9 +265,6 @@ class Shelf:
     def folder_of(self, step: int) -> str:
         return f"{self._folder}/{step}"
 
-    def _steps(self) -> list[int]:
-        return sorted(int(name) for name in self._store.list(self._folder) if name.isdecimal())
-
     def forget(self, step: int) -> None:
         self._known.pop(step, None)
 
@@ -282,7 +278,7 @@ class Shelf:
 
     def all(self, expected: Iterable[int] = ()) -> dict[int, Checkpoint]:
         """By step, oldest first. A listing may be stale, so the `expected` and those seen before are asked for too."""
-        known, listed = dict(self._known), set(self._steps())
+        known, listed = dict(self._known), set(numbered(self._store, self._folder))
         steps = sorted({*listed, *known, *expected})
         found = {step: (known.get(step) if step in listed else None) or self.get(step) for step in steps}
         committed = {step: checkpoint for step, checkpoint in found.items() if checkpoint}
@@ -292,6 +288,6 @@ class Shelf:
     def sweep(self) -> None:
         """Remove what killed writers and deleters left. Only a folder past the newest commit can be in use."""
         committed = self.all()
-        for step in self._steps():
+        for step in numbered(self._store, self._folder):
             if step < max(committed, default=0) and step not in committed and self.get(step) is None:
                 self._store.remove_folder(self.folder_of(step))

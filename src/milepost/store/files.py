@@ -220,6 +220,12 @@ def _flush_folder(path: str) -> None:
         os.close(descriptor)
 
 
+def numbered(store: Files, folder: str, suffix: str = "") -> list[int]:
+    """The numbers that name what is in a folder, lowest first."""
+    stems = (name.removesuffix(suffix) for name in store.list(folder))
+    return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
 def open_files(location: str | os.PathLike[str]) -> Files:
     url = os.fspath(location).removeprefix("file://")
     if "://" in url:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from milepost.errors import StoreError
 from milepost.store import documents
-from milepost.store.files import Files
+from milepost.store.files import Files, numbered
 
 FOLDER = "journal"
 KEPT = 256
@@ -109,8 +109,7 @@ class Journal:
         return True
 
     def _join(self) -> None:
-        stems = (name.removesuffix(".json") for name in self._store.list(FOLDER))
-        numbers = sorted(int(stem) for stem in stems if stem.isdecimal())
+        numbers = numbered(self._store, FOLDER, ".json")
         for number in numbers[-_READ_BACK:]:
             if not self._place or number > self._place[0]:
                 self._whole = False

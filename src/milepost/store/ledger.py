@@ -17,7 +17,7 @@ State = Literal["waiting", "deferred", "scored", "skipped", "failed"]
 class Ending:
     step: int
     reason: str
-    """`max_steps`, `max_epochs`, `max_secs`, `hook`, `early_stopping` or `end_of_data`."""
+    """`max_steps`, `max_epochs`, `max_secs`, `hook`, `early_stopping` or `end_of_data`. For a watch, `drained`."""
     detail: str = ""
     limits: Mapping[str, Any] = field(default_factory=dict)
     """The limits at the time. Raising one of them extends the run."""

@@ -82,9 +82,6 @@ class EarlyStopping(Goal):
         if self.threshold is None and self.patience is None and self.patience_steps is None:
             raise SettingError("patience", "or patience_steps or threshold is required")
 
-    def verdict(self, results: Iterable[Result]) -> tuple[int, str] | None:
-        return self.advance(Course(), results).verdict
-
     def advance(self, course: Course, results: Iterable[Result]) -> Course:
         if course.verdict:
             return course

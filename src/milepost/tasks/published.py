@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from milepost.errors import ConfigError, SettingError, did_you_mean, require
+from milepost.errors import ConfigError, SettingError, near_miss, require
 
 
 def timm_facts(key: str, name: str) -> dict[str, Any]:
@@ -10,8 +10,7 @@ def timm_facts(key: str, name: str) -> dict[str, Any]:
     timm = require("timm", "vision")
     # timm would also take a hub or folder name here, and a run directory must not make its reader fetch anything.
     if not isinstance(name, str) or not timm.is_model(name):
-        hint = did_you_mean(str(name), timm.list_models())
-        raise SettingError(key, f"names no timm model: {name!r}", hint if hint.startswith("Did") else "")
+        raise SettingError(key, f"names no timm model: {name!r}", near_miss(str(name), timm.list_models()))
     try:
         facts = timm.get_pretrained_cfg(name)
     except RuntimeError as error:

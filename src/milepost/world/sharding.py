@@ -143,19 +143,23 @@ def take_used(model: nn.Module) -> set[int]:
     return used
 
 
+def _root_of(model: nn.Module) -> _Root | None:
+    return vars(model).get(_ROOT)
+
+
 def group_of(model: nn.Module) -> Group:
     """The ranks that must run this model together."""
-    return vars(model)[_ROOT].group if _ROOT in vars(model) else ALONE
+    return root.group if (root := _root_of(model)) else ALONE
 
 
 def relaid(model: nn.Module) -> bool:
     """Whether sharding changed a parameter's memory format, and with it perhaps the kernels."""
-    return _ROOT in vars(model) and vars(model)[_ROOT].relaid
+    return root.relaid if (root := _root_of(model)) else False
 
 
 def call(model: nn.Module, work: Callable[[], T]) -> T:
     """Run `work`, which uses `model`. For a backward pass, it must return its tensors bare or in a tuple."""
-    if (root := vars(model).get(_ROOT)) is None:
+    if (root := _root_of(model)) is None:
         return work()
     settle = not torch.is_grad_enabled()
     try:

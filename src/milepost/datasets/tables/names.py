@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 
-from milepost.errors import ConfigError, did_you_mean, some
+from milepost.errors import ConfigError, near_miss, some
 
 MOST_COLUMNS = 10_000
 
@@ -36,10 +36,9 @@ class Names:
     def need(self, name: str) -> str:
         if (found := self.find(name)) is not None:
             return found
-        hint = did_you_mean(name, self.names)
-        hint = f" {hint}" if hint.startswith("Did") else ""
+        hint = near_miss(name, self.names)
         listed = some((f"{known!r:.80}" for known in self.names), 40)
-        raise ConfigError(f"{self._owner} has no column {name!r}. Its columns are {listed}.{hint}")
+        raise ConfigError(f"{self._owner} has no column {name!r}. Its columns are {listed}. {hint}".rstrip())
 
 
 def check_width(width: int, owner: str) -> None:

@@ -64,12 +64,13 @@ class TableOptions(Settings):
 
 def uniform(seed: int, start: int, count: int) -> NDArray[np.float64]:
     """A number in [0, 1) for each index, by SplitMix64. It must never change: it decides who is held out."""
-    origin = _mixed(np.array([seed % 2**64], np.uint64))
+    origin = split_mix(np.array([seed % 2**64], np.uint64))
     steps = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    return np.asarray((_mixed(origin + steps) >> np.uint64(11)) / 2**53, np.float64)
+    return np.asarray((split_mix(origin + steps) >> np.uint64(11)) / 2**53, np.float64)
 
 
-def _mixed(bits: NDArray[Any]) -> NDArray[Any]:
+def split_mix(bits: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's finalizer. Splits and the checkpoints of crossed columns depend on it, so it never changes."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(bits ^ (bits >> np.uint64(31)))

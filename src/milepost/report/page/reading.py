@@ -11,8 +11,10 @@ from milepost.report.page.curves import curve
 from milepost.report.page.evaluations import MOST_METRICS, Status, evaluation_names, evaluation_view, featured_result
 from milepost.report.page.settings import settings_of, side_by_side
 from milepost.store.attempts import Attempt, read_attempts
+from milepost.store.checkpoints import MODEL
 from milepost.store.event_reading import Scalars, pictures_of
 from milepost.store.events import Picture
+from milepost.store.exports import FORMATS
 from milepost.store.retries import without_secrets
 from milepost.store.run import Run, events_folder
 from milepost.store.status import status as status_of
@@ -20,7 +22,7 @@ from milepost.store.status import status as status_of
 Location = str | os.PathLike[str]
 
 _MOST_PICTURES = 24
-_FORMATS = ("safetensors", "onnx", "pt2")
+_FORMATS = {"safetensors": MODEL, **FORMATS}
 
 
 class Reader:
@@ -90,7 +92,7 @@ class _RunReader:
 
     def _exports(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "step": step, "formats": [kind for kind in _FORMATS if f"model.{kind}" in export.files]}
+            {"name": name, "step": step, "formats": [kind for kind, file in _FORMATS.items() if file in export.files]}
             for name in sorted(self._run.store.list("export"))
             for step, export in self._run.exports(name).all().items()
         ]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from milepost.errors import ConfigError
+from milepost.spec.serving import replaced
 
 Found = dict[str, torch.Tensor]
 
@@ -75,8 +76,7 @@ class Detector(nn.Module):
         return self.net.rpn.head(list(maps.values())), heads.box_predictor(heads.box_head(pooled))
 
 
-@contextlib.contextmanager
-def _run_once(module: nn.Module) -> Iterator[None]:
+def _run_once(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     outputs: list[Any] = []
 
     def forward(*arguments: Any) -> Any:
@@ -84,8 +84,4 @@ def _run_once(module: nn.Module) -> Iterator[None]:
             outputs.append(type(module).forward(module, *arguments))
         return outputs[0]
 
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
+    return replaced(module, forward=forward)

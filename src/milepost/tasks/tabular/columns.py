@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from milepost.datasets.tables import Chunk, plain_text
+from milepost.datasets.tables.options import split_mix
 from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.settings import Count, Positive, Settings, Whole
 
@@ -304,16 +305,9 @@ class Crossed(Categorical):
         mixed, present = np.zeros((chunk.rows, 1), np.uint64), np.ones((chunk.rows, 1), bool)
         for key in self.keys:
             ids = key.ids(chunk).astype(np.uint64)[:, None, :]
-            mixed = _split_mix(mixed[:, :, None] + ids).reshape(chunk.rows, -1)
+            mixed = split_mix(mixed[:, :, None] + ids).reshape(chunk.rows, -1)
             present = (present[:, :, None] & (ids != 0)).reshape(chunk.rows, -1)
         return np.where(present, (mixed % np.uint64(self.hash_bucket_size)).astype(np.int64) + 1, 0)
-
-
-def _split_mix(values: Array) -> Array:
-    """SplitMix64's finalizer. Checkpoints depend on it, so it never changes."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values ^ (values >> np.uint64(31))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
