@@ -80,9 +80,9 @@ def race(folder, images, size, checkpoints, rounds):
 
 if __name__ == "__main__":
     given = arguments(__doc__)
-    count, checkpoints, rounds = (64, 3, 1) if given.quick else (400, 20, 3)
+    count, checkpoints = (64, 3) if given.quick else (400, 20)
     with scratch() as folder:
         mean = photographs(images := fresh(folder), count)
-        for size in (32, 64):
+        for size, rounds in ((32, 3), (64, 2)):
             title = f"{checkpoints} checkpoints on {count} JPEG files of {mean / 1000:.0f} kB, read at {size} pixels."
-            report(title, race(folder, images, size, checkpoints, rounds))
+            report(title, race(folder, images, size, checkpoints, 1 if given.quick else rounds))

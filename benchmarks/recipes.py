@@ -54,7 +54,7 @@ def race(title, folder, config, overrides, metric, given):
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, only="", epochs=2, minutes=4.0, workers=0, device="cpu")
+    given = arguments(__doc__, only="", epochs=2, minutes=3.5, workers=0, device="cpu")
     if given.only not in ("", "fashion", "bccd"):
         sys.exit("--only takes fashion or bccd")
     common = [f"run.device={given.device}", *["eval.steps=1"] * given.quick]
