@@ -15,6 +15,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import milepost as mp
+from milepost.store.run import Run
 
 from support import Plain, estimator, eval_data, on_disk, scored, train, tree, wait_until
 
@@ -194,6 +195,37 @@ def test_a_checkpoint_overwritten_in_place_gets_the_result_of_what_it_now_is(wat
     ]
     assert (status["watched"]["overwritten"], status["failures"]) == ([1], [])
     assert later.stat().st_nlink == 1, "a trainer that overwrites gets copies"
+
+
+def test_a_reader_that_stays_open_sees_a_step_that_was_saved_again(folder, run):
+    save(folder, 1)
+    once(folder, run)
+    mp.status(reader := Run(run))  # As `status --watch` and `report --serve` keep one.
+    save(folder, 1, 200)
+    once(folder, run)
+    assert [item["metrics"]["loss"] for item in mp.status(reader)["evaluations"] if item["current"]] == [200]
+
+
+@pytest.mark.parametrize("examples", [True, 2**70])
+def test_a_metric_named_examples_that_is_no_count_is_scored_once(folder, run, examples):
+    calls = []
+
+    def score(path):
+        calls.append(path)
+        if len(calls) > 1:
+            pytest.fail("its result could not be read back, and this would never end")
+        return {"loss": 1, "examples": examples}
+
+    save(folder, 1)
+    assert [result.examples for result in once(folder, run, score)] == [0]
+
+
+def test_a_header_that_names_no_watched_folder_is_called_damaged(folder, run):
+    save(folder, 1)
+    once(folder, run)
+    (run / "run.json").write_text(json.dumps({"format": 1, "watched": {"pattern": None}}))
+    with pytest.raises(mp.DamagedError, match="`watched`"):
+        once(folder, run)
 
 
 def test_a_score_of_bytes_that_changed_under_it_is_never_recorded(folder, run):

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
 from milepost.notices import say
@@ -35,12 +35,18 @@ class _Settings(TypedDict, total=False):
     eval: dict[str, dict[str, Any]]
 
 
+class _Watched(TypedDict):
+    directory: str
+    pattern: NotRequired[str | None]
+
+
 class _Header(TypedDict, total=False):
     created: float
     evaluations: dict[str, dict[str, Any]]
     retention: dict[str, Any]
     settings: _Settings
     resumed_from: dict[str, Any]
+    watched: _Watched
 
 
 class _Failed(TypedDict):
@@ -70,6 +76,7 @@ class Run:
         self.poll_secs = 0.25 if self.store.local_path() else 2.0
         self._tracker = Tracker(self.checkpoints, self.records, self.journal)
         self._cleaning, self._swept_at = threading.Lock(), 0
+        self._overwrites: dict[str, int] = {}
 
     def __str__(self) -> str:
         return self.store.url()
@@ -116,8 +123,22 @@ class Run:
         self.owned.remove(_ENDED)
         self.owned.remove(_FAILED)
 
+    def overwrites(self) -> dict[str, int]:
+        """For a watched run: the step of each pin that was replaced, by its mark."""
+        stems = {mark: mark.partition(".")[0] for mark in self.store.list(OVERWRITTEN)}
+        return {mark: int(stem) for mark, stem in stems.items() if stem.isdecimal()}
+
+    def _forget_overwritten(self) -> None:
+        """Unlike our own trainer, another may save a step again, so a manifest that was read can go out of date."""
+        found = self.overwrites()
+        for mark in found.keys() - self._overwrites.keys():
+            self.checkpoints.forget(found[mark])
+        self._overwrites = found
+
     def _terms(self, digests: Mapping[str, str] | None) -> Terms:
         ending, header, digests = self.ending(), self.header() or {}, digests or {}
+        if "watched" in header:
+            self._forget_overwritten()
         try:
             declared = {name: Declaration.from_mapping(item) for name, item in header.get("evaluations", {}).items()}
             retention = Retention.from_mapping(header.get("retention", {}))

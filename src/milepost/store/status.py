@@ -8,7 +8,7 @@ from milepost.store import documents
 from milepost.store.leases import Holder
 from milepost.store.ledger import Ledger
 from milepost.store.records import Result
-from milepost.store.run import OVERWRITTEN, TRAINER, WATCHER, Run, claim_name
+from milepost.store.run import TRAINER, WATCHER, Run, claim_name
 from milepost.store.ties import ties
 
 
@@ -24,7 +24,7 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
         "state": state,
         "step": max([trainer.note.get("step", 0) if trainer else 0, *ledger.checkpoints]),
         "path": str(run),
-        "watched": watched and {**watched, "overwritten": overwritten_steps(run)},
+        "watched": watched and {**watched, "overwritten": sorted(set(run.overwrites().values()))},
         "ending": dataclasses.asdict(ledger.ending) if ledger.ending else None,
         "error": failure["message"] if failure and state == "failed" else None,
         "checkpoints": [
@@ -53,10 +53,6 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
         **_unscored(ledger, live),
     }
     return dict(documents.strict(document))
-
-
-def overwritten_steps(run: Run) -> list[int]:
-    return sorted({int(step) for mark in run.store.list(OVERWRITTEN) if (step := mark.partition(".")[0]).isdecimal()})
 
 
 def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:

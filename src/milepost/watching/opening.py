@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from milepost.errors import ConfigError, RunBusyError, did_you_mean, some
+from milepost.errors import ConfigError, RunBusyError, did_you_mean, near_miss, some
 from milepost.notices import say, warn
 from milepost.store.rules import Declaration, Goal, KeepBest, Retention
 from milepost.store.run import WATCHER, Run
@@ -52,8 +52,8 @@ def await_folder(folder: Path, timeout: float, interrupt: Callable[[], None], un
             os.scandir(folder).close()  # One that cannot be read must not pass for an empty one.
             return
         if over or not told:
-            near = did_you_mean(folder.name, layouts.names_in(folder.parent), f"{folder.parent}/")
-            problem = f"{folder} does not exist. {near if near.startswith('Did') else ''}".strip()
+            near = near_miss(folder.name, layouts.names_in(folder.parent), f"{folder.parent}/")
+            problem = f"{folder} does not exist. {near}".strip()
             if over:
                 raise ConfigError(problem)
             warn(f"{problem} Waiting up to {timeout:g} s for a trainer to make it.")

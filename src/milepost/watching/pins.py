@@ -20,7 +20,7 @@ from milepost.errors import DamagedError
 from milepost.notices import say, warn
 from milepost.store import checkpoints, documents
 from milepost.store.checkpoints import Checkpoint, Draft
-from milepost.store.ledger import Terms
+from milepost.store.files import numbered
 from milepost.store.records import Skip
 from milepost.store.run import OVERWRITTEN, Run, claim_name
 from milepost.watching.holding import Changed, Hold
@@ -30,21 +30,6 @@ _SEEN, _STAGING = "watched/seen", "watched/staging"
 _MISSED = "missed"
 _PINNING = "+pin"
 """No evaluation can have this name. A claim under it keeps retention away from the step, as an evaluator's does."""
-
-
-class WatchedRun(Run):
-    """Unlike our own trainer, another may save a step again, so a manifest that was read can go out of date."""
-
-    _marks: frozenset[str] = frozenset()
-
-    def _terms(self, digests: Mapping[str, str] | None) -> Terms:
-        """Every ledger begins here."""
-        marks = frozenset(self.store.list(OVERWRITTEN))
-        for mark in marks - self._marks:
-            if (step := mark.partition(".")[0]).isdecimal():
-                self.checkpoints.forget(int(step))
-        self._marks = marks
-        return super()._terms(digests)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,19 +53,18 @@ class Pins:
     """It works for one evaluation, and beside any number of other watchers."""
 
     def __init__(self, location: str, name: str, digest: str, *, copy: bool) -> None:
-        self._run, self._name, self._digests, self._copy = WatchedRun(location), name, {name: digest}, copy
+        self._run, self._name, self._digests, self._copy = Run(location), name, {name: digest}, copy
         self.stopping = threading.Event()
         self._told_of_copies = copy
         store = self._run.store
-        steps = [int(stem) for file in store.list(_SEEN) if (stem := file.removesuffix(".json")).isdecimal()]
-        self._at_start = {step: seen for step in steps if (seen := self._seen(step))}
+        self._at_start = {step: seen for step in numbered(store, _SEEN, ".json") if (seen := self._seen(step))}
         ledger = self._run.ledger(self._digests)
         self._served = {*ledger.checkpoints, *(result.step for result in ledger.results(name))}
         self.steps = {*self._at_start, *ledger.standings[name]}
         """Those that were pinned or missed before this watcher began."""
         self.layout = self._at_start[max(self._at_start)].layout if self._at_start else None
-        for left in store.list(_STAGING):
-            if left.isdecimal() and (lease := self._run.leases.acquire(claim_name(_PINNING, int(left)))):
+        for left in numbered(store, _STAGING):
+            if lease := self._run.leases.acquire(claim_name(_PINNING, left)):
                 with lease:
                     store.remove_folder(f"{_STAGING}/{left}")
 

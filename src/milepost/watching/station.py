@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.errors import DamagedError, did_you_mean
-from milepost.notices import say
+from milepost.notices import metrics_text, say
 from milepost.store import documents
 from milepost.store.checkpoints import Checkpoint
 from milepost.store.events import EventLog
@@ -69,7 +69,7 @@ class PinStation:
             checkpoint=checkpoint.fingerprint,
             digest=self.digest(),
             metrics=metrics,
-            examples=examples if isinstance(examples, int) else 0,
+            examples=examples if type(examples) is int and 0 <= examples < 2**63 else 0,
             fingerprint=checkpoint.fingerprint,
             checks=("checksums",),
             settings=self.settings,
@@ -96,8 +96,7 @@ class PinStation:
         return metrics
 
     def _announce(self, result: Result) -> None:
-        numbers = [f"{name} {value:.4g}" for name, value in result.metrics.items() if isinstance(value, int | float)]
-        say(f"{self.name} at step {result.step}: {'  '.join(numbers[:_MOST_SAID])}")
+        say(f"{self.name} at step {result.step}: {metrics_text(result.metrics, _MOST_SAID)}")
         self._events = self._events or EventLog(self._run.store, events_folder(self.name))
         self._events.scalars(result.step, result.metrics)
         self._events.flush()

@@ -20,7 +20,7 @@ from milepost.store.run import WATCHER, Run
 from milepost.watching import layouts, opening
 from milepost.watching.command import Command
 from milepost.watching.lookout import Lookout
-from milepost.watching.pins import Pins, WatchedRun
+from milepost.watching.pins import Pins
 from milepost.watching.station import Function, PinStation
 from milepost.world.signals import StopSignals
 
@@ -85,7 +85,7 @@ def watch(
     )
     if callable(run) and timeout_secs:
         raise SettingError("timeout_secs", "needs a command, since a function cannot be stopped")
-    signals, home = StopSignals(), WatchedRun(model_dir)
+    signals, home = StopSignals(), Run(model_dir)
     scorer = run if callable(run) else Command(run, options.timeout_secs, signals.check)
     station = PinStation(home, name, scorer, options.max_attempts)
     folder = opening.check_places(directory, home)
@@ -164,7 +164,7 @@ def _conclude(evaluator: Evaluator[PinStation]) -> list[Result]:
     run.tidy()
     ledger = run.ledger()
     if not any(claim.startswith(WATCHER) for claim in run.leases.live()):
-        run.end(Ending(step=max(ledger.checkpoints, default=0), reason="drained", detail="the backlog was drained"))
+        run.end(Ending(step=ledger.newest(), reason="drained", detail="the backlog was drained"))
     if problem := shortfall(ledger, name):
         raise EvaluationError(problem)
     return ledger.results(name)
