@@ -272,7 +272,7 @@ class Pair:
                     del self.store.files[f"{checkpoint.folder}/model"]
         exporters = [mp.BestExporter(), mp.LatestExporter()]
         self.evaluator = Evaluator(
-            self.run, [self], lambda *_: publish.publish(self.run, "a", "one", exporters, None), lambda: None
+            self.run, [self], lambda *_: publish.publish(self.run, "a", "one", exporters, lambda *_: {}), lambda: None
         )
         self.trainer.claim_training()
         self.run.poll_secs = 0
@@ -343,6 +343,7 @@ def test_between_listings_a_save_an_evaluation_and_a_poll_cost_the_same_at_any_l
         assert long[kind]["requests"] == short[kind]["requests"] and long[kind]["listed"] == short[kind]["listed"]
         assert long[kind]["calls"] < 1.03 * short[kind]["calls"]
     assert pairs[1].scored == ([] if backlog else list(range(301, 309)))
+    assert backlog or max(pairs[1].run.exports("best").all()) == 308
 
 
 @pytest.mark.parametrize("count", [100, 400])
