@@ -111,6 +111,7 @@ def test_your_own_exporter_adds_files_and_cannot_spoil_later_results(run, other)
 
     assert train(run, steps=25, evals=spec(Text("text")))[0] == train(other, steps=25, evals=spec())[0]
     assert exported(run, "text") == [10, 20]
+    estimator(run).export(run / "export/text/10", 10)  # As when it gains a format.
     assert (run / "export/text/10/extra/about.txt").read_text() == results(run)[1]["fingerprint"]
 
 

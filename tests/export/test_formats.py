@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import milepost as mp
+from milepost.store.checkpoints import Draft
+from milepost.store.locate import locate
 
 from support import Noisy, Plain, estimator, eval_data, exported, points, scored, scores, task_with, train, train_data
 
@@ -158,6 +160,35 @@ def test_a_folder_takes_more_formats_of_its_own_model_and_nothing_else(trained, 
     (other / "notes.txt").write_text("mine")
     with pytest.raises(mp.ConfigError, match="not empty"):
         export(other)
+
+
+def test_the_users_folder_and_its_hidden_files_stay(trained, other):
+    export, link = estimator(trained[0], Noisy()).export, other.with_name("link")
+    (other / ".git").mkdir(parents=True)
+    link.symlink_to(other)
+    for output in (other, other, link, "memory://a-whole-bucket"):
+        assert mp.fingerprint(mp.load(export(output), Noisy())) == metadata(other)["fingerprint"]
+    assert (other / ".git").is_dir() and link.is_symlink()
+
+
+def test_a_manifest_that_lists_a_file_outside_its_folder_is_refused(trained, other):
+    export, mine = estimator(trained[0], Noisy()).export, other.with_name("mine.txt")
+    checkpoint = locate(export(other))
+    mine.write_text("mine")
+    (other / "manifest.json").unlink()
+    files = {**checkpoint.files, "../mine.txt": checkpoint.files["metadata.json"]}
+    Draft(checkpoint.store, "").seal(files, step=checkpoint.step, fingerprints=checkpoint.fingerprints)
+    with pytest.raises(mp.MilepostError, match="outside its folder"):
+        export(other)
+    assert mine.exists()
+
+
+def test_an_export_that_outlives_its_run_is_exported_again_with_its_scores(trained, run, other):
+    _, folder = trained
+    again = estimator(run, Noisy()).export(other, folder)
+    assert metadata(again)["metrics"] == metadata(folder)["metrics"]
+    with pytest.raises(mp.ConfigError, match="output folder outside it"):
+        estimator(again, Noisy()).export(None, again)
 
 
 def test_int8_after_training_has_integer_weights_and_its_own_score(trained, other):

@@ -213,6 +213,37 @@ def test_another_ratio_or_another_teacher_is_refused_on_resuming(run, other, ori
         go(run, mp.slimmed(Pictures(), prune={"ratio": 0.5}, distill=mp.Distill(other)))
 
 
+def test_a_plain_run_is_not_resumed_as_a_pruned_one(run, original):
+    shutil.copytree(original, run)
+    with pytest.raises(mp.ConfigError, match=r"cannot resume: .*slim.prune as None"):
+        go(run, mp.slimmed(Pictures(), prune={"ratio": 0.5}), 25)
+    assert final(run) == final(original)
+
+
+def test_a_rounding_models_pt2_file_needs_only_torchs_own_operations(run, other, no_table):
+    task, x = mp.slimmed(Plain(), quantize="qat"), 2 * torch.randn(9, 8, generator=torch.Generator().manual_seed(0))
+    train(run, task, 2)
+    program = torch.export.load(Path(estimator(run, task).export(other, formats="pt2"), "model.pt2"))
+    assert {node.target.namespace for node in program.graph.nodes if node.op == "call_function"} == {"aten"}
+    assert program.example_inputs is None
+    torch.testing.assert_close(program.module()(x)[0], mp.load(run, Plain())(x))
+
+
+def test_a_task_that_gives_no_file_still_ends_with_a_table(run, capsys):
+    task = task_with(predict=lambda self, model, batch: model[0](batch[0]), build_metrics=lambda self: {})
+    train(run, mp.slimmed(task, sparsify={}), 1)
+    assert "The table is of the weights alone" in capsys.readouterr().err and (run / "export/slim/1").is_dir()
+
+
+def test_a_missing_extra_and_a_name_that_slimming_needs_are_refused_before_training(run, monkeypatch):
+    with pytest.raises(mp.ConfigError, match="has _teacher, which slimming would replace"):
+        mp.slimmed(task_with(_teacher=lambda self: None), quantize="ptq")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(mp.ConfigError, match="onnxruntime cannot be imported"):
+        train(run, mp.slimmed(Plain(), quantize="ptq"))
+    assert not Path(run, "run.json").exists()
+
+
 def test_two_ranks_prune_alike_and_sharding_is_refused(run, other, original, jobs):
     def work():
         wrapping._Slimmed.conclude = lambda self, plan: None

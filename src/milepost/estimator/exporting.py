@@ -6,12 +6,12 @@ from typing import Any
 
 from milepost.errors import ConfigError
 from milepost.estimator.before_and_after import Others, compared, show
-from milepost.estimator.workshop import Workshop, copy_file
+from milepost.estimator.workshop import Workshop
 from milepost.export.formats import Request, check_installed
-from milepost.export.write import write_export
+from milepost.export.write import OWN_FILES, SCORES, write_export
 from milepost.store.checkpoints import MANIFEST, Checkpoint, open_checkpoint
-from milepost.store.exports import metadata_of
-from milepost.store.files import Files, open_files
+from milepost.store.exports import FORMATS, metadata_of
+from milepost.store.files import Files, LocalFiles, open_files
 from milepost.store.records import Result
 
 
@@ -32,20 +32,28 @@ def export(
     check_installed(request.formats)
     there = open_checkpoint(target, "")
     same = there if there and Request(formats=()).is_met_by(there, source) else None
-    if there and there.path == source.path:
-        raise ConfigError(f"{target.url()} is what is being exported. An export needs a folder of its own.")
-    if not own and set(target.list()) - ({*same.files, MANIFEST} if same else set()):
+    if f"{target.url()}/".startswith(f"{source.path}/"):  # As by default, for an export whose run is gone.
+        raise ConfigError(f"{source.path} is what is being exported. Name an output folder outside it.")
+    ours = {name.partition("/")[0] for name in (*same.files, MANIFEST)} if same else set()
+    if not own and set(target.list()) - ours:
         raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
+
+    result = _result(shop, source)
+    # An export that is exported again may be all that is left of its run.
+    lasting = ("average_of", *(() if result else SCORES))
+    known = {key: value for key, value in metadata_of(source).items() if key in lasting}
 
     def more(folder: Path) -> dict[str, Any]:
         made = shop.write_formats(source, request, folder)
         if others is not None or request.calibration:
             made["table"] = compared(shop, source, request, others or {}, folder, made)
             show(shop.run, made["table"])
-        return {**(_with_earlier(same, made, folder) if same else made), **(facts or {}), "run": str(shop.run)}
+        made = _with_earlier(same, made, folder) if same else made
+        return {**known, **made, **(facts or {}), "run": str(shop.run)}
 
     parent, _, folder = target.url().rpartition("/")
-    return write_export(open_files(parent or "/"), folder, source, source.resolve(), _result(shop, source), more)
+    store, folder = (open_files(parent), folder) if own else (target, "")
+    return write_export(store, folder, source, source.resolve(), result, more)
 
 
 def export_with_table(shop: Workshop, source: Checkpoint, target: Files, request: Request, others: Others) -> str:
@@ -68,9 +76,11 @@ def _result(shop: Workshop, source: Checkpoint) -> Result | None:
 
 
 def _with_earlier(export: Checkpoint, made: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Carry over the formats that an export has and that were not made again."""
+    """Carry over what an export has and that was not made again: other formats, and an exporter's own files."""
     before, files = metadata_of(export), made.get("files", {})
+    if FORMATS["onnx"] in files:
+        before.pop("table", None)  # It is of the file that has been replaced.
     kept = {name: entry for name, entry in before.get("files", {}).items() if name not in files}
-    for name in kept:
-        copy_file(export, name, folder)
+    for name in (name for name in export.files if name not in OWN_FILES and not name.startswith(tuple(files))):
+        LocalFiles(str(folder)).write(name, export.chunks(name))
     return {**before, **made, "files": kept | files} if kept else made

@@ -118,7 +118,7 @@ class Workshop:
         if name not in FORMATS.values():
             return self.score(export)
         with tempfile.TemporaryDirectory(prefix="milepost-export-") as scratch:
-            return self.score(export, file=copy_file(export, name, Path(scratch)))
+            return self.score(export, file=_copy_file(export, name, Path(scratch)))
 
     @contextlib.contextmanager
     def averaged(self, members: Sequence[Checkpoint]) -> Iterator[Checkpoint]:
@@ -144,7 +144,7 @@ class Workshop:
         )
 
 
-def copy_file(export: Checkpoint, name: str, folder: Path) -> Path:
+def _copy_file(export: Checkpoint, name: str, folder: Path) -> Path:
     for part in (part for part in export.files if part.startswith(name)):  # Large ONNX weights lie beside the graph.
         LocalFiles(str(folder)).write(part, export.chunks(part))
     return folder / name

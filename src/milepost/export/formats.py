@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.errors import ExportError, MilepostError, explain, require
+from milepost.errors import ExportError, explain, require
 from milepost.export import int8, onnx_files, pt2_files, tracing
 from milepost.spec.serving import Feed, Runtime, Serving, replaced
 from milepost.spec.task import Task
@@ -148,7 +148,7 @@ def standing_in(task: Task, model: nn.Module, batch: Any, file: Path) -> Iterato
         return runtime(feed)
 
     def refuse(*_: Any) -> None:
-        raise MilepostError("the task's evaluation runs layers of the model directly, and so would not score the file")
+        raise ExportError("the task's evaluation runs layers of the model directly, and so would not score the file")
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(serving.module, **serving.stand_ins(counted)))
@@ -156,4 +156,4 @@ def standing_in(task: Task, model: nn.Module, batch: Any, file: Path) -> Iterato
             stack.enter_context(layer.register_forward_pre_hook(refuse))
         yield
     if not calls:
-        raise MilepostError("the task's evaluation never calls the module that was exported, and so cannot score it")
+        raise ExportError("the task's evaluation never calls the module that was exported, and so cannot score it")

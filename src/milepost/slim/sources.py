@@ -13,8 +13,7 @@ def find(task: Task, location: Location, key: str) -> Checkpoint:
     """A checkpoint for the same classes and feature columns as `task`. `key` is the setting that names it."""
     try:
         found = locate(location)
-        saved = {name: item for name, item in task_facts(found)["description"].items() if name != "fixed"}
-        proof.check_labels(task, saved, str(location))
+        proof.check_labels(task, {**task_facts(found)["description"], "fixed": {}}, str(location))
     except (ConfigError, MismatchError) as error:
         raise ConfigError(f"slim.{key}: {error}") from None
     return found

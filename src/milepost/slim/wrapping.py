@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from milepost.errors import ConfigError, ExportError, MismatchError
+from milepost.errors import ConfigError, ExportError, MismatchError, some
 from milepost.estimator.exporting import export_with_table
 from milepost.estimator.training import Plan, Supervising
 from milepost.estimator.workshop import Workshop
+from milepost.export.formats import check_installed
 from milepost.notices import say, warn
 from milepost.slim import pruning, resizing, sparsity
 from milepost.slim.distillation import Lesson
@@ -48,6 +49,9 @@ def slimmed(task: T, **settings: Any) -> T:
     if spec.distill and overrides(task, "train_step"):
         raise ConfigError(f"slim.distill adds to the task's loss, and {base.__name__} has a train_step of its own")
     mixin = _Stepping if spec.distill or spec.sparsify else _Slimmed
+    added = {*dir(mixin), *_Slimmed.__annotations__} - {*dir(Task)}
+    if taken := sorted(name for name in added & {*dir(task)} if not name.startswith("__")):
+        raise ConfigError(f"{base.__name__} has {some(taken)}, which slimming would replace. Use another name.")
     # Under the task's own name, by which a run records it.
     wrapped: Any = object.__new__(type(base.__name__, (mixin, base), {"__module__": base.__module__}))
     vars(wrapped).update(vars(task), slim=spec, _unslimmed=_Hidden(task), _teacher=None)
@@ -172,6 +176,7 @@ class _Slimmed(Supervising, Task):
 
     def review(self, plan: Plan, place: Placement) -> Plan:
         spec, train = self.slim, plan.spec
+        check_installed(["onnx"])  # For the file that the run ends in.
         sharded = place.servers or (
             place.ranks > 1 and "fsdp" in (plan.config.train_distribute, plan.config.eval_distribute)
         )
@@ -207,10 +212,10 @@ class _Slimmed(Supervising, Task):
         target = open_files(run.store.url(run.exports("slim").folder_of(source.step)))
         try:
             path = export_with_table(shop, source, target, shop.request("onnx", int8=bool(spec.ptq)), others)
-        except ExportError as error:
+        except (ExportError, ConfigError) as error:
             if spec.quantize:
                 raise
-            warn(f"{error} The table is of the weights alone.")
+            warn(f"{str(error).rstrip('.')}. The table is of the weights alone.")
             path = export_with_table(shop, source, target, shop.request(()), others)
         say(f"the slimmed model is in {path}")
 

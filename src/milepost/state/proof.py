@@ -241,8 +241,9 @@ def check_labels(task: Task, saved: Mapping[str, Any], source: str) -> None:
         raise MismatchError(
             f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
         )
-    for key, value in saved.get("fixed", {}).items():
-        if (wanted := description.get("fixed", {}).get(key, value)) != value:
+    fixed = description.get("fixed", {})
+    for key, value in saved.get("fixed", dict.fromkeys(fixed)).items():  # A plain run was trained with none of them.
+        if (wanted := fixed.get(key, value)) != value:
             raise MismatchError(f"{source} was trained with {key} as {value}, and that is now {wanted}")
     if "fitted" in saved and description.get("fitted", saved["fitted"]) != saved["fitted"]:
         raise MismatchError(

@@ -174,7 +174,7 @@ class Draft:
         """`fence` raises if the writer has lost its right to publish. A run's own checkpoints go in its `journal`."""
         self._journal = journal
         self._store, self._folder, self._fence, self._writer = store, folder, fence, store.fenced(fence)
-        self._manifest = f"{folder}/{MANIFEST}"
+        self._manifest = f"{folder}/{MANIFEST}".lstrip("/")
 
     def open(self) -> None:
         self._fence()
@@ -187,7 +187,7 @@ class Draft:
         files = {}
         for name, chunks in contents.items():
             tally = _Tally()
-            self._writer.write(f"{self._folder}/{name}", tally.through(chunks))
+            self._writer.write(f"{self._folder}/{name}".lstrip("/"), tally.through(chunks))
             files[name] = tally.entry()
         return files
 
@@ -234,6 +234,8 @@ def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Check
         if manifest is None:
             return None
         found = documents.build(Checkpoint, {**manifest, "store": store, "folder": folder}, store.url(name))
+        if any(".." in file.split("/") for file in found.files):  # They are copied and removed by these names.
+            raise DamagedError(f"{store.url(name)} lists a file outside its folder")
         if step is not None and found.step != step:
             raise DamagedError(f"{store.url(name)} is the manifest of step {found.step}, not of step {step}")
     except DamagedError as error:
