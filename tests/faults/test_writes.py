@@ -1,12 +1,18 @@
 """A fault at every system call that changes the run: its opening, a save, a result, an export, a deletion, its end."""
 
+import collections
 import errno
+import math
 import os
 import re
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
+
+import milepost as mp
 
 from faults import harm
 from faults.campaign import SAVE_STEPS, Audit, Job, check_clear_error, sample
@@ -49,7 +55,7 @@ def start(spawn, run, write, fault):
 
 def each(tmp_path, writes, chance, figures, without=()):
     for index, write in enumerate(sample([write for write in writes if not write.startswith(without)], chance)):
-        print(f"at {write}")  # The last line of a failed test's output names its fault.
+        print(f"at {write}", file=sys.stderr)  # For a test that fails, the last of these names its fault.
         yield tmp_path / f"run-{index}", write
     assert figures["writes"] > 10 * figures["not reached"]  # Renewals and flushes of the log go by the clock.
 
@@ -70,24 +76,36 @@ def test_a_kill_at_any_write_loses_nothing(tmp_path, other, spawn, writes, chanc
         audit.check_equals(other)
 
 
-def test_an_error_at_any_write_is_reported_or_overcome_and_loses_nothing(
-    tmp_path, other, spawn, writes, chance, figures
-):
-    for run, write in each(tmp_path, writes, chance, figures):
-        code = chance.choice([errno.EIO, errno.ENOSPC, errno.EACCES])
+def test_an_error_at_any_write_is_named_or_overcome_and_loses_nothing(tmp_path, other, jobs, writes, chance, figures):
+    """One process meets them all, and goes on after each, as a notebook would."""
 
-        def fail(path, code=code):
-            raise OSError(code, os.strerror(code))
+    def main():
+        counts, armed = collections.Counter(), {}
 
-        (victim, mark), audit = start(spawn, run, write, fail), Audit(run)
-        if victim.wait():
-            check_clear_error(victim)
-            assert os.strerror(code) in victim.output and str(run) in victim.output.splitlines()[-1], victim.output
-        figures["writes" if mark.exists() else "not reached"] += 1
-        figures["ended the trainer"] += bool(victim.wait())
-        audit.check()
-        JOB.train(run)
-        audit.check_equals(other)
+        def strike(reached, path):
+            if code := armed.pop(reached, None):
+                raise OSError(code, os.strerror(code))
+
+        harm.at_each_write(tmp_path, strike)
+        for run, write in each(tmp_path, writes, chance, counts):
+            audit, code = Audit(run), chance.choice([errno.EIO, errno.ENOSPC, errno.EACCES])
+            verb, name, count = write.split()
+            armed[f"{verb} {Path(run.name, name)} {count}"] = code
+            try:
+                JOB.train(run)
+            except mp.MilepostError as error:
+                assert os.strerror(code) in str(error) and str(run) in str(error), error
+                counts["ended the work"] += 1
+            counts["not reached" if armed else "writes"] += 1
+            armed.clear()
+            audit.check()
+            JOB.train(run)
+            audit.check_equals(other)
+        return counts
+
+    (process := jobs.start(main, {})).wait(timeout=math.inf)
+    assert not process.wait() and "Traceback" not in process.output, process.output[-3000:]
+    figures.update(process.returned())
 
 
 def test_a_trainer_that_wakes_at_any_write_spoils_nothing_of_its_successors(
