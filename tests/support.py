@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import time
 from pathlib import Path
@@ -267,6 +268,10 @@ class Process:
     def wait(self, timeout=60):
         wait_until(lambda: not self.alive, timeout)  # Not `join`, which would also wait for orphaned loader workers.
         return self._process.exitcode
+
+    def wake(self):
+        if self.alive:
+            os.kill(self.pid, signal.SIGCONT)
 
     def kill(self):
         with contextlib.suppress(ProcessLookupError):

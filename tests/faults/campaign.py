@@ -152,6 +152,12 @@ class Audit:
             assert ours[part] == theirs[part], f"the {part} are not those of the unbroken run"
 
 
+def await_freeze(process):
+    """Or its end."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: not process.alive or psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+
+
 def check_clear_error(process):
     output = process.output
     assert "error: " in output and "Traceback" not in output, output

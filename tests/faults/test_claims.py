@@ -1,16 +1,13 @@
 """Processes that freeze past their claims, on hosts whose clocks disagree. Claims run ten times as fast here."""
 
-import os
-import signal
 import time
 
-import psutil
 import pytest
 
 from milepost.store.leases import LIFETIME_SECS
 
 from faults import harm
-from faults.campaign import SAVE_STEPS, Audit, Job, check_clear_error, committed, result_files
+from faults.campaign import SAVE_STEPS, Audit, Job, await_freeze, check_clear_error, committed, result_files
 from jobs import succeeded
 from support import Call, at_step, wait_until
 
@@ -34,10 +31,6 @@ def start(jobs, other):
     return on_host
 
 
-def await_freeze(process):
-    wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
-
-
 def until_admitted(start):
     """As a scheduler would, start a trainer again while it is refused."""
     deadline = time.monotonic() + 60
@@ -53,7 +46,8 @@ def test_a_frozen_trainer_is_replaced_and_stops_when_it_wakes(run, other, start,
     await_freeze(frozen)
     (audit := Audit(run)).check()
     until_admitted(lambda: start("b", 0, lambda: JOB.train(run)))
-    os.kill(frozen.pid, signal.SIGCONT)
+    assert frozen.alive
+    frozen.wake()
     assert frozen.wait() == 1 and "lost its claim" in frozen.output
     check_clear_error(frozen)
     audit.check_equals(other)
@@ -73,7 +67,8 @@ def test_a_frozen_evaluator_is_replaced_and_changes_nothing_when_it_wakes(run, o
     (audit := Audit(run)).check()
     succeeded([start("b", 0, lambda: LEFT_TO_OTHERS.evaluate(run))])
     audit.check_equals(other)
-    os.kill(frozen.pid, signal.SIGCONT)
+    assert frozen.alive
+    frozen.wake()
     succeeded([frozen])
     audit.check_equals(other)
 

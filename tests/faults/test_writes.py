@@ -9,15 +9,15 @@ import signal
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 import milepost as mp
+from milepost.store import checkpoints
+from milepost.store.files import LocalFiles
 
 from faults import harm
-from faults.campaign import SAVE_STEPS, Audit, Job, check_clear_error, sample
+from faults.campaign import SAVE_STEPS, Audit, Job, await_freeze, check_clear_error, sample
 from jobs import succeeded
-from support import wait_until
 
 JOB = Job(2 * SAVE_STEPS, keep=1, long=True)
 
@@ -38,7 +38,7 @@ def writes(other, jobs):
     return [write for write in found if not re.match(repeated, write)]
 
 
-def start(spawn, run, write, fault):
+def start(spawn, run, write, fault, plant=lambda: None):
     mark = run.with_suffix(".reached")
 
     def strike(reached, path):
@@ -47,6 +47,7 @@ def start(spawn, run, write, fault):
             fault(path)
 
     def main():
+        plant()
         harm.at_each_write(run, strike)
         JOB.train(run)
 
@@ -114,12 +115,40 @@ def test_a_trainer_that_wakes_at_any_write_spoils_nothing_of_its_successors(
     monkeypatch.setattr("milepost.store.leases.Holder.gone", lambda _: True)  # The successor need not wait a minute.
     for run, write in each(tmp_path, writes, chance, figures, without="fsync"):
         (victim, mark), audit = start(spawn, run, write, lambda _: harm.freeze()), Audit(run)
-        wait_until(lambda victim=victim: not victim.alive or psutil.Process(victim.pid).status() == "stopped")
+        await_freeze(victim)
         figures["writes" if mark.exists() else "not reached"] += 1
         audit.check()
         JOB.train(run)
         audit.check()
-        os.kill(victim.pid, signal.SIGCONT)
+        victim.wake()
         if victim.wait():
             check_clear_error(victim)
         audit.check_equals(other, woken=True)
+
+
+def test_the_audit_catches_a_deletion_that_takes_the_data_before_the_manifest(run, spawn):
+    def plant():
+        def delete(checkpoint):
+            for file in (*checkpoint.files, checkpoints.MANIFEST):
+                checkpoint.store.remove(checkpoint.name_of(file))
+
+        checkpoints.delete = delete
+
+    victim, _ = start(spawn, run, f"remove checkpoints/{SAVE_STEPS}/manifest.json #1", lambda _: harm.kill(), plant)
+    assert victim.wait() == -signal.SIGKILL
+    with pytest.raises(AssertionError, match=r"is committed, and its .* is missing"):
+        Audit(run).check()
+
+
+def test_the_audit_catches_a_writer_that_is_not_fenced(run, spawn, monkeypatch):
+    def plant():
+        LocalFiles.fenced = lambda self, fence: self
+
+    monkeypatch.setattr("milepost.store.leases.Holder.gone", lambda _: True)
+    victim, _ = start(spawn, run, f"open checkpoints/{JOB.steps}/training.json #1", lambda _: harm.freeze(), plant)
+    await_freeze(victim)
+    JOB.train(run)
+    victim.wake()
+    assert victim.wait() == 1
+    with pytest.raises(AssertionError, match=r"is committed, and its training\.json is changed"):
+        Audit(run).check()
