@@ -237,6 +237,18 @@ def test_a_follower_drains_and_then_gives_up_on_a_dead_trainer(run, spawn):
     assert follower.wait() == 1 and "nobody is training it" in follower.output
 
 
+def test_a_follower_takes_a_first_checkpoint_that_comes_between_two_of_its_listings(run, monkeypatch):
+    train(run, steps=5, evals=EXTERNAL)
+    (run / "ended.json").unlink()
+    listdir, first = os.listdir, iter([True])
+    monkeypatch.setattr(
+        os, "listdir", lambda path: [] if path == f"{run}/checkpoints" and next(first, False) else listdir(path)
+    )
+    with pytest.raises(mp.MilepostError, match="nobody is training it"):
+        mp.evaluate_run(estimator(run), EXTERNAL, follow=True, timeout_secs=0)
+    assert scored(run) == [5]
+
+
 def test_a_follower_outlasts_a_pre_emption(run, spawn):
     with pytest.raises(mp.Interrupted):
         train(run, steps=20, evals=EXTERNAL, hooks=[at_step(7, lambda ctx: os.kill(os.getpid(), signal.SIGTERM))])

@@ -73,8 +73,11 @@ class Evaluator(Generic[Station]):
     @contextlib.contextmanager
     def look(self, stations: Sequence[Station] | None = None) -> Iterator[Ledger]:
         stations = self.stations if stations is None else stations
-        new = [station for station in stations if station.name not in self._digests]
-        if new and self.run.checkpoints.all():  # A digest may cost a pass over the data, so it waits for a checkpoint.
+        if new := [station for station in stations if station.name not in self._digests]:
+            with self.run.look(self._digests) as ledger:
+                if not ledger.checkpoints:  # A digest may cost a pass over the data, so it waits for a checkpoint.
+                    yield ledger  # A second look might show one, with no digest to score it under.
+                    return
             for station in new:
                 self.digest(station)
         with self.run.look(self._digests) as ledger:
