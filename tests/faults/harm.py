@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import errno
 import os
 import re
 import signal
@@ -91,7 +92,7 @@ def lose_privileges():
 class Disk:
     """A small file system at `folder`, which only this process sees and which ends with it."""
 
-    _NEW_USERS_AND_MOUNTS, _READ_ONLY, _REMOUNT = 0x10020000, 1, 32
+    _NEW_USERS_AND_MOUNTS, _READ_ONLY, _REMOUNT, _BIND = 0x10020000, 1, 32, 4096
 
     def __init__(self, folder):
         self._folder, user, group = folder, os.geteuid(), os.getegid()
@@ -108,7 +109,14 @@ class Disk:
         self._mount(self._REMOUNT, f"nr_blocks={max(disk.f_blocks - disk.f_bfree + blocks, 1)}")
 
     def make_read_only(self):
-        self._mount(self._REMOUNT | self._READ_ONLY, "")
+        """False while a file is open for writing, as when a claim is being renewed."""
+        try:
+            self._mount(self._REMOUNT | self._BIND | self._READ_ONLY, "")
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            return False
+        return True
 
     def mend(self):
         self._mount(self._REMOUNT, "size=64m")

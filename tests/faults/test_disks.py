@@ -1,6 +1,5 @@
 """Disks that fill up or turn read-only. They are real file systems, mounted for the victim alone."""
 
-import contextlib
 import functools
 import os
 import shutil
@@ -12,7 +11,7 @@ import milepost as mp
 from faults import harm
 from faults.campaign import SAVE_STEPS, Audit, Job, committed, sample, scaled
 from jobs import succeeded
-from support import Call, Crash, at_step, crash
+from support import Crash, at_step, crash, wait_until
 
 JOB, LEFT_TO_OTHERS = Job(3 * SAVE_STEPS, keep=1, long=True), Job(3 * SAVE_STEPS, when="external", keep=1, long=True)
 
@@ -81,15 +80,8 @@ def test_a_disk_that_turns_read_only_is_reported_and_loses_nothing(on_a_disk, ot
 
     def turn(disk, run):
         for step in steps:
-            audit = Audit(run)
-
-            def remount(ctx, step=step):
-                while ctx.step == step:
-                    with contextlib.suppress(OSError):  # It is busy while the claim is being renewed.
-                        return disk.make_read_only()
-                return None
-
-            assert refused(lambda remount=remount: JOB.train(run, [Call(after_step=remount)]), "Read-only file system")
+            audit, remount = Audit(run), at_step(step, lambda _: wait_until(disk.make_read_only))
+            assert refused(functools.partial(JOB.train, run, [remount]), "Read-only file system")
             audit.check()
             assert mp.status(run)["step"] >= max(committed(run / "checkpoints"), default=0)
             disk.mend()
