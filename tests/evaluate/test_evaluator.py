@@ -1,7 +1,9 @@
+import gc
 import os
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 import torchmetrics
@@ -247,6 +249,16 @@ def test_a_follower_takes_a_first_checkpoint_that_comes_between_two_of_its_listi
     with pytest.raises(mp.MilepostError, match="nobody is training it"):
         mp.evaluate_run(estimator(run), EXTERNAL, follow=True, timeout_secs=0)
     assert scored(run) == [5]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="it reads Linux's /proc")
+def test_a_scored_checkpoint_is_let_go_without_the_garbage_collector(run):
+    gc.disable()
+    try:
+        train(run, evals=mp.EvalSpec(eval_data()))
+        assert not [mapped.path for mapped in psutil.Process().memory_maps() if mapped.path.startswith(str(run))]
+    finally:
+        gc.enable()
 
 
 def test_a_follower_outlasts_a_pre_emption(run, spawn):

@@ -152,8 +152,10 @@ class _Memory:
         self._undo.append(undo)
 
     def restore(self) -> None:
+        # The steps refer to this object. Left in that cycle, a whole checkpoint would wait for the garbage collector.
+        steps, self._undo = self._undo, []
         with torch.no_grad():
-            for step in self._undo:
+            for step in steps:
                 step()
 
 
