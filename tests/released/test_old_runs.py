@@ -1,0 +1,74 @@
+"""A run that a release wrote opens, whole, in every later one."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import milepost as mp
+
+HERE = Path(__file__).parent
+program = runpy.run_path(str(HERE / "program.py"))
+
+
+@pytest.fixture(params=sorted(folder.name for folder in HERE.glob("format-*")))
+def old(request, tmp_path):
+    return Path(shutil.copytree(HERE / request.param, tmp_path / "old"))
+
+
+def expected(old):
+    return json.loads((old / "expected.json").read_text())
+
+
+def holds(now, then):
+    """A later release may say more, and a run may be moved."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], item) for key, item in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return (
+        now.endswith(then.removeprefix("/runs")) if isinstance(then, str) and then.startswith("/runs") else now == then
+    )
+
+
+@pytest.mark.parametrize("name", ["own", "built-in", "watched"])
+def test_status_and_the_report_say_what_they_said(old, name, tmp_path):
+    then = expected(old)[name]
+    assert then["evaluations"] and holds(mp.status(old / name), then)
+    assert not holds(mp.status(old / name), {**then, "step": 99})
+    mp.write_report(old / name, tmp_path / "report.html")
+    assert (tmp_path / "report.html").stat().st_size
+
+
+def test_its_checkpoints_are_proved_scored_again_and_compared(old, cli):
+    estimator = mp.Estimator(program["Tiny"](), model_dir=old / "own")
+    for then in expected(old)["own"]["evaluations"]:
+        metrics = estimator.evaluate(program["held_out"], checkpoint=then["step"], name="again", save_predictions=True)
+        assert metrics == pytest.approx(then["metrics"], abs=1e-5) and "probe" in metrics.result.checks
+        assert metrics.result.digest == then["digest"]
+    assert mp.fingerprint(mp.load(old / "own/export/best", program["Tiny"]())) == then["fingerprint"]
+    assert cli("compare", old / "own", 4, 8, "--name", "val")[0] == 0
+
+
+def test_it_resumes_to_where_it_would_have_come(old):
+    metrics, _ = program["train"](old / "own", 12)
+    then = expected(old)["at step 12"]
+    assert metrics == pytest.approx(then["metrics"], abs=1e-5)
+    model = mp.load(old / "own/checkpoints/12", program["Tiny"](), weights="raw")
+    for name, tensor in model.state_dict().items():
+        torch.testing.assert_close(tensor, torch.tensor(then["weights"][name]), atol=1e-5, rtol=1e-4)
+    assert [item["step"] for item in mp.status(old / "own")["evaluations"]] == [4, 8, 12]
+
+
+def test_a_built_in_tasks_run_needs_nothing_but_itself(old, cli):
+    run, (then,) = old / "built-in", expected(old)["built-in"]["evaluations"]
+    assert cli("verify", run)[0] == 0
+    (served,) = json.loads(cli("evaluate", run / "export/slim/4", "--json")[1])["evaluations"]
+    assert served["metrics"] == pytest.approx(then["metrics"], abs=1e-4)
+    shutil.copy(run / "resolved.yaml", "again.yaml")
+    code, _, error = cli("train", "again.yaml", "--model-dir", run, "-o", "train.max_steps=8")
+    assert code == 0 and "resuming from step 4" in error and "not exact" not in error
+    assert [item["step"] for item in mp.status(run)["evaluations"] if item["current"]] == [4, 8]
