@@ -1,3 +1,4 @@
+import contextlib
 import json
 import zipfile
 from pathlib import Path
@@ -11,10 +12,26 @@ import torch.nn.functional as F
 from torch import nn
 
 import milepost as mp
+from milepost.estimator.workshop import Workshop
 from milepost.store.checkpoints import Draft
 from milepost.store.locate import locate
 
-from support import Noisy, Plain, estimator, eval_data, exported, points, scored, scores, task_with, train, train_data
+from support import (
+    Noisy,
+    Plain,
+    at_step,
+    estimator,
+    eval_data,
+    exported,
+    on_disk,
+    points,
+    scored,
+    scores,
+    task_with,
+    train,
+    train_data,
+    wait_until,
+)
 
 
 def served(folder, **inputs):
@@ -209,3 +226,11 @@ def test_int8_after_training_has_integer_weights_and_its_own_score(trained, othe
 def test_an_unknown_format_is_refused_at_once():
     with pytest.raises(mp.ConfigError, match="formats must be 'onnx' or 'pt2'"):
         mp.BestExporter(formats=["tflite"])
+
+
+def test_a_live_run_keeps_the_checkpoint_that_is_being_exported(run):
+    shop, stack = Workshop(Plain(), mp.RunConfig(run)), contextlib.ExitStack()
+    hook = at_step(7, lambda ctx: stack.enter_context(shop.holding(wait_until(lambda: shop.run.checkpoints.get(5)))))
+    with stack:
+        train(run, steps=20, hooks=[hook], config={"keep_checkpoint_max": 1})
+        assert on_disk(run) == [5, 20]

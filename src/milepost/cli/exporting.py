@@ -110,6 +110,8 @@ def _experiment(source: Checkpoint, config: Path | None, overrides: Sequence[str
     run = run_of(source)
     if config or run.store.exists(CONFIG):
         return experiment_of(run, config, overrides, training=training, like=source)
+    if overrides:
+        raise ConfigError(f"-o changes a config, and {source.path} has none. Name one with --config.")
     return saved_experiment(source, str(run))
 
 

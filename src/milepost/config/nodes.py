@@ -62,6 +62,12 @@ class Node:
         return os.path.normpath(self.folder / os.path.expanduser(text))
 
 
+def node_of(value: Any, place: str) -> Node:
+    """For settings that no file holds."""
+    inside = {key: node_of(item, place) for key, item in value.items()} if isinstance(value, dict) else value
+    return Node(inside, place, Path.cwd())
+
+
 def merge(base: Node, over: Node, key: str = "") -> Node:
     """Mappings are merged, and anything else is replaced."""
     if isinstance(over.value, dict) and key in _SHORT_FOR:

@@ -1,13 +1,12 @@
 """The `slim` section, and `--slim_config`: a file that is laid over the config of the model to be slimmed."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from milepost.config import yaml_files
 from milepost.config.foreign import conversion
-from milepost.config.nodes import Node, merge, placed, typed_entries
+from milepost.config.nodes import Node, merge, node_of, placed, typed_entries
 from milepost.errors import ConfigError, SettingError
 from milepost.notices import say
 from milepost.settings import hints
@@ -65,16 +64,11 @@ def laid_over(config: Node, over: Node, path: Path, own_run: str) -> Node:
         teaches = settings.get("distill") is not None and conversion.tool_of(path) is None
         defaults["slim"] = {"original": own_run} if starts else {}
         defaults["slim"] |= {"distill": {"teacher": own_run}} if teaches else {}
-    return merge(merge(config, _node(defaults, path.name)), over)
+    return merge(merge(config, node_of(defaults, path.name)), over)
 
 
 def _without(node: Node, key: str) -> Node:
     return replace(node, value={name: item for name, item in node.value.items() if name != key})
-
-
-def _node(value: Any, place: str) -> Node:
-    inside = {key: _node(item, place) for key, item in value.items()} if isinstance(value, Mapping) else value
-    return Node(inside, place, Path.cwd())
 
 
 def calibration_in(path: Path) -> int:

@@ -228,6 +228,8 @@ class Estimator:
         sources, facts = [item.preferring(item.resolve(weights)) for item in found], {}
         with contextlib.ExitStack() as stack:
             source = sources[0]
+            for held in sources:
+                stack.enter_context(shop.holding(held))
             if average is not None:
                 facts["average_of"] = [member.step for member in sources]
                 say(f"averaging the checkpoints {some(facts['average_of'], 10)}")

@@ -1,5 +1,6 @@
 """Exports that are made on request, as opposed to those that an exporter selects."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from milepost.estimator.workshop import Workshop
 from milepost.export.formats import Request, check_installed
 from milepost.export.write import OWN_FILES, SCORES, write_export
 from milepost.store.checkpoints import MANIFEST, Checkpoint, open_checkpoint
-from milepost.store.exports import FORMATS, metadata_of
+from milepost.store.exports import FORMATS, metadata_of, task_facts
 from milepost.store.files import Files, LocalFiles, open_files
 from milepost.store.records import Result
 
@@ -30,6 +31,10 @@ def export(
     With `others`, and for an int8 file, the export holds a table that compares the models.
     """
     check_installed(request.formats)
+    if (path := target.local_path()) and path.is_file():
+        raise ConfigError(f"{path} is a file. An export is a folder, which gets the name of the output.")
+    if request.calibration and task_facts(source)["description"].get("fixed", {}).get("slim.quantize"):
+        request = dataclasses.replace(request, calibration=None)  # Training has found its ranges already.
     there = open_checkpoint(target, "")
     same = there if there and Request(formats=()).is_met_by(there, source) else None
     if f"{target.url()}/".startswith(f"{source.path}/"):  # As by default, for an export whose run is gone.

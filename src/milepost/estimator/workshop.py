@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from milepost.store.checkpoints import Checkpoint
 from milepost.store.exports import FORMATS
 from milepost.store.files import LocalFiles
 from milepost.store.records import Result
-from milepost.store.run import Run
+from milepost.store.run import Run, claim_name
 from milepost.world import devices
 
 CALIBRATION_BATCHES = 32
@@ -65,6 +66,16 @@ class Workshop:
     @functools.cached_property
     def run(self) -> Run:
         return Run(str(self.config.model_dir))
+
+    @contextlib.contextmanager
+    def holding(self, checkpoint: Checkpoint) -> Iterator[None]:
+        """Keep a live run's clean-up from taking one of its checkpoints meanwhile."""
+        run, claim = self.run, None
+        if checkpoint.path == run.store.url(run.checkpoints.folder_of(checkpoint.step)) and run.leases.live():
+            with contextlib.suppress(OSError):  # Whoever may only read a run may still export from it.
+                claim = run.leases.acquire(claim_name(f"export-{uuid.uuid4().hex[:8]}", checkpoint.step))
+        with claim or contextlib.nullcontext():
+            yield
 
     def load(self, source: Checkpoint, device: str = "cpu") -> tuple[Loader, Proof]:
         loader = Loader(self.task, devices.choose_device(device), self.config.seed)

@@ -29,13 +29,17 @@ def members_of(run: Run, which: str | int) -> list[Checkpoint]:
         for step, export in run.exports(exporter).all().items()
     }
     if match[1] == "last":
-        ranked, advice = list(ledger.checkpoints.values())[::-1], "keep_checkpoint_max"
+        ranked, advice = [item for item in ledger.checkpoints.values() if not item.damage][::-1], "keep_checkpoint_max"
     else:
         goals = {name: declaration.best for name, declaration in ledger.declared.items()}
         name = next((name for name, goal in goals.items() if goal), next(iter(ledger.standings), ""))
         at_hand, advice = {**exports, **ledger.checkpoints}, "keep_best"
         results = (goals.get(name) or Goal()).ranked(ledger.results(name))
-        ranked = [at_hand[item.step].preferring(item.weights) for item in results if item.step in at_hand]
+        ranked = [
+            at_hand[item.step].preferring(item.weights)
+            for item in results
+            if item.step in at_hand and item.fingerprint in at_hand[item.step].fingerprints.values()
+        ]
     if len(ranked) < count:
         raise ConfigError(
             f"{run} has {len(ranked)} {'' if match[1] == 'last' else 'scored '}checkpoints on disk "

@@ -18,7 +18,7 @@ from milepost.spec.task import Task
 from milepost.state import preserve
 from milepost.state.proof import Loader, Proof
 from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import FORMATS
+from milepost.store.exports import FORMATS, metadata_of
 from milepost.world import randomness
 
 _RUNTIMES: Mapping[str, Callable[[Path], Runtime]] = {"onnx": onnx_files.runtime, "pt2": pt2_files.runtime}
@@ -33,7 +33,9 @@ class Request:
 
     def is_met_by(self, export: Checkpoint, source: Checkpoint) -> bool:
         same = (export.step, export.fingerprint) == (source.step, source.fingerprints[source.resolve()])
-        return same and all(FORMATS[form] in export.files for form in self.formats)
+        files = metadata_of(export).get("files", {})
+        rounded = not self.calibration or files.get(FORMATS["onnx"], {}).get("precision") == "int8"
+        return same and rounded and all(FORMATS[form] in files for form in self.formats)
 
 
 def check_installed(formats: Iterable[str]) -> None:

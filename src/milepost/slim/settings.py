@@ -1,6 +1,5 @@
 """What to do to a model, and to which of its layers."""
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Literal
@@ -8,9 +7,10 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Gt, Le, Lt
 from torch import nn
 
-from milepost.errors import ConfigError, SettingError, did_you_mean, some
+from milepost.errors import ConfigError, SettingError, near_miss, some
 from milepost.settings import Count, Location, NonNegative, Positive, Settings
 from milepost.spec.task import Task
+from milepost.state.warm_start import matches
 
 Ratio = Annotated[float, Gt(0), Lt(1)]
 Share = Annotated[float, Ge(0), Le(1)]
@@ -39,11 +39,8 @@ def matching(model: nn.Module, patterns: Sequence[str], key: str) -> dict[str, A
     layers = {name: module for name, module in model.named_modules() if isinstance(module, WEIGHTED)}
     found = set()
     for pattern in patterns:
-        if not (
-            own := [name for name in layers if fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
-        ):
-            hint = did_you_mean(pattern, layers)
-            hint = hint if hint.startswith("Did") else f"The model has: {some(layers, 12) or 'none'}."
+        if not (own := [name for name in layers if matches(name, pattern)]):
+            hint = near_miss(pattern, layers) or f"The model has: {some(layers, 12) or 'none'}."
             raise ConfigError(f"slim.{key} has {pattern!r:.80}, which names no convolution or linear layer. {hint}")
         found.update(own)
     return {name: layer for name, layer in layers.items() if name in found}

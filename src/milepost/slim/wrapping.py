@@ -175,7 +175,7 @@ class _Slimmed(Supervising, Task):
         return loader
 
     def review(self, plan: Plan, place: Placement) -> Plan:
-        spec, train = self.slim, plan.spec
+        spec, train, begun = self.slim, plan.spec, bool(plan.run().checkpoints.all())
         check_installed(["onnx"])  # For the file that the run ends in.
         sharded = place.servers or (
             place.ranks > 1 and "fsdp" in (plan.config.train_distribute, plan.config.eval_distribute)
@@ -187,9 +187,13 @@ class _Slimmed(Supervising, Task):
             train = dataclasses.replace(train, ema_decay=None)
         if spec.original:
             train = dataclasses.replace(train, pretrain_weights=None)
-        elif spec.prune and not (train.pretrain_weights or train.resume or plan.run().checkpoints.all()):
-            warn("slim.original is not set, so the channels are chosen before the model has been trained")
+        elif (spec.prune or spec.sparsify or spec.qat) and not (train.pretrain_weights or train.resume or begun):
+            warn("slim.original is not set, so a new model is slimmed. `-o slim.original=RUN` names a trained one.")
+        if spec.ptq and spec.original and not (spec.prune or spec.sparsify or spec.distill or begun):
+            say(f"ptq needs no more training: `milepost export {spec.original} --int8` quantises that run as it is")
         if spec.distill:
+            if spec.distill.teacher_config and not spec.distill.teacher_task:
+                raise ConfigError("slim.distill.teacher_config is for config files. In Python, pass teacher_task.")
             self._find_teacher()
         return dataclasses.replace(plan, spec=train)
 

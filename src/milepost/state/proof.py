@@ -241,7 +241,9 @@ def check_labels(task: Task, saved: Mapping[str, Any], source: str) -> None:
         raise MismatchError(
             f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
         )
-    fixed = description.get("fixed", {})
+    fixed, slim = description.get("fixed", {}), saved.get("fixed", {})
+    if not fixed and (slim.get("slim.prune") or slim.get("slim.quantize")):
+        raise MismatchError(f"{source} is of a slimmed model. Give the task the same settings, through mp.slimmed.")
     for key, value in saved.get("fixed", dict.fromkeys(fixed)).items():  # A plain run was trained with none of them.
         if (wanted := fixed.get(key, value)) != value:
             raise MismatchError(f"{source} was trained with {key} as {value}, and that is now {wanted}")

@@ -24,9 +24,9 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
     strip, add = _prefixes(offered, own)
     state = {add + name.removeprefix(strip): value for name, value in offered.items() if name.startswith(strip)}
     for pattern in ignore:
-        if not any(_matches(name, pattern) for name in own):
+        if not any(matches(name, pattern) for name in own):
             raise ConfigError(f"pretrain_ignore has {pattern!r}, which matches none of {some(own, 8)}")
-    ignored = [name for name in own if any(_matches(name, pattern) for pattern in ignore)]
+    ignored = [name for name in own if any(matches(name, pattern) for pattern in ignore)]
     wanted = [name for name in own if name not in ignored]
     reshaped = [name for name in wanted if name in state and not _fits(own[name], state[name])]
     loaded = {name: state[name] for name in wanted if name in state and name not in reshaped}
@@ -71,7 +71,7 @@ def _labels_of(source: WeightsLike) -> Any:
     return None
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")
 
 

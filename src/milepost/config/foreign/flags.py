@@ -1,10 +1,9 @@
 """The other tools' flags, as changes to a config. They work on Milepost's own configs too."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from milepost.config.nodes import Node, merge
+from milepost.config.nodes import Node, merge, node_of
 from milepost.errors import ConfigError
 
 _RULES = ("keep_best", "early_stopping", "plateau_metric", "sets")
@@ -42,7 +41,7 @@ class Flags:
             ("classwise", self.classwise, {"task": {"classwise": True}}),
         ]
         for flag, wanted, settings in changes:
-            config = merge(config, _node(settings, flag)) if wanted else config
+            config = merge(config, node_of(settings, f"--{flag}")) if wanted else config
         if self.eval_on_train_data or (self.sample_1_of_n_eval_examples or 1) > 1:
             config = self._with_sets(config, training)
         return config
@@ -73,9 +72,4 @@ class Flags:
 
 def _sampled(source: Node, every: int, flag: str) -> Node:
     whole = source if isinstance(source.value, dict) else replace(source, value={"path": source})
-    return merge(whole, _node({"every": every}, flag))
-
-
-def _node(value: Any, flag: str) -> Node:
-    inner = {key: _node(item, flag) for key, item in value.items()} if isinstance(value, dict) else value
-    return Node(inner, f"--{flag}", Path.cwd())
+    return merge(whole, node_of({"every": every}, f"--{flag}"))

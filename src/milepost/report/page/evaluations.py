@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from milepost.report.page.curves import curve, rounded
+from milepost.store.retries import without_secrets
 
 Status = Mapping[str, Any]
 Result = Mapping[str, Any]
@@ -88,7 +89,7 @@ def _scored(result: Result, metrics: Sequence[str]) -> dict[str, Any]:
 
 def _note(text: str) -> str:
     """Its start says what failed, and its end why."""
-    half = _LONGEST_NOTE // 2
+    text, half = without_secrets(text), _LONGEST_NOTE // 2
     return text if len(text) <= _LONGEST_NOTE else f"{text[:half]} … {text[-half:]}"
 
 

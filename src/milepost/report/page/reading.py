@@ -74,7 +74,9 @@ class _RunReader:
             "watched": without_secrets(header.get("watched", {}).get("directory", "")),
             "state": status["state"],
             "step": max([status["step"], *(item["step"] for item in history[-1:] if item["outcome"] == "failed")]),
-            "why": status["ending"]["detail"] if status["ending"] else status["error"],
+            "why": status["ending"]["detail"]
+            if status["ending"]
+            else status["error"] and without_secrets(status["error"]),
             "created": header.get("created"),
             "attempts": history,
             "curves": [{"metric": tag, **curve(*points)} for tag, points in curves[:MOST_METRICS]],
@@ -119,7 +121,7 @@ def _embedded(pictures: Mapping[str, Picture]) -> list[dict[str, Any]]:
 
 def _history(attempts: Sequence[Attempt], status: Status) -> list[dict[str, Any]]:
     """An attempt that recorded no end is running, or was killed no earlier than the checkpoint that it left."""
-    history = [dataclasses.asdict(attempt) for attempt in attempts]
+    history = [dataclasses.asdict(attempt) | {"detail": without_secrets(attempt.detail)} for attempt in attempts]
     for index, attempt in enumerate(history):
         if attempt["outcome"] is None:
             last = index == len(history) - 1
