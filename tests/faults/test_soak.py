@@ -4,7 +4,6 @@ import gc
 import math
 
 import psutil
-import pytest
 
 import milepost as mp
 
@@ -37,12 +36,8 @@ def test_100_000_steps_need_no_more_memory_threads_or_files(run, jobs, figures):
     [readings] = succeeded([process])
     assert len(result_files(run)) == SAVES
     figures["steps"] = SAVES * every
-    missed = []
     for name, limit in MOST_GROWTH.items():
         # The least of three, since the renewal of a claim may have a file open at that moment.
         early, late = (min(reading[name] for reading in part) for part in (readings[1:4], readings[-3:]))
         figures[f"{name} early"], figures[f"{name} late"] = early, late
-        assert late - early <= 2 * limit, [reading[name] for reading in readings]  # Worse than the known miss.
-        missed += [name] * (late - early > limit)
-    if missed:
-        pytest.xfail(f"{' and '.join(missed)} grew past the limit: each checkpoint's records stay in memory")
+        assert late - early <= limit, [reading[name] for reading in readings]

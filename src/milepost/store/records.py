@@ -138,6 +138,7 @@ _KINDS: dict[str, type[Record]] = {cls.kind: cls for cls in (Result, Failure, Sk
 
 class _Current(TypedDict):
     digest: str
+_REPEATED = frozenset({"name", "digest", "settings", "checks", "weights", "device", "exporters"})
 
 
 class Records:
@@ -146,6 +147,7 @@ class Records:
     def __init__(self, store: Files, journal: Journal) -> None:
         self._store, self._journal = store, journal
         self._known: dict[str, dict[str, Record | None]] = {}
+        self._repeated: dict[str, Any] = {}
         self._unlisted: set[str] = set()
         """Added here, and not yet seen in a listing. A stale one must not have the work done again and again."""
 
@@ -219,7 +221,13 @@ class Records:
         try:
             document = documents.read(self._store, file, sealed=True)
             cls = _KINDS.get(str(document.get("kind"))) if document else None
-            return documents.build(cls, document, self._store.url(file)) if cls and document else None
+            if not (cls and document):
+                return None
+            for key in _REPEATED & document.keys():  # A long run holds every record, so each keeps only its own.
+                if (last := self._repeated.get(key)) == document[key]:
+                    document[key] = last
+                self._repeated[key] = document[key]
+            return documents.build(cls, document, self._store.url(file))
         except DamagedError as error:
             if tell:
                 warn(f"{error}. It is passed over.")
