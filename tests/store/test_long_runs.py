@@ -1,6 +1,7 @@
 """A long run is followed one change at a time. The answers are those of a fresh listing, at a short run's cost."""
 
 import collections
+import gc
 import contextlib
 import io
 import math
@@ -307,6 +308,7 @@ class Pair:
     def costs(self, *kinds):
         """Of each kind of work: requests, names listed and calls, both Python's and C's, once the run is loaded."""
         costs = {kind: collections.Counter() for kind in kinds}
+        gc.collect()  # Or the finalizers of what earlier tests left would be counted.
         for turn in range(8):
             for kind in kinds:
                 cost = self.store.cost = costs[kind] if turn >= 3 else collections.Counter()
