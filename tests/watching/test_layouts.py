@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -25,6 +26,10 @@ def found(folder, run, *names, **settings):
     return [(item.step, os.path.relpath(path, run / "checkpoints" / str(item.step))) for item, path in pairs]
 
 
+def holds_open(path):
+    return any(link.resolve() == path for link in Path("/proc/self/fd").iterdir())
+
+
 def tensorflow(*prefixes):
     return [f"{prefix}.{part}" for prefix in prefixes for part in ("index", "data-00000-of-00001")]
 
@@ -44,6 +49,16 @@ def hugging_face(*names):
         (
             [*hugging_face("checkpoint-100", "checkpoint-20", "tmp-checkpoint-120"), "checkpoint-110/config.json"],
             [(20, "checkpoint-20"), (100, "checkpoint-100")],
+        ),
+        (["checkpoint-10/model.bin", "checkpoint-9/model.bin"], [(9, "checkpoint-9"), (10, "checkpoint-10")]),
+        (["checkpoint-10/training_args.bin", "checkpoint-9/model.bin"], []),
+        (
+            ["epoch=1-loss_step=0.35.ckpt", "epoch=2-loss_step=0.30.ckpt", "epoch=3-global_step=40.0.ckpt"],
+            [
+                (1, "epoch=1-loss_step=0.35.ckpt"),
+                (2, "epoch=2-loss_step=0.30.ckpt"),
+                (40, "epoch=3-global_step=40.0.ckpt"),
+            ],
         ),
         (
             ["0.pdparams", "10.pdparams", "2.pdparams", "2.pdopt", "best_model.pdparams", "model_final.pdparams"],
@@ -77,6 +92,27 @@ def test_a_pattern_names_files_or_folders(folder, run, pattern, expected):
     assert found(folder, run, *names, pattern=pattern) == expected
 
 
+def test_what_is_passed_over_is_named(folder, run, caplog):
+    assert len(found(folder, run, "epoch1_batch10.keras", "epoch1_batch20.keras")) == 1
+    assert "epoch1_batch10.keras and epoch1_batch20.keras both show step 1" in caplog.text
+    mp.watch(folder, lambda path: {"loss": 1}, run, once=True, pattern="epoch1_btach{step}.keras")
+    assert "fits the pattern" in caplog.text
+
+
+def test_a_lone_folder_waits_for_its_trainer_state_until_a_second_shows_that_none_comes(folder, run, caplog):
+    def until():
+        if holds_open(folder / "checkpoint-1/model.bin") and not (second := folder / "checkpoint-2").exists():
+            second.mkdir()
+            (second / "model.bin").write_text("2")
+            return True
+        return False
+
+    assert found(folder, run, "checkpoint-1/model.bin") == []
+    assert "say --pattern 'checkpoint-{step}'" in caplog.text
+    results = mp.watch(folder, lambda path: {"loss": 1}, run, until=until, settle_secs=0)
+    assert [result.step for result in results] == [1, 2]
+
+
 @pytest.mark.parametrize("stem", ["model", "resnet50", "run_2024_05", "best-0.35", "loss0.35"])
 def test_a_name_without_one_plain_step_has_none(stem):
     assert layouts.step_in(stem) is None
@@ -104,7 +140,7 @@ def test_a_file_that_is_cut_short_says_so():
         "a.ckpt": saved.getvalue(),
         "a.safetensors": safetensors.torch.save({"w": torch.ones(500), "b": torch.ones(3)}),
         "a.pdparams": pickle.dumps({"w": [1.0] * 500}),
-        "trainer_state.json": b'{"log": [' + b"1, " * 500 + b"1]}\n",
+        "trainer_state.json": b'{"log": [' + b"{}," * 500 + b"{}]}\n",
     }
     for name, data in files.items():
         assert formats.ends_properly(name, io.BytesIO(data)) is not False

@@ -15,6 +15,7 @@ _ZIP, _HDF5 = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
 _TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
 """The last bytes of a LevelDB table, which is what a TensorFlow index is."""
 _PADDLE = (".pdparams", ".pdopt", ".pdema", ".pdstates")
+_PICKLES = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _MOST_BYTES = 2**26
 
 
@@ -31,13 +32,22 @@ def ends_properly(name: str, file: BinaryIO) -> bool | None:
         return None if _hdf5_length(head) in (size, None) else False
     if name.endswith(".safetensors") and head[8:9] == b"{":  # Its length may be reserved before it is filled.
         return None if _safetensors_length(head, file) == size else False
-    if name.endswith(_PADDLE) and head.startswith(b"\x80"):
+    if name.endswith(_PADDLE) and head.startswith(_PICKLES):
         return tail.endswith(b".")  # A pickle's STOP.
     if name.endswith(".index") and tail == _TABLE_END:
         return True
-    if name.endswith("trainer_state.json"):
-        return tail.rstrip().endswith(b"}")
+    if name.endswith("trainer_state.json") and head[:1] in (b"{", b""):
+        return _is_json(file)
     return None
+
+
+def _is_json(file: BinaryIO) -> bool:
+    file.seek(0)
+    try:
+        json.loads(file.read().decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _hdf5_length(head: bytes) -> int | None:

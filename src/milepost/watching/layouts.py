@@ -16,6 +16,7 @@ from milepost.watching import formats
 
 _STEP = r"([0-9]{1,18})"
 _TRAINER_STATE = "trainer_state.json"
+_TRAINERS_OWN = (_TRAINER_STATE, "training_args.bin")
 
 
 class Stamp(NamedTuple):
@@ -56,6 +57,12 @@ class Sighting:
     def modified(self) -> int:
         return max((stamp.modified for stamp in self.core.values()), default=0)
 
+    def adds_to(self, earlier: "Sighting") -> bool:
+        """Whether it has a new or changed file, or the same files are now known to lack nothing."""
+        if self.files == earlier.files:
+            return bool(earlier.lacks) and not self.lacks
+        return not self.files.items() <= earlier.files.items()
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -93,8 +100,9 @@ def _loops(path: str) -> bool:
 
 def step_in(stem: str) -> int | None:
     """The step or epoch in a name such as `weights.07-0.35` or `resnet50_epoch3`. None if it is not plain which."""
+    named = re.sub(r"=[0-9]+\.[0-9]*[1-9][0-9]*", "", stem)  # Scores, as in `loss_step=0.35`.
     for label in ("step|iter", "epoch"):
-        if match := re.search(rf"(?:{label})[=_.-]?{_STEP}(?![0-9])", stem, re.IGNORECASE):
+        if match := re.search(rf"(?:{label})[=_.-]?{_STEP}(?![0-9])", named, re.IGNORECASE):
             return int(match[1])
     bare = re.sub(r"(?<![^\W_])[0-9]+\.[0-9]+|(?<![0-9])[0-9]\.[0-9]+", "", stem)  # Scores.
     numbers = re.findall(rf"(?:(?<![^\W_])|ckpt|checkpoint|model|weights){_STEP}(?![^\W_])", bare)
@@ -136,17 +144,24 @@ def _tensorflow_listed(folder: Path) -> set[int]:
 
 
 def _hugging_face(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
-    for name in names:
-        if match := re.fullmatch(rf"checkpoint-{_STEP}", name):
-            files, state = stamps(folder, name), f"{name}/{_TRAINER_STATE}"
-            yield Sighting(
-                step=int(match[1]),
-                entry=name,
-                files=files,
-                extras=frozenset(file for file in files if file.startswith(f"{name}/rng_state")),
-                marker=state,
-                lacks=None if state in files else f"{_TRAINER_STATE} (if the trainer writes none, give a pattern)",
-            )
+    """Accelerate and `save_pretrained` loops use these names too, without the `Trainer`'s own files.
+
+    One such folder may be the `Trainer`'s first save, under way. A second shows that none will come.
+    """
+    found = {name: stamps(folder, name) for name in names if re.fullmatch(rf"checkpoint-{_STEP}", name)}
+    by_trainer = any(f"{name}/{own}" in files for name, files in found.items() for own in _TRAINERS_OWN)
+    stateless = not by_trainer and sum(map(bool, found.values())) > 1
+    lack = f"{_TRAINER_STATE}. If the trainer writes none, say --pattern 'checkpoint-{{step}}'."
+    for name, files in found.items():
+        state = f"{name}/{_TRAINER_STATE}"
+        yield Sighting(
+            step=int(name.rpartition("-")[2]),
+            entry=name,
+            files=files,
+            extras=frozenset(file for file in files if file.startswith(f"{name}/rng_state")),
+            marker=state,
+            lacks=None if stateless or state in files else lack,
+        )
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -181,7 +196,8 @@ def _lightning(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
     for name in names:
         if match := re.fullmatch(r"(.+?)(?:-v([0-9]+))?\.ckpt", name, re.DOTALL):
             files, named = stamps(folder, name), step_in(match[1])
-            inside = None if "step=" in name else _step_inside(formats.lightning_step, folder / name, files.get(name))
+            plain = re.search(r"(?<!\w)step=", name)
+            inside = None if plain else _step_inside(formats.lightning_step, folder / name, files.get(name))
             yield Sighting(
                 step=named if inside is None else inside,
                 entry=name,

@@ -23,6 +23,7 @@ _REST = 20
 _RETRY_SECS = 5.0
 _COMPLAIN_SECS = 60.0
 _MOST_IN_A_GAP = 1000
+_WHICH = "A pattern can say which number is the step."
 
 
 def gap(known: Collection[int], present: Collection[int], step: int) -> range:
@@ -139,14 +140,20 @@ class Lookout:
         found = list(layout.find(self._folder, layouts.names_in(self._folder)))
         for item in found:
             if item.step is None and not item.reused:
-                self._warn(f"{item.entry} is passed over: its name shows no one step. A pattern can say which it is.")
-        found.sort(key=lambda item: (item.version, not item.reused, item.modified))
-        return {item.step: item for item in found if item.step is not None}
+                self._warn(f"{item.entry} is passed over: its name shows no one step. {_WHICH}")
+        present: dict[int, Sighting] = {}
+        for item in sorted(found, key=lambda item: (item.version, not item.reused, item.modified)):
+            if item.step is not None:
+                if (twin := present.get(item.step)) and not twin.reused and twin.version == item.version:
+                    both = " and ".join(sorted([twin.entry, item.entry]))
+                    self._warn(f"{both} both show step {item.step}, so only one is scored. {_WHICH}")
+                present[item.step] = item
+        return present
 
     def _notice(self, layout: Layout, step: int, sighting: Sighting, present: Collection[int]) -> None:
         """A part of what was seen before is what a deletion leaves, and no news."""
         known = self._candidates.get(key := (step, sighting.entry))
-        if known and (known.pinning or sighting.files.items() <= known.hold.sighting.files.items()):
+        if known and (known.pinning or not sighting.adds_to(known.hold.sighting)):
             return
         if not known:
             handled = self._handled.get(sighting.entry)

@@ -95,8 +95,8 @@ def watch(
     over = (lambda: True) if once else until or (lambda: False)
     with signals, contextlib.ExitStack() as stack:
         opening.await_folder(folder, options.idle_secs or _FOLDER_SECS, signals.check, over)
-        if not (any(layout.find(folder, ())) if layout else layouts.recognise(folder)) and not home.header():
-            if once:
+        if not (any(layout.find(folder, ())) if layout else layouts.recognise(folder)):
+            if once and not home.header():  # A run may have pins that are still to be scored.
                 raise ConfigError(opening.nothing_found(folder, pattern))
             if layouts.names_in(folder):
                 warn(f"so far, {opening.nothing_found(folder, pattern)}")
