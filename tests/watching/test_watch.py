@@ -15,6 +15,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import milepost as mp
+from milepost.store.leases import Leases
 from milepost.store.run import Run
 
 from support import Plain, estimator, eval_data, on_disk, scored, train, tree, wait_until
@@ -237,6 +238,32 @@ def test_a_score_of_bytes_that_changed_under_it_is_never_recorded(folder, run):
     save(folder, 1)
     assert losses(once(folder, run, score)) == {1: 50}
     assert scored(run) == [1]
+
+
+def test_a_sweep_cannot_take_a_pin_that_replaces_what_a_killed_deleter_left(watching, folder, run, monkeypatch):
+    save(folder, 2)
+    finish = watching(read)
+    wait_until(lambda: scored(run))
+    sweeper, acquire, refused = Run(run), Leases.acquire, threading.Event()
+    remove = sweeper.store.remove_folder
+
+    def note_refusals(leases, name, **note):
+        if (lease := acquire(leases, name, **note)) is None and threading.current_thread().name.startswith(
+            "milepost-pin"
+        ):
+            refused.set()
+        return lease
+
+    def remove_late(place):
+        save(folder, 1)
+        wait_until(lambda: refused.is_set() or (run / "watched/seen/1.json").exists())
+        remove(place)
+
+    monkeypatch.setattr(Leases, "acquire", note_refusals)
+    monkeypatch.setattr(sweeper.store, "remove_folder", remove_late)
+    (run / "checkpoints/1").mkdir()
+    sweeper.tidy()
+    assert (losses(finish()), on_disk(run)) == ({1: 1, 2: 2}, [1, 2])
 
 
 def test_on_another_file_system_a_pin_is_a_copy(run, tmp_path):

@@ -287,9 +287,13 @@ class Shelf:
         self._known = {step: checkpoint for step, checkpoint in committed.items() if not checkpoint.damage}
         return committed
 
-    def sweep(self) -> None:
-        """Remove what killed writers and deleters left. Only a folder past the newest commit can be in use."""
+    def leftovers(self) -> list[int]:
+        """What killed writers and deleters left. Only a folder past the newest commit can be in use."""
         committed = self.all()
-        for step in numbered(self._store, self._folder):
-            if step < max(committed, default=0) and step not in committed and self.get(step) is None:
+        newest = max(committed, default=0)
+        return [step for step in numbered(self._store, self._folder) if step < newest and step not in committed]
+
+    def sweep(self) -> None:
+        for step in self.leftovers():
+            if self.get(step) is None:
                 self._store.remove_folder(self.folder_of(step))

@@ -22,6 +22,7 @@ from milepost.store.tracker import Tracker
 
 TRAINER = "trainer"
 WATCHER = "watcher."
+CLEAN_UP = "clean-up"
 OVERWRITTEN = "watched/overwritten"
 CONFIG = "resolved.yaml"
 _RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
@@ -262,7 +263,7 @@ class Run:
             with self.look() as ledger:
                 if not ledger.deletable():
                     return True
-            if (lease := self.leases.acquire("clean-up")) is None:
+            if (lease := self.leases.acquire(CLEAN_UP)) is None:
                 return False
             with lease:
                 claims = [name for name in self.leases.live() if name.startswith("score.")]
@@ -300,4 +301,6 @@ class Run:
         # The claim on work that is still to do counts the evaluators who died of it.
         counting = {claim_name(name, step) for name in ledger.standings for step in ledger.steps(name, "waiting")}
         self.leases.sweep(keep=lambda name: name == TRAINER or name in counting)
-        Shelf(self.store, "checkpoints").sweep()
+        if (shelf := Shelf(self.store, "checkpoints")).leftovers():
+            with self.turn(CLEAN_UP):  # A watcher may be about to put a pin in the place of one.
+                shelf.sweep()

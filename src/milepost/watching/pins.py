@@ -21,8 +21,9 @@ from milepost.notices import say, warn
 from milepost.store import checkpoints, documents
 from milepost.store.checkpoints import Checkpoint, Draft
 from milepost.store.files import numbered
+from milepost.store.leases import Lease
 from milepost.store.records import Skip
-from milepost.store.run import OVERWRITTEN, Run, claim_name
+from milepost.store.run import CLEAN_UP, OVERWRITTEN, Run, claim_name
 from milepost.watching.holding import Changed, Hold
 from milepost.watching.layouts import Sighting
 
@@ -84,17 +85,16 @@ class Pins:
             warn(f"checkpoint {step} was missed: {why}")
 
     def pin(self, layout: str, step: int, hold: Hold) -> None:
-        """Raises `Changed` if the files do not stay as they were seen."""
-        while (lease := self._run.leases.acquire(claim_name(_PINNING, step))) is None:
-            if self.stopping.wait(0.05):
-                return
-        with lease:
+        """Raises `Changed` if the files do not stay as they were seen, or if the watch ends first."""
+        with self._turn(claim_name(_PINNING, step)) as lease:
             seen, old = self._seen(step), self._run.checkpoints.get(step)
             if seen and seen.covers(layout, hold.sighting) and (old or self._scored(step)):
                 return
             try:
                 new = self._stage(step, hold, Draft(self._run.store, f"{_STAGING}/{step}", lease.fence))
-                self._publish(new, old, old.fingerprint if old else seen.fingerprint if seen else None, hold)
+                with self._turn(CLEAN_UP):  # Or one that has chosen to remove this step's folder would take the new.
+                    old = self._run.checkpoints.get(step)
+                    self._publish(new, old, old.fingerprint if old else seen.fingerprint if seen else None, hold)
             finally:
                 self._run.store.remove_folder(f"{_STAGING}/{step}")
             found = hold.sighting
@@ -102,6 +102,12 @@ class Pins:
                 layout=layout, entry=found.entry, version=found.version, files=found.core, fingerprint=new.fingerprint
             )
             self._run.store.replace(f"{_SEEN}/{step}.json", documents.dump(dataclasses.asdict(seen)), durable=False)
+
+    def _turn(self, claim: str) -> Lease:
+        while (lease := self._run.leases.acquire(claim)) is None:
+            if self.stopping.wait(0.05):
+                raise Changed(claim)
+        return lease
 
     def _scored(self, step: int) -> bool:
         with self._run.look(self._digests, at=(self._name, step)) as ledger:
