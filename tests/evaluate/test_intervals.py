@@ -10,11 +10,13 @@ from torchmetrics import classification
 
 import milepost as mp
 from milepost.evaluate.metrics import Tally
+from milepost.report.page.reading import Reader
 from milepost.store.intervals import student
-from milepost.store.values import Values
+from milepost.store.values import Values, file_name
 from milepost.tasks.perplexity import Perplexity
 from milepost.tasks.tabular import metrics as tabular
 
+from made_runs import MadeRun
 from support import Plain, estimator, eval_data, on_disk, points, results, task_with, train
 
 
@@ -167,6 +169,19 @@ def test_many_classes_give_the_most_frequent_confusions():
     details = tallied(metrics, chosen, truth, labels=[f"n{label}" for label in range(200)])[1].details
     assert list(details) == ["confusions"] and len(details["confusions"]) == 50
     assert details["confusions"][:2] == [["n7", "n8", 15], ["n0", "n1", 1]]
+
+
+def test_a_large_confusion_matrix_is_in_the_report_and_in_no_record(run):
+    logits, truth = guesses(3000, 100)
+    metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=100, ignore_index=3)}
+    scores, evidence = tallied(metrics, logits, truth)
+    assert list(evidence.details) == ["confusions"]
+    made = MadeRun(run)
+    made.store.create(file := file_name("val", 1, evidence.file()), evidence.file())
+    made.score(1, scores, details=evidence.details, per_example=file)
+    details = Reader(run).read()["runs"][0]["evaluations"][0]["featured"]["details"]
+    expected = confusion_matrix(truth[truth != 3], logits.argmax(1)[truth != 3], labels=range(100))
+    assert details["confusion"]["counts"] == expected.tolist()
 
 
 class Margin(torchmetrics.MeanMetric):

@@ -19,7 +19,8 @@ from milepost.store import documents, intervals
 from milepost.store.intervals import Interval
 
 Array = NDArray[Any]
-_MOST_CLASSES = 100
+_MOST_CLASSES = 32
+"""For a matrix in every record, which all readers keep in memory. At this size it costs what the list below does."""
 _MOST_CONFUSIONS = 50
 
 

@@ -3,10 +3,12 @@
 They are a safetensors file, named for its checksum. Reading needs no NumPy, so that `status` starts at once.
 """
 
+import itertools
 import json
 import math
 import operator
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +54,21 @@ class Values:
             entry = self._header[name]
             self._columns[name] = tuple(self._body[slice(*entry["data_offsets"])].cast(_CODES[entry["dtype"]]))
         return () if name is None else self._columns[name]
+
+    def confusion(self, most_classes: int) -> dict[str, Any] | None:
+        """A classifier's matrix, as in the `details` of a result with few classes."""
+        truth, predicted = (self.column(self.index.get(name)) for name in ("truth", "predicted"))
+        if not predicted:
+            return None
+        labels = self.index["labels"]
+        classes = len(labels) if labels else int(max(*truth, *predicted)) + 1
+        if classes > most_classes:
+            return None
+        share = next((entry for entry in self.metrics.values() if entry["method"] == "share"), {})
+        counted = self.column(share.get("weights")) or itertools.repeat(1)
+        cells = Counter(itertools.compress(zip(truth, predicted, strict=True), counted))
+        counts = [[cells[row, column] for column in range(classes)] for row in range(classes)]
+        return {"labels": labels or [str(label) for label in range(classes)], "counts": counts}
 
 
 def paired(first: Values, second: Values, metric: str, difference: float) -> Interval | None:

@@ -1,12 +1,13 @@
 """From run directories to the document that the page draws. It writes nothing to them."""
 
 import base64
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, DamagedError
 from milepost.report.page.curves import curve
 from milepost.report.page.evaluations import MOST_METRICS, Status, evaluation_names, evaluation_view, featured_result
 from milepost.report.page.settings import settings_of, side_by_side
@@ -18,10 +19,12 @@ from milepost.store.exports import FORMATS
 from milepost.store.retries import without_secrets
 from milepost.store.run import Run, events_folder
 from milepost.store.status import status as status_of
+from milepost.store.values import Values
 
 Location = str | os.PathLike[str]
 
 _MOST_PICTURES = 24
+_MOST_CLASSES = 100
 _FORMATS = {"safetensors": MODEL, **FORMATS}
 
 
@@ -81,7 +84,7 @@ class _RunReader:
             "attempts": history,
             "curves": [{"metric": tag, **curve(*points)} for tag, points in curves[:MOST_METRICS]],
             "curves_left_out": len(curves[MOST_METRICS:]),
-            "evaluations": [evaluation_view(status, name) | {"pictures": self._drawn(status, name)} for name in names],
+            "evaluations": [self._evaluation(status, name) for name in names],
             "settings": settings_of(self._run, header),
         }
 
@@ -98,6 +101,16 @@ class _RunReader:
             for name in sorted(self._run.store.list("export"))
             for step, export in self._run.exports(name).all().items()
         ]
+
+    def _evaluation(self, status: Status, name: str) -> dict[str, Any]:
+        """A large confusion matrix is in no record, so the one that is shown is counted here."""
+        view, result = evaluation_view(status, name), featured_result(status, name)
+        if result and result["per_example"] and "confusions" in result["details"]:
+            file = result["per_example"].removeprefix(self._run.store.url()).lstrip("/")
+            with contextlib.suppress(DamagedError):  # The commonest mistakes are still there to show.
+                if matrix := Values.read(self._run.store, file).confusion(_MOST_CLASSES):
+                    view["featured"]["details"] = {**result["details"], "confusion": matrix, "confusions": None}
+        return view | {"pictures": self._drawn(status, name)}
 
     def _drawn(self, status: Status, name: str) -> list[dict[str, Any]]:
         if (result := featured_result(status, name)) is None:
