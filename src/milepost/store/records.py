@@ -138,6 +138,8 @@ _KINDS: dict[str, type[Record]] = {cls.kind: cls for cls in (Result, Failure, Sk
 
 class _Current(TypedDict):
     digest: str
+
+
 _REPEATED = frozenset({"name", "digest", "settings", "checks", "weights", "device", "exporters"})
 
 
