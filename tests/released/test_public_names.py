@@ -20,6 +20,15 @@ PINNED = Path(__file__).with_name("public_names.txt")
 MANUAL = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
 DOCUMENTED = {word for code in re.findall(r"```.*?```|`.*?`", MANUAL, re.S) for word in re.findall(r"[a-z]\w+", code)}
 """A member of a public class is public if the manual names it."""
+NAMESAKES = {
+    "RunConfig.retention",
+    "TrainSpec.limits",
+    "EvalSpec.label",
+    "Batches.columns",
+    "Batches.examples",
+    "Serving.of",
+}
+"""The manual has these words in another sense."""
 
 
 def default_of(value):
@@ -43,7 +52,11 @@ def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("milepost.") and base.__name__ != "Settings"]
     for base in own:
         for key in {*vars(base), *vars(base).get("__annotations__", ())} - {"check"}:
-            if key in DOCUMENTED and not (dataclasses.is_dataclass(cls) and key in cls.__dataclass_fields__):
+            if (
+                key in DOCUMENTED
+                and f"{cls.__name__}.{key}" not in NAMESAKES
+                and not (dataclasses.is_dataclass(cls) and key in cls.__dataclass_fields__)
+            ):
                 member = getattr(cls, key, None)
                 yield from arguments(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
 
