@@ -1,6 +1,7 @@
 import pytest
 
 import milepost as mp
+from milepost.config import yaml_files
 from milepost.config.load import load_experiment
 
 MINIMAL = "task: {kind: images}\ndata: {train: sklearn:digits/train, eval: sklearn:digits/test}\n"
@@ -121,3 +122,9 @@ def test_the_resolved_config_gives_itself_again(load):
     first = load(text, head=head)
     again = load(first.resolved, head="")
     assert again.resolved == first.resolved and again.estimator.task.classes == ["a", "010", "${X}", "None", "é"]
+
+
+def test_an_escaped_character_is_joined_and_half_of_one_is_refused(tmp_path):
+    assert yaml_files.parse('name: "\\ud83d\\ude00"', "a.yaml", tmp_path).value["name"].value == "😀"
+    with pytest.raises(mp.ConfigError, match=r"half of a character \(a.yaml, line 1\)"):
+        yaml_files.parse('base: "\\ud800"', "a.yaml", tmp_path)

@@ -1,8 +1,8 @@
 """A long run is followed one change at a time. The answers are those of a fresh listing, at a short run's cost."""
 
 import collections
-import gc
 import contextlib
+import gc
 import io
 import math
 import random

@@ -130,7 +130,7 @@ class _Converter:
             return Node([self.convert(item, item, path, depth + 1) for item in node.value], place, self._folder)
         if isinstance(node, MappingNode):
             return Node(self._mapping(node, path, depth), place, self._folder)
-        text = re.sub(rf"(\$?){_OPEN}(\w+){_CLOSE}", lambda match: _variable(match, place), node.value)
+        text = re.sub(rf"(\$?){_OPEN}(\w+){_CLOSE}", lambda match: _variable(match, place), _whole(node.value, place))
         return Node(text, place, self._folder) if node.style else Node(_scalar(text), place, self._folder, text)
 
     def _mapping(self, node: Any, path: str, depth: int) -> dict[str, Node]:
@@ -149,6 +149,14 @@ class _Converter:
             else:
                 own[key.value] = converted
         return merged | own
+
+
+def _whole(text: str, place: str) -> str:
+    """JSON escapes a rare character as two halves. A half alone can only be a byte of a file's name."""
+    joined = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    if half := re.search("[\ud800-\udc7f\udd00-\udfff]", joined):
+        raise ConfigError(f"{half[0]!a} is half of a character ({place})")
+    return joined
 
 
 def _variable(match: re.Match[str], place: str) -> str:
