@@ -31,6 +31,7 @@ train(sys.argv[1], Noisy(), 20, mp.EvalSpec(eval_data()), hooks=[kill])
 
 
 @pytest.mark.parametrize("way", ["alone", "ddp", "fsdp", "slurm", "parameter servers"])
+@pytest.mark.slow
 def test_the_digits_example_runs_unchanged(jobs, tmp_path, way):
     def program():
         os.chdir(tmp_path)
@@ -54,6 +55,7 @@ def test_the_digits_example_runs_unchanged(jobs, tmp_path, way):
     assert {"alone": "on cpu in", "slurm": "Slurm", "parameter servers": "on 2 ps"}.get(way, way) in processes[0].output
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_and_the_run_resumes_exactly(run, other, jobs, tmp_path):
     # torchrun's store listens on every interface, so it gets a network of its own.
     alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -50,6 +50,7 @@ def train(run, task, path, steps, evaluate=True, config=None, **settings):
 
 
 @pytest.mark.parametrize("model", ["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"])
+@pytest.mark.slow
 def test_each_detector_overfits_a_few_images_and_is_proved_on_other_threads(run, tmp_path, model):
     task, path = Detection(**SMALL, model=model, augment=()), squares(tmp_path / "set")
     schedule = {"name": "cosine", "warmup_steps": 5}
