@@ -26,7 +26,6 @@ from milepost.spec.hooks import Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, prepared
 from milepost.state import preserve
-from milepost.state.proof import Loader, Proof
 from milepost.store.checkpoints import Checkpoint, open_checkpoint
 from milepost.store.exports import FORMATS, export_at
 from milepost.store.files import open_files
@@ -34,7 +33,7 @@ from milepost.store.locate import Which, choose
 from milepost.store.records import Failure, Result
 from milepost.store.retries import without_secrets
 from milepost.store.run import Run, claim_name
-from milepost.world import devices, joining, randomness
+from milepost.world import joining, randomness
 from milepost.world.placement import Placement, find_placement
 from milepost.world.signals import StopSignals
 
@@ -131,7 +130,7 @@ class Estimator:
 
     @staticmethod
     def _score(run: Run, station: Station, checkpoint: Checkpoint) -> Result:
-        own = checkpoint.path == run.store.url(run.checkpoints.folder_of(checkpoint.step))
+        own = run.owns(checkpoint)
         spec, weights = station.spec, checkpoint.resolve(station.spec.weights)
         with contextlib.ExitStack() as stack:
             if own and (claim := run.leases.acquire(claim_name(spec.label, checkpoint.step))):
@@ -156,13 +155,6 @@ class Estimator:
                     run.records.add(failure)
                 raise
 
-    def _load(self, which: Which | None, weights: str) -> tuple[Checkpoint, Loader, Proof]:
-        checkpoint = choose(Run(self.model_dir), "best" if which is None else which)
-        loader = Loader(self.task, devices.choose_device(self.config.device), self.config.seed)
-        proof = loader.load(checkpoint, weights)
-        proof.judge(self.config.on_mismatch)
-        return checkpoint, loader, proof
-
     def predict(
         self,
         input_fn: Callable[[], Any],
@@ -175,7 +167,9 @@ class Estimator:
 
         Where the task predicts a dictionary, `keys` chooses among its entries.
         """
-        _, loader, proof = self._load(checkpoint, weights)
+        shop = Workshop(self.task, self.config)
+        found = choose(shop.run, "best" if checkpoint is None else checkpoint)
+        loader, proof = shop.load(found.preferring(found.resolve(weights)), self.config.device)
         source = open_source(
             prepared(self.task, input_fn, "predict"), seed=self.config.seed, role="the data to predict on"
         )

@@ -71,7 +71,7 @@ class Workshop:
     def holding(self, checkpoint: Checkpoint) -> Iterator[None]:
         """Keep a live run's clean-up from taking one of its checkpoints meanwhile."""
         run, claim = self.run, None
-        if checkpoint.path == run.store.url(run.checkpoints.folder_of(checkpoint.step)) and run.leases.live():
+        if run.owns(checkpoint) and run.leases.live():
             with contextlib.suppress(OSError):  # Whoever may only read a run may still export from it.
                 claim = run.leases.acquire(claim_name(f"export-{uuid.uuid4().hex[:8]}", checkpoint.step))
         with claim or contextlib.nullcontext():

@@ -90,6 +90,10 @@ class Run:
             raise ConfigError(f"{self} is not a Milepost run: it has no {_RUN}")
         return header
 
+    def owns(self, checkpoint: Checkpoint) -> bool:
+        """Whether it is one of this run's checkpoints, and not an export or another run's."""
+        return checkpoint.path == self.store.url(self.checkpoints.folder_of(checkpoint.step))
+
     def refuse_watched(self) -> None:
         """For whatever would train or load a model."""
         if watched := (self.header() or {}).get("watched"):
