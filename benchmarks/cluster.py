@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import milepost as mp
-from milepost.world.sockets import free_port
+from milepost.runtime.distributed.sockets import free_port
 
 from timing import arguments, interleaved, report, scratch
 

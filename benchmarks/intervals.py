@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import torchmetrics
 
 import milepost as mp
-from milepost.store.run import Run
-from milepost.store.ties import ties
+from milepost.run.directory import Run
+from milepost.run.statistics.ties import ties
 from milepost.tasks.detection.scores import DetectionScores, Found, Truth
 
 from timing import scratch

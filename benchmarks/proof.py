@@ -7,12 +7,12 @@ import torch.nn.functional as F
 import torchvision
 
 import milepost as mp
+from milepost.run.locate import locate
 from milepost.state import probe
 from milepost.state.proof import Loader, Proof, replay
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.tensor_files import read_state
 from milepost.state.weights import fingerprint, weights_of
-from milepost.store.locate import locate
 
 from timing import arguments, duration, fresh, interleaved, ratio, scratch, table, timed
 

@@ -13,10 +13,10 @@ from playwright.sync_api import sync_playwright
 
 import milepost as mp
 from milepost.report.page.reading import Reader
-from milepost.store import checkpoints
-from milepost.store.events import EventLog
-from milepost.store.rules import Declaration, Goal, Retention
-from milepost.store.run import Run
+from milepost.run import checkpoints
+from milepost.run.directory import Run
+from milepost.run.logs.events import EventLog
+from milepost.run.rules import Declaration, Goal, Retention
 
 from timing import scratch
 

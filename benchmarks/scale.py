@@ -17,12 +17,12 @@ import torch
 import torch.nn.functional as F
 
 import milepost as mp
-from milepost.estimator.evaluating import open_evaluator
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import follow
-from milepost.store import documents
-from milepost.store.run import Run
-from milepost.world.signals import StopSignals
+from milepost.evaluate.running import open_evaluator
+from milepost.run import documents
+from milepost.run.directory import Run
+from milepost.runtime.signals import StopSignals
 
 from timing import scratch
 

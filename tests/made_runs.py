@@ -1,10 +1,10 @@
 """Runs written straight through the store, with whatever contents a test of their readers needs."""
 
-from milepost.store import checkpoints
-from milepost.store.events import EventLog
-from milepost.store.records import Result
-from milepost.store.rules import Declaration, Goal, Retention
-from milepost.store.run import Run
+from milepost.run import checkpoints
+from milepost.run.directory import Run
+from milepost.run.logs.events import EventLog
+from milepost.run.records import Result
+from milepost.run.rules import Declaration, Goal, Retention
 
 
 class MadeRun(Run):

@@ -19,8 +19,8 @@ import torchmetrics
 from torch import nn
 
 import milepost as mp
-from milepost.estimator.shipping import packed
-from milepost.store.leases import Clock
+from milepost.evaluate.pickling import packed
+from milepost.run.leases import Clock
 
 
 def points(count=64, seed=0):
@@ -228,7 +228,7 @@ def _context():
             "torchmetrics",
             "pydantic.type_adapter",
             "tensorboard.compat.proto.event_pb2",
-            "milepost.estimator.estimator",
+            "milepost.api.estimator",
         ]
     )
     return context

@@ -8,6 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from milepost import feature_column as feature_column
+    from milepost.api.estimator import Estimator as Estimator
+    from milepost.api.estimator import evaluate_run as evaluate_run
+    from milepost.api.estimator import train_and_evaluate as train_and_evaluate
+    from milepost.api.hooks import DumpParameters as DumpParameters
+    from milepost.api.verify import verify as verify
     from milepost.data.batches import Batches as Batches
     from milepost.errors import ConfigError as ConfigError
     from milepost.errors import DamagedError as DamagedError
@@ -21,14 +26,15 @@ if TYPE_CHECKING:
     from milepost.errors import PeerError as PeerError
     from milepost.errors import RunBusyError as RunBusyError
     from milepost.errors import StoreError as StoreError
-    from milepost.estimator.estimator import Estimator as Estimator
-    from milepost.estimator.estimator import evaluate_run as evaluate_run
-    from milepost.estimator.estimator import train_and_evaluate as train_and_evaluate
-    from milepost.estimator.hooks import DumpParameters as DumpParameters
-    from milepost.estimator.verify import verify as verify
     from milepost.loading import load as load
     from milepost.report.page.serving import serve_report as serve_report
     from milepost.report.page.writing import write_report as write_report
+    from milepost.run.checkpoints import Checkpoint as Checkpoint
+    from milepost.run.records import Result as Result
+    from milepost.run.rules import EarlyStopping as EarlyStopping
+    from milepost.run.rules import KeepBest as KeepBest
+    from milepost.run.statistics.comparison import compare as compare
+    from milepost.run.status import status as status
     from milepost.slim.settings import Distill as Distill
     from milepost.slim.settings import Prune as Prune
     from milepost.slim.settings import Quantize as Quantize
@@ -52,12 +58,6 @@ if TYPE_CHECKING:
     from milepost.spec.task import Task as Task
     from milepost.state.diff import diff as diff
     from milepost.state.weights import fingerprint as fingerprint
-    from milepost.store.checkpoints import Checkpoint as Checkpoint
-    from milepost.store.comparison import compare as compare
-    from milepost.store.records import Result as Result
-    from milepost.store.rules import EarlyStopping as EarlyStopping
-    from milepost.store.rules import KeepBest as KeepBest
-    from milepost.store.status import status as status
     from milepost.tasks.tabular.estimators import DNNClassifier as DNNClassifier
     from milepost.tasks.tabular.estimators import DNNLinearCombinedClassifier as DNNLinearCombinedClassifier
     from milepost.tasks.tabular.estimators import DNNLinearCombinedRegressor as DNNLinearCombinedRegressor
@@ -70,9 +70,9 @@ _NAMES = {
     "data.batches": "Batches",
     "errors": "ConfigError DamagedError EvaluationError ExportError FormatError Interrupted MilepostError "
     "MismatchError NonFiniteError PeerError RunBusyError StoreError",
-    "estimator.estimator": "Estimator evaluate_run train_and_evaluate",
-    "estimator.hooks": "DumpParameters",
-    "estimator.verify": "verify",
+    "api.estimator": "Estimator evaluate_run train_and_evaluate",
+    "api.hooks": "DumpParameters",
+    "api.verify": "verify",
     "loading": "load",
     "report.page.serving": "serve_report",
     "report.page.writing": "write_report",
@@ -86,11 +86,11 @@ _NAMES = {
     "spec.task": "EvalOutput Loss Step Task",
     "state.diff": "diff",
     "state.weights": "fingerprint",
-    "store.checkpoints": "Checkpoint",
-    "store.comparison": "compare",
-    "store.records": "Result",
-    "store.rules": "EarlyStopping KeepBest",
-    "store.status": "status",
+    "run.checkpoints": "Checkpoint",
+    "run.statistics.comparison": "compare",
+    "run.records": "Result",
+    "run.rules": "EarlyStopping KeepBest",
+    "run.status": "status",
     "tasks.tabular.estimators": "DNNClassifier DNNLinearCombinedClassifier DNNLinearCombinedRegressor DNNRegressor "
     "LinearClassifier LinearRegressor",
     "watching.watcher": "watch",

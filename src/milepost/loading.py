@@ -5,14 +5,14 @@ import os
 from torch import nn
 
 from milepost.errors import ConfigError
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import task_facts
+from milepost.run.locate import locate
+from milepost.runtime.devices import check_device_name, choose_device
 from milepost.slim.wrapping import as_trained
 from milepost.spec.task import Task
 from milepost.state import proof
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import task_facts
-from milepost.store.locate import locate
 from milepost.tasks import saved_task
-from milepost.world.devices import check_device_name, choose_device
 
 
 def task_of(checkpoint: Checkpoint, way_out: str) -> Task:

@@ -161,7 +161,7 @@ def test_status_imports_no_torch_and_writes_nothing(run):
     before = tree(run)
     command = [sys.executable, "-X", "importtime", "-m", "milepost", "status", run]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "finished at step 10" in done.stdout and "milepost.store" in done.stderr
+    assert "finished at step 10" in done.stdout and "milepost.run.status" in done.stderr
     assert "torch" not in done.stderr and tree(run) == before
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.asynchronous.servers import spread
-from milepost.state.sources import read_weights
+from milepost.launch.parameter_server.servers import spread
+from milepost.run.directory import Run
+from milepost.run.locate import choose, locate
+from milepost.state.pretrained import read_weights
 from milepost.state.tensor_files import read_state
-from milepost.store.locate import choose, locate
-from milepost.store.run import Run
 
 from jobs import close, cluster, role, succeeded
 from support import (
@@ -119,7 +119,7 @@ def test_a_lone_trainer_on_servers_makes_the_updates_of_one_process_and_either_r
 
 def test_a_sparse_embedding_moves_only_its_rows(run, other, jobs):
     def program(path):
-        from milepost.asynchronous.link import Link
+        from milepost.launch.parameter_server.link import Link
 
         moved, fill, send = [], Link._fill, Link.send
         Link._fill = lambda self, buffer: (moved.append(len(buffer)), fill(self, buffer))
@@ -135,7 +135,7 @@ def test_a_sparse_embedding_moves_only_its_rows(run, other, jobs):
         return totals
 
     def mp_pack(value):
-        from milepost.world.wire import pack
+        from milepost.runtime.wire import pack
 
         return pack(value)
 

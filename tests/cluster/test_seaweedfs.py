@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.store.files import open_files
-from milepost.store.leases import LIFETIME_SECS
+from milepost.run.leases import LIFETIME_SECS
+from milepost.storage.files import open_files
 
 from jobs import free_address
 from support import Noisy, at_step, estimator, eval_data, exported, final, on_disk, scores, train, wait_until
@@ -81,7 +81,7 @@ def test_a_trainer_and_two_evaluators_outlast_a_server_that_is_paused_mid_save(s
         return mp.EvalSpec(eval_data(), when=when, exporters=mp.BestExporter())
 
     def trainer():
-        from milepost.store.s3 import S3
+        from milepost.storage.s3 import S3
 
         os.environ.update(environment)
         call = S3._call

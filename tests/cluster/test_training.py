@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import milepost as mp
-from milepost.state.sources import read_weights
-from milepost.store.locate import locate
+from milepost.run.locate import locate
+from milepost.state.pretrained import read_weights
 
 from jobs import close, rank, succeeded
 from support import (
@@ -315,9 +315,9 @@ def test_a_rank_that_never_comes_is_named(run, jobs, present, named):
 
 def test_ranks_that_do_not_share_the_run_directory_find_out_at_the_start(run, other, jobs):
     def program():
-        import milepost.estimator.job
+        import milepost.launch.job
 
-        milepost.estimator.job._VISIBLE_SECS = 0.2
+        milepost.launch.job._VISIBLE_SECS = 0.2
         train([run, other][rank()])
 
     for process in jobs.ranks(2, program):

@@ -11,7 +11,7 @@ from torch.utils import data
 
 import milepost as mp
 from milepost.data import nested
-from milepost.data.sources import open_source
+from milepost.data.opening import open_source
 
 from support import Augmented, Noisy, eval_data, final, on_disk, points, train
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import milepost as mp
-from milepost.data.sources import open_source
+from milepost.data.opening import open_source
 from milepost.tasks.images import ImageClassification
 
 from support import Augmented, Call, Plain, estimator, scores, task_with, train

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from milepost.evaluate.evidence import Evidence
+from milepost.run.statistics.values import Values, paired
 from milepost.spec.per_example import Choice, Mean, Ranking
-from milepost.store.values import Values, paired
 from milepost.tasks.detection.scores import DetectionScores, Found, Truth
 
 from simulation import alike, objects

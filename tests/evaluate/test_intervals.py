@@ -11,8 +11,8 @@ from torchmetrics import classification
 import milepost as mp
 from milepost.evaluate.metrics import Tally
 from milepost.report.page.reading import Reader
-from milepost.store.intervals import student
-from milepost.store.values import Values, file_name
+from milepost.run.statistics.intervals import student
+from milepost.run.statistics.values import Values, file_name
 from milepost.tasks.perplexity import Perplexity
 from milepost.tasks.tabular import metrics as tabular
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import milepost as mp
-from milepost.estimator.workshop import Workshop
-from milepost.store.checkpoints import Draft
-from milepost.store.locate import locate
+from milepost.api.models import Workshop
+from milepost.run.checkpoints import Draft
+from milepost.run.locate import locate
 
 from support import (
     Noisy,

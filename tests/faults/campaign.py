@@ -14,9 +14,9 @@ import xxhash
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import milepost as mp
-from milepost.store import tracker
-from milepost.store.files import open_files
-from milepost.store.leases import Leases
+from milepost.run.cache import refresh
+from milepost.run.leases import Leases
+from milepost.storage.files import open_files
 
 from support import Augmented, Noisy, estimator, eval_data, train, wait_until
 
@@ -53,7 +53,7 @@ class Job:
         return mp.EvalSpec(eval_data(), hooks=hooks, exporters=mp.BestExporter(), **settings)
 
     def _length(self):
-        return mock.patch.object(tracker, "NAMES_PER_LOOK", 0 if self.long else tracker.NAMES_PER_LOOK)
+        return mock.patch.object(refresh, "NAMES_PER_LOOK", 0 if self.long else refresh.NAMES_PER_LOOK)
 
     def train(self, path, hooks=(), eval_hooks=()):
         config = {"save_checkpoints_steps": SAVE_STEPS, "save_summary_steps": 1, "keep_checkpoint_max": self.keep}

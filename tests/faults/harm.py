@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from milepost.store import leases
+from milepost.run import leases
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -15,8 +15,8 @@ from milepost.cli.main import app
 from milepost.config.foreign import conversion
 from milepost.config.load import load_experiment
 from milepost.datasets.idx import read_idx
-from milepost.store import documents
-from milepost.world.tf_config import from_tf_config
+from milepost.run import documents
+from milepost.runtime.distributed.tf_config import from_tf_config
 
 import box_files
 import foreign_configs

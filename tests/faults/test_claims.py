@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from milepost.store.leases import LIFETIME_SECS
+from milepost.run.leases import LIFETIME_SECS
 
 from faults import harm
 from faults.campaign import SAVE_STEPS, Audit, Job, await_freeze, check_clear_error, committed, result_files

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import milepost as mp
-from milepost.store import checkpoints
-from milepost.store.files import LocalFiles
+from milepost.run import checkpoints
+from milepost.storage.files import LocalFiles
 
 from faults import harm
 from faults.campaign import SAVE_STEPS, Audit, Job, await_freeze, check_clear_error, sample
@@ -112,7 +112,7 @@ def test_an_error_at_any_write_is_named_or_overcome_and_loses_nothing(tmp_path, 
 def test_a_trainer_that_wakes_at_any_write_spoils_nothing_of_its_successors(
     tmp_path, other, spawn, writes, chance, figures, monkeypatch
 ):
-    monkeypatch.setattr("milepost.store.leases.Holder.gone", lambda _: True)  # The successor need not wait a minute.
+    monkeypatch.setattr("milepost.run.leases.Holder.gone", lambda _: True)  # The successor need not wait a minute.
     for run, write in each(tmp_path, writes, chance, figures, without="fsync"):
         (victim, mark), audit = start(spawn, run, write, lambda _: harm.freeze()), Audit(run)
         await_freeze(victim)
@@ -144,7 +144,7 @@ def test_the_audit_catches_a_writer_that_is_not_fenced(run, spawn, monkeypatch):
     def plant():
         LocalFiles.fenced = lambda self, fence: self
 
-    monkeypatch.setattr("milepost.store.leases.Holder.gone", lambda _: True)
+    monkeypatch.setattr("milepost.run.leases.Holder.gone", lambda _: True)
     victim, _ = start(spawn, run, f"open checkpoints/{JOB.steps}/training.json #1", lambda _: harm.freeze(), plant)
     await_freeze(victim)
     JOB.train(run)

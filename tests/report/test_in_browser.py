@@ -10,9 +10,9 @@ import torch
 
 import milepost as mp
 from milepost.report.page.serving import ReportServer
+from milepost.run.logs.attempts import AttemptLog
+from milepost.run.records import Failure
 from milepost.spec.pictures import encode
-from milepost.store.attempts import AttemptLog
-from milepost.store.records import Failure
 
 from made_runs import MadeRun
 from support import Crash, at_step, crash, eval_data, train

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import milepost as mp
 from milepost.report.page.curves import MOST_POINTS, curve
 from milepost.report.page.reading import Reader
-from milepost.store.attempts import AttemptLog
-from milepost.store.events import Picture
-from milepost.store.records import Failure, Skip
+from milepost.run.logs.attempts import AttemptLog
+from milepost.run.logs.events import Picture
+from milepost.run.records import Failure, Skip
 
 from made_runs import MadeRun
 from support import Call, Crash, at_step, crash, eval_data, train, train_data, tree

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import milepost as mp
+from milepost.run import checkpoints
+from milepost.run.directory import Run
 from milepost.state import probe
-from milepost.store import checkpoints
-from milepost.store.run import Run
 
 from support import (
     Call,

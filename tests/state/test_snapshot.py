@@ -43,7 +43,7 @@ def test_only_the_same_view_of_the_same_memory_counts_as_tied():
 
 def test_however_slow_the_disk_there_is_one_copy_and_it_is_not_overwritten(run, monkeypatch):
     """Each write is held until training has come to the next save, which must then wait for it."""
-    from milepost.train.saver import Saver
+    from milepost.session.saver import Saver
 
     write, arrived, buffers, live = Saver._write, {step: threading.Event() for step in (5, 10, 15)}, [], {}
     arrived[15].set()

@@ -10,8 +10,8 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import milepost as mp
-from milepost.store.attempts import read_attempts
-from milepost.store.files import open_files
+from milepost.run.logs.attempts import read_attempts
+from milepost.storage.files import open_files
 
 from support import (
     Call,

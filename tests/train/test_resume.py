@@ -245,7 +245,7 @@ def test_a_full_disk_is_reported_and_loses_nothing_older(run, other, spawn):
 
 
 def test_a_slow_writer_still_saves_the_weights_of_its_own_step(run, monkeypatch):
-    from milepost.store.files import LocalFiles
+    from milepost.storage.files import LocalFiles
 
     write = LocalFiles.write
     monkeypatch.setattr(LocalFiles, "write", lambda *arguments: (time.sleep(0.02), write(*arguments)))

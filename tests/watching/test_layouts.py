@@ -11,7 +11,7 @@ import torch
 
 import milepost as mp
 from milepost.watching import formats, layouts
-from milepost.watching.lookout import gap
+from milepost.watching.scanner import gap
 
 
 def found(folder, run, *names, **settings):

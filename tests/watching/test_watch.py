@@ -15,8 +15,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import milepost as mp
-from milepost.store.leases import Leases
-from milepost.store.run import Run
+from milepost.run.directory import Run
+from milepost.run.leases import Leases
 
 from support import Plain, estimator, eval_data, on_disk, scored, train, tree, wait_until
 

@@ -7,11 +7,11 @@ from milepost.cli.results import predicting_only
 from milepost.cli.score import score
 from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import say
-from milepost.store.run import Run
+from milepost.run.directory import Run
 
 if TYPE_CHECKING:
+    from milepost.api.estimator import Estimator
     from milepost.config.experiment import Experiment
-    from milepost.estimator.estimator import Estimator
     from milepost.spec.specs import EvalSpec
 
 _FILE = "bbox.json"
@@ -26,7 +26,7 @@ def require_detection(experiment: "Experiment", flag: str) -> Any:
 
 
 def save(estimator: "Estimator", spec: "EvalSpec", step: int | None, folder: Path) -> None:
-    from milepost.estimator.estimator import evaluate_run
+    from milepost.api.estimator import evaluate_run
 
     run = Run(estimator.model_dir)
     step = step or max(run.checkpoints.all())

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from milepost.errors import ConfigError
-from milepost.store.documents import strict
+from milepost.run.documents import strict
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run directory.", show_default=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]

@@ -23,7 +23,7 @@ def compare(
 ) -> None:
     """Say whether one checkpoint really beats another: paired differences, and the examples that changed."""
     from milepost.report.comparison import comparison_view
-    from milepost.store import comparison
+    from milepost.run.statistics import comparison
 
     found = comparison.compare(*what, name=name, metric=metric, examples=examples)
     if as_json:

@@ -13,10 +13,10 @@ from milepost.cli.exporting import evaluate_export
 from milepost.cli.processes import ProcessesOption, as_ranks
 from milepost.cli.results import predicting_only, print_results
 from milepost.errors import ConfigError
-from milepost.store.exports import export_at
-from milepost.store.records import Result
-from milepost.store.run import Run
-from milepost.store.waiting import await_run
+from milepost.run.directory import Run
+from milepost.run.exports import export_at
+from milepost.run.records import Result
+from milepost.run.waiting import await_run
 
 if TYPE_CHECKING:
     from milepost.config.foreign.flags import Flags
@@ -68,10 +68,10 @@ def evaluate(
     elif run_dir and not follow:
         Run(run_dir).require()
 
+    from milepost.api.estimator import evaluate_run
     from milepost.cli.evaluations import chosen_evaluations
     from milepost.config.foreign.flags import Flags
     from milepost.config.load import experiment_of, load_experiment
-    from milepost.estimator.estimator import evaluate_run
 
     with stdout_kept_clean(as_json):
         flags = Flags(classwise=classwise)
@@ -110,8 +110,8 @@ def follow_run(
     run: Run, config: Path, overrides: Sequence[str], flags: "Flags", timeout: float | None, predictions_only: bool
 ) -> dict[str, list[Result]]:
     """What `train --checkpoint_dir` does."""
+    from milepost.api.estimator import evaluate_run
     from milepost.config.load import experiment_of
-    from milepost.estimator.estimator import evaluate_run
 
     experiment = experiment_of(run, config, overrides, flags=flags)
     specs = predicting_only(experiment.eval_specs) if predictions_only else experiment.eval_specs

@@ -11,10 +11,10 @@ from milepost.cli import their_flags as theirs
 from milepost.cli.common import ConfigOption, JsonOption, OverridesOption, print_json, stdout_kept_clean
 from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import metrics_text, size_text
-from milepost.store.checkpoints import MODEL, Checkpoint
-from milepost.store.exports import FORMATS, metadata_of, run_of
-from milepost.store.locate import choose, locate
-from milepost.store.run import CONFIG, Run
+from milepost.run.checkpoints import MODEL, Checkpoint
+from milepost.run.directory import CONFIG, Run
+from milepost.run.exports import FORMATS, metadata_of, run_of
+from milepost.run.locate import choose, locate
 
 if TYPE_CHECKING:
     from milepost.config.experiment import Experiment
@@ -58,7 +58,7 @@ def export(
         raise ConfigError("--average and --step both choose the weights. Keep one.")
     source = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
-    from milepost.estimator.workshop import CALIBRATION_BATCHES
+    from milepost.api.models import CALIBRATION_BATCHES
     from milepost.slim.wrapping import calibration_of
 
     with stdout_kept_clean(as_json):
@@ -125,8 +125,8 @@ def evaluate_export(
     as_json: bool,
 ) -> None:
     """Score one file of an export, or each that is served. Nothing is recorded, since they are no checkpoints."""
+    from milepost.api.models import Workshop
     from milepost.cli.evaluations import chosen_evaluations
-    from milepost.estimator.workshop import Workshop
 
     with stdout_kept_clean(as_json):
         experiment = _experiment(made, config, overrides, training=False)

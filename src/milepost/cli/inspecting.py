@@ -18,8 +18,8 @@ from milepost.cli.common import (
 )
 from milepost.errors import ConfigError
 from milepost.report.tables import status_view, verification_view
-from milepost.store.run import Run
-from milepost.store.status import status as status_of
+from milepost.run.directory import Run
+from milepost.run.status import status as status_of
 
 _ROWS = 30
 _WATCH_SECS = 1.0
@@ -66,8 +66,8 @@ def verify(
     run = Run(run_dir)
     run.require()
 
+    from milepost.api.verify import verify as verify_run
     from milepost.config.load import experiment_of
-    from milepost.estimator.verify import verify as verify_run
 
     with stdout_kept_clean(as_json):
         experiment = experiment_of(run, config, overrides or (), training=replay)

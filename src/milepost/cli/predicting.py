@@ -14,9 +14,9 @@ from milepost.cli.common import ConfigOption, JsonOption, stdout_kept_clean
 from milepost.errors import ConfigError
 from milepost.notices import say
 from milepost.report.predictions import write_csv
-from milepost.store.documents import strict
-from milepost.store.locate import choose, locate
-from milepost.store.run import Run
+from milepost.run.directory import Run
+from milepost.run.documents import strict
+from milepost.run.locate import choose, locate
 
 
 def predict(

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from milepost.errors import ConfigError
-from milepost.world.placement import find_placement
+from milepost.runtime.distributed.placement import find_placement
 
 ProcessesOption = Annotated[
     int | None, typer.Option(min=1, max=1024, metavar="N", help="Share the work among this many ranks.")
@@ -32,7 +32,7 @@ def as_ranks(count: int | None, arguments: Sequence[str]) -> Iterator[None]:
     if source := find_placement().source:
         raise ConfigError(f"--processes starts a job of its own, and this process is already part of one ({source})")
 
-    from milepost.world.sockets import free_port
+    from milepost.runtime.distributed.sockets import free_port
 
     job = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "RANK": "0"}
     command, shared = (

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from milepost.cli.common import print_json
 from milepost.notices import metrics_text
-from milepost.store.records import Result
-from milepost.store.run import Run
+from milepost.run.directory import Run
+from milepost.run.records import Result
 
 if TYPE_CHECKING:
     from milepost.spec.specs import EvalSpec

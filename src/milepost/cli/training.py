@@ -13,7 +13,7 @@ from milepost.cli.processes import ProcessesOption, as_ranks
 from milepost.cli.results import predicting_only, print_results
 from milepost.errors import ConfigError
 from milepost.notices import metrics_text, say
-from milepost.store.run import Run
+from milepost.run.directory import Run
 
 
 def train(
@@ -92,10 +92,10 @@ def train(
         return
 
     from milepost.config.load import load_experiment
-    from milepost.estimator import roles
-    from milepost.estimator.evaluating import listed
-    from milepost.estimator.training import Plan
-    from milepost.world.joining import placement
+    from milepost.evaluate.running import listed
+    from milepost.launch import roles
+    from milepost.launch.training import Plan
+    from milepost.runtime.distributed.joining import placement
 
     with stdout_kept_clean(as_json):
         experiment = load_experiment(

@@ -7,8 +7,8 @@ import typer
 from milepost.cli.common import JsonOption
 from milepost.cli.results import print_results
 from milepost.errors import SettingError
-from milepost.store.rules import KeepBest
-from milepost.store.run import Run
+from milepost.run.directory import Run
+from milepost.run.rules import KeepBest
 
 _FLAGS = {"directory": "DIR", "count": "--keep-best", "keep_checkpoint_max": "--keep"}
 

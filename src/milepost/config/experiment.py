@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from milepost.api.estimator import Estimator
 from milepost.config.data_sets import DataSet
 from milepost.config.nodes import Node
 from milepost.errors import ConfigError
-from milepost.estimator.estimator import Estimator
 from milepost.loading import task_of
+from milepost.run.checkpoints import Checkpoint
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, overrides
 from milepost.state.proof import seed_of
-from milepost.store.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)

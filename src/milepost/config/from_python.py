@@ -6,17 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from milepost.api.estimator import Estimator
 from milepost.config import user_code
 from milepost.config.experiment import Experiment, check_replacements
 from milepost.config.nodes import Node, placed, typed_entries
 from milepost.config.slim_files import slimmed_by
 from milepost.errors import ConfigError, SettingError
-from milepost.estimator.estimator import Estimator
-from milepost.estimator.evaluating import listed
+from milepost.evaluate.running import listed
 from milepost.settings import Settings, hints
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
-from milepost.store.files import open_files
+from milepost.storage.files import open_files
 
 
 def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from milepost.api.estimator import Estimator
+from milepost.api.hooks import DumpParameters
 from milepost.config import user_code, yaml_files
 from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_fn
 from milepost.config.experiment import Experiment, check_replacements
@@ -14,17 +16,15 @@ from milepost.config.nodes import Node, placed, typed, typed_entries
 from milepost.config.slim_files import slimmed_by
 from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
-from milepost.estimator.estimator import Estimator
-from milepost.estimator.hooks import DumpParameters
 from milepost.notices import say
+from milepost.runtime.distributed.placement import find_placement
 from milepost.settings import Settings, hints, validate
 from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
 from milepost.spec.optimizers import Decay
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
-from milepost.state.sources import is_hub_name
+from milepost.state.pretrained import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
-from milepost.world.placement import find_placement
 
 _SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last")

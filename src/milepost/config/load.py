@@ -14,10 +14,10 @@ from milepost.config.from_yaml import Builder
 from milepost.config.nodes import Node, merge
 from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.directory import CONFIG, Run
+from milepost.runtime.distributed.placement import find_placement
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.run import CONFIG, Run
-from milepost.world.placement import find_placement
 
 
 def _overridden(config: Node, overrides: Sequence[str], **literal: str | None) -> Node:

@@ -9,11 +9,11 @@ from milepost.config.foreign import conversion
 from milepost.config.nodes import Node, merge, node_of, placed, typed_entries
 from milepost.errors import ConfigError, SettingError
 from milepost.notices import say
+from milepost.run.directory import Run
 from milepost.settings import hints
 from milepost.slim.settings import Slim
 from milepost.slim.wrapping import slimmed
 from milepost.spec.task import Task
-from milepost.store.run import Run
 
 _SHORT_FOR = {"prune": "ratio", "sparsify": "ratio", "quantize": "method", "distill": "teacher"}
 

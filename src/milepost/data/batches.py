@@ -94,7 +94,7 @@ class Batches(Settings):
 
     def __iter__(self) -> Iterator[Any]:
         """The first epoch, for a look at what training will get."""
-        from milepost.data.sources import open_source
+        from milepost.data.opening import open_source
 
         source = open_source(lambda: self, seed=0, role="the dataset")
         try:

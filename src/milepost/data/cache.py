@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from milepost.data import nested
-from milepost.data.source import Piece
+from milepost.data.base import Piece
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, np.number, np.bool_)
 _BYTES_FOR_A_LEAF = 512

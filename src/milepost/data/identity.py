@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from milepost.data import nested
-from milepost.world.wire import raw_bytes
+from milepost.runtime.wire import raw_bytes
 
 
 class DataDigest:

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
+from milepost.data.base import Piece, Source, shares
 from milepost.data.batches import Batches
 from milepost.data.cache import BatchCache
 from milepost.data.identity import digest_data
 from milepost.data.reader import Order, Reader
-from milepost.data.source import Piece, Source, shares
 from milepost.errors import ConfigError
 from milepost.notices import say
-from milepost.world import randomness, signals
-from milepost.world.group import Group
+from milepost.runtime import randomness, signals
+from milepost.runtime.distributed.group import Group
 
 _EVALUATION = -1
 """The epoch that evaluation reads, which training never does."""

@@ -8,9 +8,9 @@ import torch
 from torch.utils import data as torch_data
 
 from milepost.data import nested
+from milepost.data.base import Piece
 from milepost.data.batches import Batches
-from milepost.data.source import Piece
-from milepost.world import randomness
+from milepost.runtime import randomness
 
 _BATCHES_AT_ONCE = 256
 

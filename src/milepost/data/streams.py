@@ -8,13 +8,13 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from milepost.data import nested
+from milepost.data.base import Piece, Source, shares
 from milepost.data.batches import Batches
 from milepost.data.identity import DataDigest, digest_data
-from milepost.data.source import Piece, Source, shares
 from milepost.errors import ConfigError
 from milepost.notices import say, warn
-from milepost.world import randomness
-from milepost.world.group import Group
+from milepost.runtime import randomness
+from milepost.runtime.distributed.group import Group
 
 _EVALUATION = -1
 _DIFFERS = (

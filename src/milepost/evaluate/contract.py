@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.records import Cause, Result
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.records import Cause, Result
 
 
 class Pace(Protocol):

@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeVar
 from milepost.errors import FormatError, PeerError, explain
 from milepost.evaluate.contract import AnyStation, Caching
 from milepost.notices import alarm, say, warn
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.ledger import Ledger, Standing, State
-from milepost.store.records import Cause, Failure
-from milepost.store.run import Run, claim_name
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.directory import Run, claim_name
+from milepost.run.ledger import Ledger, Standing, State
+from milepost.run.records import Cause, Failure
 
 _UNREADABLE = "unreadable"
 """The digest of an evaluation whose data cannot be read through. Its failures are recorded under that."""

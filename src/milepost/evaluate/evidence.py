@@ -14,9 +14,10 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from milepost.run import documents
+from milepost.run.statistics import intervals
+from milepost.run.statistics.intervals import Interval
 from milepost.spec.per_example import Choice, Mean, Part, Ranking, Resampled
-from milepost.store import documents, intervals
-from milepost.store.intervals import Interval
 
 Array = NDArray[Any]
 _MOST_CLASSES = 32

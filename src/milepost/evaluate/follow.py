@@ -8,10 +8,10 @@ from typing import Any
 
 from milepost.errors import RunBusyError, some
 from milepost.evaluate.evaluator import Evaluator
-from milepost.store.leases import LIFETIME_SECS
-from milepost.store.ledger import Ledger
-from milepost.store.run import TRAINER
-from milepost.store.waiting import Patience
+from milepost.run.directory import TRAINER
+from milepost.run.leases import LIFETIME_SECS
+from milepost.run.ledger import Ledger
+from milepost.run.waiting import Patience
 
 _ONLY = "only-evaluator"
 

@@ -16,10 +16,10 @@ from milepost.errors import ConfigError
 from milepost.evaluate import parts
 from milepost.evaluate.columns import Columns, Key, joined
 from milepost.evaluate.evidence import Evidence
+from milepost.run.documents import digest
 from milepost.spec.per_example import Part
 from milepost.spec.task import EvalOutput, Task, as_sum
 from milepost.state.preserve import reachable
-from milepost.store.documents import digest
 
 _EXECUTION_ONLY = {"self", "validate_args", "compute_on_cpu", "sync_on_compute", "compute_with_cache", "compute_groups"}
 _MOST_DEPTH = 6

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
 from milepost.data import nested
-from milepost.store.documents import strict
-from milepost.store.files import Files
+from milepost.run.documents import strict
+from milepost.storage.files import Files
 
 _BUFFER_BYTES = 2**22
 

@@ -11,13 +11,20 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.source import Piece
-from milepost.data.sources import open_source
+from milepost.data.base import Piece
+from milepost.data.opening import open_source
 from milepost.errors import ConfigError, near_miss
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.metrics import Tally
 from milepost.evaluate.predictions import PredictionFile
 from milepost.notices import warn
+from milepost.run import documents
+from milepost.run.logs.events import Picture
+from milepost.run.records import Result
+from milepost.runtime import devices, randomness
+from milepost.runtime.distributed import sharding
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.runtime.resources import out_of_memory, release_memory
 from milepost.spec import pictures
 from milepost.spec.exporters import BestExporter
 from milepost.spec.hooks import Context, Hook
@@ -26,12 +33,6 @@ from milepost.spec.task import EvalOutput, Task, evaluate_batch, overrides, prep
 from milepost.state import preserve
 from milepost.state.proof import description_of
 from milepost.state.tensor_files import Tensors
-from milepost.store import documents
-from milepost.store.events import Picture
-from milepost.store.records import Result
-from milepost.world import devices, randomness, sharding
-from milepost.world.group import ALONE, Group
-from milepost.world.resources import out_of_memory, release_memory
 
 _TRIAL_STEPS = 2
 

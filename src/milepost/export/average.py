@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from milepost.errors import ConfigError, some
+from milepost.run import checkpoints
+from milepost.run.checkpoints import MODEL, Checkpoint
+from milepost.run.directory import Run
+from milepost.run.rules import Goal
 from milepost.state import proof, weights
 from milepost.state.tensor_files import json_file, read_tensors, serialize
-from milepost.store import checkpoints
-from milepost.store.checkpoints import MODEL, Checkpoint
-from milepost.store.files import Files
-from milepost.store.rules import Goal
-from milepost.store.run import Run
+from milepost.storage.files import Files
 
 
 def members_of(run: Run, which: str | int) -> list[Checkpoint]:

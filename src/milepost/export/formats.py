@@ -13,13 +13,13 @@ from torch import nn
 
 from milepost.errors import ExportError, explain, require
 from milepost.export import int8, onnx_files, pt2_files, tracing
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import FORMATS, metadata_of
+from milepost.runtime import randomness
 from milepost.spec.serving import Feed, Runtime, Serving, replaced
 from milepost.spec.task import Task
 from milepost.state import preserve
 from milepost.state.proof import Loader, Proof
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import FORMATS, metadata_of
-from milepost.world import randomness
 
 _RUNTIMES: Mapping[str, Callable[[Path], Runtime]] = {"onnx": onnx_files.runtime, "pt2": pt2_files.runtime}
 

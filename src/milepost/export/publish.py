@@ -11,14 +11,14 @@ from typing import Any
 from milepost.errors import DamagedError, explain
 from milepost.export.write import write_export
 from milepost.notices import alarm, say, warn
+from milepost.run import checkpoints
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.directory import Run
+from milepost.run.exports import FORMATS
+from milepost.run.leases import Lease
+from milepost.run.ledger import Ledger
+from milepost.run.records import Exported, Result
 from milepost.spec.exporters import Exporter, selects_in_parts
-from milepost.store import checkpoints
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import FORMATS
-from milepost.store.leases import Lease
-from milepost.store.ledger import Ledger
-from milepost.store.records import Exported, Result
-from milepost.store.run import Run
 
 FilesOf = Callable[[Exporter, Checkpoint, Result, Path], Mapping[str, Any]]
 """Writes an exporter's files into a folder, and returns more for the metadata."""

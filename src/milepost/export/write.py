@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from milepost.data.sources import open_source
+from milepost.data.opening import open_source
 from milepost.errors import ConfigError, StoreError, some
+from milepost.run import checkpoints, documents
+from milepost.run.checkpoints import MANIFEST, MODEL, Checkpoint
+from milepost.run.directory import Run
+from milepost.run.exports import METADATA, task_facts
+from milepost.run.records import Result
 from milepost.spec.task import Role, Task, prepared
 from milepost.state import probe, proof, weights
 from milepost.state.tensor_files import read_state, read_tensors, serialize
-from milepost.store import checkpoints, documents
-from milepost.store.checkpoints import MANIFEST, MODEL, Checkpoint
-from milepost.store.exports import METADATA, task_facts
-from milepost.store.files import Chunk, Files, LocalFiles
-from milepost.store.records import Result
-from milepost.store.run import Run
+from milepost.storage.files import Chunk, Files, LocalFiles
 
 More = Callable[[Path], Mapping[str, Any]]
 """Adds files to a folder that it is given, and returns more for the metadata."""

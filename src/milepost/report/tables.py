@@ -13,7 +13,7 @@ from milepost.errors import some
 from milepost.notices import size_text
 
 if TYPE_CHECKING:
-    from milepost.estimator.verify import Verification
+    from milepost.api.verify import Verification
 
 _MOST_METRICS = 4
 _MOST_FAILURES = 5

@@ -14,27 +14,27 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from milepost.api.exporting import export_with_table
+from milepost.api.models import Workshop
 from milepost.errors import ConfigError, ExportError, MismatchError, some
-from milepost.estimator.exporting import export_with_table
-from milepost.estimator.training import Plan, Supervising
-from milepost.estimator.workshop import Workshop
 from milepost.export.formats import check_installed
+from milepost.launch.training import Plan, Supervising
 from milepost.notices import say, warn
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import task_facts
+from milepost.run.locate import choose
+from milepost.runtime.distributed.placement import Placement
 from milepost.slim import pruning, resizing, sparsity
 from milepost.slim.distillation import Lesson
+from milepost.slim.find_run import find
 from milepost.slim.settings import Slim, matching
-from milepost.slim.sources import find
 from milepost.spec.serving import Serving
 from milepost.spec.task import Step, Task, overrides
 from milepost.state import proof, weights
-from milepost.state.sources import read_weights
+from milepost.state.pretrained import read_weights
 from milepost.state.warm_start import warm_start
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import task_facts
-from milepost.store.files import open_files
-from milepost.store.locate import choose
+from milepost.storage.files import open_files
 from milepost.tasks import saved_task
-from milepost.world.placement import Placement
 
 T = TypeVar("T", bound=Task)
 

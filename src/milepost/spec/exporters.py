@@ -7,9 +7,9 @@ from typing import Any, Literal
 from torch import nn
 
 from milepost.errors import ConfigError, SettingError
+from milepost.run.records import Result
+from milepost.run.rules import Goal, Mode
 from milepost.settings import Count, NonNegative, check_name, validate
-from milepost.store.records import Result
-from milepost.store.rules import Goal, Mode
 
 Format = Literal["onnx", "pt2"]
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.records import Result
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.records import Result
 
 
 class Context(abc.ABC):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from milepost.errors import ConfigError, require
-from milepost.store.events import Picture
+from milepost.run.logs.events import Picture
 
 _MOST_LOSSLESS_PIXELS = 2**16
 """Larger images become JPEG, since a photograph at every checkpoint would otherwise outweigh all the curves."""

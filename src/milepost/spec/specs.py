@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from annotated_types import Ge, Lt
 
 from milepost.errors import SettingError
+from milepost.run.rules import Declaration, EarlyStopping, Goal, KeepBest, Retention
+from milepost.runtime.devices import Precision, check_device_name
 from milepost.settings import Count, Location, NonNegative, Positive, Settings, Whole, check_name, parse_size
 from milepost.spec.exporters import BestExporter, Exporter
 from milepost.spec.hooks import Hook
 from milepost.spec.optimizers import Decay, OptimizerSpec, ScheduleSpec
-from milepost.store.rules import Declaration, EarlyStopping, Goal, KeepBest, Retention
-from milepost.world.devices import Precision, check_device_name
 
 DEFAULT_SAVE_SECS = 600.0
 DEFAULT_CACHE_BYTES = 2**29

@@ -7,9 +7,9 @@ import torch
 
 from milepost.data.nested import gaps
 from milepost.errors import ConfigError
-from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
+from milepost.run.checkpoints import Checkpoint
+from milepost.state.pretrained import WeightsLike, as_checkpoint, read_weights
 from milepost.state.weights import describe
-from milepost.store.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)

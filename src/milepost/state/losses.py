@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.source import Piece
+from milepost.data.base import Piece
+from milepost.runtime import randomness
 from milepost.spec.task import Task, as_sum
 from milepost.state import preserve
-from milepost.world import randomness
 
 
 def per_example_losses(

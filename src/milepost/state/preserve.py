@@ -16,9 +16,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from milepost.runtime.distributed.sharding import is_sharded
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
-from milepost.world.sharding import is_sharded
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 from milepost.data import nested
+from milepost.runtime import codec, devices, randomness
+from milepost.runtime.distributed import sharding
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
 from milepost.state import preserve
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
-from milepost.world import codec, devices, randomness, sharding
 
 PART = "probe"
 

@@ -12,15 +12,16 @@ from torch import nn
 
 from milepost.errors import ConfigError, MismatchError, some
 from milepost.notices import warn
+from milepost.run import documents
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import task_facts
+from milepost.runtime import randomness
+from milepost.runtime.distributed import sharding
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.runtime.resources import out_of_memory
 from milepost.spec.task import Task
 from milepost.state import preserve, probe, weights
 from milepost.state.tensor_files import Tensors, read_state, read_tensors
-from milepost.store import documents
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import task_facts
-from milepost.world import randomness, sharding
-from milepost.world.group import ALONE, Group
-from milepost.world.resources import out_of_memory
 
 TASK = "task"
 

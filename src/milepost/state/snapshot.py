@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from milepost.errors import NonFiniteError, some
+from milepost.run.checkpoints import MODEL
+from milepost.runtime import codec
+from milepost.runtime.distributed import sharding
+from milepost.runtime.distributed.group import ALONE, Group
 from milepost.state import weights
 from milepost.state.tensor_files import Tensors, check_storable, json_file, serialize
-from milepost.store.checkpoints import MODEL
-from milepost.store.files import Chunk
-from milepost.world import codec, sharding
-from milepost.world.group import ALONE, Group
+from milepost.storage.files import Chunk
 
 
 class Staging:

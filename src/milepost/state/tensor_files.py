@@ -10,10 +10,10 @@ import safetensors
 import torch
 
 from milepost.errors import ConfigError
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.files import Chunk
-from milepost.world import codec
-from milepost.world.wire import raw_bytes
+from milepost.run.checkpoints import Checkpoint
+from milepost.runtime import codec
+from milepost.runtime.wire import raw_bytes
+from milepost.storage.files import Chunk
 
 Tensors = Mapping[str, torch.Tensor]
 

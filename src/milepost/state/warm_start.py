@@ -11,10 +11,10 @@ from torch import nn
 
 from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import task_facts
 from milepost.state import weights
-from milepost.state.sources import WeightsLike, as_checkpoint, read_weights
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import task_facts
+from milepost.state.pretrained import WeightsLike, as_checkpoint, read_weights
 
 
 def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = (), labels: Any = None) -> None:

@@ -11,10 +11,11 @@ import xxhash
 from torch import nn
 
 from milepost.errors import MismatchError, some
+from milepost.run import documents
+from milepost.runtime import codec
+from milepost.runtime.distributed import sharding
+from milepost.runtime.wire import raw_bytes
 from milepost.state.tensor_files import Tensors
-from milepost.store import documents
-from milepost.world import codec, sharding
-from milepost.world.wire import raw_bytes
 
 INDEX = "weights.json"
 

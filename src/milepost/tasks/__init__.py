@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-from milepost.store.checkpoints import Checkpoint
-from milepost.store.exports import task_facts
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import task_facts
 
 BUILT_IN = {
     "detection": "milepost.tasks.detection.task:Detection",

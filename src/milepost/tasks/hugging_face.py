@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from milepost.errors import ConfigError, SettingError, require, some
-from milepost.store.documents import digest
+from milepost.run.documents import digest
 
 _MOST_TOKENIZER_BYTES = 2**28
 _CHUNK = 2**18

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.source import Piece, Source
+from milepost.data.base import Piece, Source
 from milepost.errors import ConfigError, MilepostError, explain
+from milepost.runtime import devices, randomness
+from milepost.runtime.distributed import sharding
 from milepost.spec.task import Task, check_loss, overrides
 from milepost.state import preserve
 from milepost.state.losses import per_example_losses
-from milepost.train.modes import modes_of, set_modes
-from milepost.world import devices, randomness, sharding
+from milepost.state.modes import modes_of, set_modes
 
 
 class DryRuns:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
+from milepost.runtime.distributed import sharding
 from milepost.state import weights
 from milepost.state.tensor_files import Tensors
-from milepost.world import sharding
 
 
 class Average:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.data.base import Source
 from milepost.data.identity import digest_code
-from milepost.data.source import Source
+from milepost.runtime import devices
 from milepost.spec.specs import RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state.proof import description_of
-from milepost.world import devices
 
 Facts = Mapping[str, Mapping[str, Any]]
 

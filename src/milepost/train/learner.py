@@ -9,27 +9,27 @@ from typing import Any
 import torch
 
 from milepost.data import nested
-from milepost.data.source import Piece
-from milepost.data.sources import open_source
+from milepost.data.base import Piece
+from milepost.data.opening import open_source
 from milepost.errors import ConfigError, MismatchError
+from milepost.run.checkpoints import MODEL, Checkpoint
+from milepost.runtime import devices, randomness
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.session.context import TrainingContext
+from milepost.session.feedback import Feedback
+from milepost.session.hooks import Hooks, check_state_methods
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, overrides, prepared
 from milepost.state import preserve, proof, weights
+from milepost.state.modes import modes_of, set_modes
 from milepost.state.tensor_files import read_state, read_tensors
 from milepost.state.warm_start import warm_start
-from milepost.store.checkpoints import MODEL, Checkpoint
-from milepost.train.context import TrainingContext
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
 from milepost.train.facts import gather_facts
-from milepost.train.feedback import Feedback
-from milepost.train.hooks import Hooks, check_state_methods
-from milepost.train.modes import modes_of, set_modes
+from milepost.train.optimizers import Schedule
 from milepost.train.parallel import settle_batch_norm
-from milepost.train.schedule import Schedule
 from milepost.train.update import Updater
-from milepost.world import devices, randomness
-from milepost.world.group import ALONE, Group
 
 TRAINING = "training"
 

@@ -9,20 +9,20 @@ from typing import Any, Protocol
 
 from milepost.errors import MilepostError, RunBusyError, explain
 from milepost.notices import say, size_text, warn
+from milepost.run.directory import Run
+from milepost.run.leases import Lease
+from milepost.run.ledger import Ending
+from milepost.run.logs import visualdl
+from milepost.run.logs.events import open_events
+from milepost.run.records import Result
+from milepost.run.rules import Declaration
+from milepost.runtime.signals import StopSignals
+from milepost.session.progress import Progress
+from milepost.session.rank_sync import Pulse
+from milepost.session.resume import find_origin, resume
+from milepost.session.saver import Saver
 from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
-from milepost.store import visualdl
-from milepost.store.events import open_events
-from milepost.store.leases import Lease
-from milepost.store.ledger import Ending
-from milepost.store.records import Result
-from milepost.store.rules import Declaration
-from milepost.store.run import Run
 from milepost.train.learner import Learner
-from milepost.train.progress import Progress
-from milepost.train.pulse import Pulse
-from milepost.train.resume import find_origin, resume
-from milepost.train.saver import Saver
-from milepost.world.signals import StopSignals
 
 
 class Evaluations(Protocol):

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
+from milepost.runtime.distributed import sharding
+from milepost.runtime.distributed.group import Group
 from milepost.spec.optimizers import sparse_embeddings
 from milepost.spec.task import Loss, as_sum
 from milepost.train.buckets import Buckets
 from milepost.train.update import LossFunction, Updater, at_least_something
-from milepost.world import sharding
-from milepost.world.group import Group
 
 _SUMS = 64
 """The count, the loss, and room for its parts."""

@@ -7,11 +7,12 @@ import torch
 
 from milepost.errors import ConfigError
 from milepost.notices import warn
+from milepost.runtime import randomness
+from milepost.runtime.distributed import sharding
 from milepost.state import weights
 from milepost.train import parallel
 from milepost.train.learner import Learner
 from milepost.train.update import Updater
-from milepost.world import randomness, sharding
 
 
 class RankLearner(Learner):

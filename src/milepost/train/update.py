@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.data.source import Piece
+from milepost.data.base import Piece
 from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.notices import warn
+from milepost.runtime import devices
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Loss, Task, as_sum, check_loss
-from milepost.world import devices
 
 LossFunction = Callable[[nn.Module, Any], torch.Tensor | Loss]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from milepost.errors import ConfigError, RunBusyError, did_you_mean, near_miss, some
 from milepost.notices import say, warn
-from milepost.store.rules import Declaration, Goal, KeepBest, Retention
-from milepost.store.run import WATCHER, Run
+from milepost.run.directory import WATCHER, Run
+from milepost.run.rules import Declaration, Goal, KeepBest, Retention
 from milepost.watching import layouts
 
 _NEWEST = 5

@@ -18,14 +18,14 @@ from dataclasses import dataclass
 
 from milepost.errors import DamagedError
 from milepost.notices import say, warn
-from milepost.store import checkpoints, documents
-from milepost.store.checkpoints import Checkpoint, Draft
-from milepost.store.files import numbered
-from milepost.store.leases import Lease
-from milepost.store.records import Skip
-from milepost.store.run import CLEAN_UP, OVERWRITTEN, Run, claim_name
-from milepost.watching.holding import Changed, Hold
+from milepost.run import checkpoints, documents
+from milepost.run.checkpoints import Checkpoint, Draft
+from milepost.run.directory import CLEAN_UP, OVERWRITTEN, Run, claim_name
+from milepost.run.leases import Lease
+from milepost.run.records import Skip
+from milepost.storage.files import numbered
 from milepost.watching.layouts import Sighting
+from milepost.watching.open_handles import Changed, Hold
 
 _SEEN, _STAGING = "watched/seen", "watched/staging"
 _MISSED = "missed"

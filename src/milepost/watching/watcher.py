@@ -12,17 +12,17 @@ from milepost.errors import ConfigError, EvaluationError, SettingError, explain
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain, shortfall
 from milepost.notices import say, warn
+from milepost.run.directory import WATCHER, Run
+from milepost.run.ledger import Ending
+from milepost.run.records import Result
+from milepost.run.rules import KeepBest
+from milepost.runtime.signals import StopSignals
 from milepost.settings import Count, Location, NonNegative, Positive, Settings, Whole, check_name
-from milepost.store.ledger import Ending
-from milepost.store.records import Result
-from milepost.store.rules import KeepBest
-from milepost.store.run import WATCHER, Run
 from milepost.watching import layouts, opening
 from milepost.watching.command import Command
-from milepost.watching.lookout import Lookout
+from milepost.watching.evaluation import Function, PinStation
 from milepost.watching.pins import Pins
-from milepost.watching.station import Function, PinStation
-from milepost.world.signals import StopSignals
+from milepost.watching.scanner import Lookout
 
 _FOLDER_SECS = 3600.0
 

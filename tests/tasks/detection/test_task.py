@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from torch import nn
 
 import milepost as mp
-from milepost.state.sources import read_weights
+from milepost.state.pretrained import read_weights
 from milepost.tasks.detection.task import Detection
 
 from support import Call, final, results

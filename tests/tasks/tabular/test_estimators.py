@@ -7,7 +7,7 @@ from sklearn import metrics as sk
 
 import milepost as mp
 from milepost import feature_column as fc
-from milepost.tasks.tabular.records import Records
+from milepost.tasks.tabular.encoded_table import Records
 
 from jobs import cluster, succeeded
 from support import Call, final, results

@@ -6,7 +6,7 @@ from pathlib import Path
 from milepost.config import yaml_files
 from milepost.config.nodes import Node
 from milepost.errors import require
-from milepost.store.run import CONFIG, Run
+from milepost.run.directory import CONFIG, Run
 
 FALLBACK = "resnet18"
 

@@ -20,7 +20,7 @@ from milepost.datasets.detection.entries import (
 from milepost.datasets.detection.messages import message, protobuf
 from milepost.datasets.detection.stored import stem
 from milepost.errors import ConfigError, require, some
-from milepost.store.framing import checksum, masked
+from milepost.run.logs.framing import checksum, masked
 
 MOST_RECORD_BYTES = 2**28
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from milepost.datasets.tables.cells import BLOCK_CELLS, Block, polars, stripped
+from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, QUOTES_HINT, Records, after_line, records
 from milepost.datasets.tables.decoding import line_blocks
 from milepost.datasets.tables.headers import cells_of, is_total, shape_of
 from milepost.datasets.tables.names import Names
 from milepost.datasets.tables.options import TableOptions
-from milepost.datasets.tables.records import HIDDEN_QUOTE, QUOTES_HINT, Records, after_line, records
 from milepost.errors import ConfigError
 from milepost.notices import warn
 

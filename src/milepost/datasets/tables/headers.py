@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from milepost.datasets.tables.cells import tidy
+from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, Records, split
 from milepost.datasets.tables.names import check_width, loose
 from milepost.datasets.tables.options import MARKERS, TableOptions
-from milepost.datasets.tables.records import HIDDEN_QUOTE, Records, split
 from milepost.errors import ConfigError, some
 from milepost.notices import say
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from milepost.report.page.curves import curve, rounded
-from milepost.store.retries import without_secrets
+from milepost.storage.retries import without_secrets
 
 Status = Mapping[str, Any]
 Result = Mapping[str, Any]

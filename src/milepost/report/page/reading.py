@@ -11,15 +11,15 @@ from milepost.errors import ConfigError, DamagedError
 from milepost.report.page.curves import curve
 from milepost.report.page.evaluations import MOST_METRICS, Status, evaluation_names, evaluation_view, featured_result
 from milepost.report.page.settings import settings_of, side_by_side
-from milepost.store.attempts import Attempt, read_attempts
-from milepost.store.checkpoints import MODEL
-from milepost.store.event_reading import Scalars, pictures_of
-from milepost.store.events import Picture
-from milepost.store.exports import FORMATS
-from milepost.store.retries import without_secrets
-from milepost.store.run import Run, events_folder
-from milepost.store.status import status as status_of
-from milepost.store.values import Values
+from milepost.run.checkpoints import MODEL
+from milepost.run.directory import Run, events_folder
+from milepost.run.exports import FORMATS
+from milepost.run.logs.attempts import Attempt, read_attempts
+from milepost.run.logs.event_reading import Scalars, pictures_of
+from milepost.run.logs.events import Picture
+from milepost.run.statistics.values import Values
+from milepost.run.status import status as status_of
+from milepost.storage.retries import without_secrets
 
 Location = str | os.PathLike[str]
 

@@ -17,7 +17,7 @@ from milepost.errors import ConfigError, MilepostError, explain
 from milepost.notices import say, warn
 from milepost.report.page.reading import Location, Reader
 from milepost.report.page.writing import as_json, render
-from milepost.store.documents import digest
+from milepost.run.documents import digest
 
 HOST, PORT = "127.0.0.1", 6116
 _FRESH_SECS = 1.0

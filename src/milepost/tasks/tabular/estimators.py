@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from milepost.api.estimator import Estimator
 from milepost.datasets.tables import plain_text
 from milepost.errors import SettingError
-from milepost.estimator.estimator import Estimator
 from milepost.settings import Count, Location, validate
 from milepost.spec.optimizers import OptimizerSpec
 from milepost.spec.specs import RunConfig

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, default_collate
 
 from milepost.data.batches import Batches, adopt
 from milepost.errors import ConfigError
-from milepost.tasks.tabular.records import Records
+from milepost.tasks.tabular.encoded_table import Records
 
 
 def _is_table(value: Any) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from milepost.errors import ConfigError
+from milepost.runtime.distributed.sharding import is_sharded
 from milepost.settings import Count, Settings, validate
 from milepost.spec.optimizers import OptimizerSpec
 from milepost.state.warm_start import warm_start
-from milepost.world.sharding import is_sharded
 
 _RATES = {"adagrad": 0.05, "ftrl": 0.2, "sgd": 0.01}
 

@@ -18,16 +18,16 @@ from milepost.data.identity import digest_function
 from milepost.datasets.tables import Chunk, Table, TableOptions, open_table
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.notices import warn
+from milepost.run.documents import digest
 from milepost.settings import Count, Positive, Settings, Whole, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
 from milepost.spec.task import EvalOutput, Loss, Role, Task
-from milepost.store.documents import digest
 from milepost.tasks.tabular import columns, inference, inputs, labels
+from milepost.tasks.tabular.encoded_table import Encoded, Records, as_batch
 from milepost.tasks.tabular.features import NUMBERS, Features, Strangers
 from milepost.tasks.tabular.network import ACTIVATIONS, Deep, Network, Wide
 from milepost.tasks.tabular.recipe import Recipe
-from milepost.tasks.tabular.records import Encoded, Records, as_batch
 
 _LABELS = "the labels"
 """The column that holds labels which came apart from their features."""

@@ -1,0 +1,1 @@
+"""`Estimator`, and the functions that work on a whole run."""

@@ -1,0 +1,304 @@
+"""`Estimator`, and the functions that take one."""
+
+import contextlib
+import dataclasses
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from milepost.api import exporting
+from milepost.api.models import CALIBRATION_BATCHES, Workshop
+from milepost.data import nested
+from milepost.data.opening import open_source
+from milepost.errors import ConfigError, MismatchError, did_you_mean, some
+from milepost.evaluate import running
+from milepost.evaluate.evaluation import Station
+from milepost.evaluate.running import Metrics
+from milepost.evaluate.scorer import EvaluationContext, Scorer
+from milepost.export.average import members_of
+from milepost.launch import job, roles
+from milepost.launch.training import Plan
+from milepost.notices import say
+from milepost.run.checkpoints import Checkpoint, open_checkpoint
+from milepost.run.directory import Run, claim_name
+from milepost.run.exports import FORMATS, export_at
+from milepost.run.locate import Which, choose
+from milepost.run.records import Failure, Result
+from milepost.runtime import randomness
+from milepost.runtime.distributed import joining
+from milepost.runtime.distributed.placement import Placement, find_placement
+from milepost.runtime.signals import StopSignals
+from milepost.settings import Count, Location, validate
+from milepost.spec.hooks import Hook
+from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
+from milepost.spec.task import Task, prepared
+from milepost.state import preserve
+from milepost.storage.files import open_files
+from milepost.storage.retries import without_secrets
+
+
+class Estimator:
+    """A task and the run directory that holds its checkpoints. It keeps no weights in memory between calls.
+
+    Wherever a `checkpoint` is taken, it is a step, `"best"`, `"latest"`, or the path of a checkpoint, export or run.
+    """
+
+    def __init__(self, task: Task, config: RunConfig | None = None, *, model_dir: Location | None = None) -> None:
+        if not isinstance(task, Task):
+            raise ConfigError(f"an Estimator takes an instance of a Task subclass, not {task!r:.80}")
+        config = RunConfig() if config is None else config
+        if not isinstance(config, RunConfig):
+            raise ConfigError(f"config must be a RunConfig, not {type(config).__name__}")
+        if model_dir and config.model_dir and str(model_dir) != str(config.model_dir):
+            raise ConfigError(without_secrets(f"model_dir is given twice, as {model_dir} and as {config.model_dir}"))
+        if not (location := model_dir or config.model_dir or find_placement().model_dir):
+            location = f"{tempfile.gettempdir()}/milepost-{uuid.uuid4().hex[:12]}"
+        self.task, self.config = task, dataclasses.replace(config, model_dir=open_files(location).url())
+
+    @property
+    def model_dir(self) -> str:
+        return str(self.config.model_dir)
+
+    def latest_checkpoint(self) -> str | None:
+        found = Run(self.model_dir).checkpoints.all()
+        return found[max(found)].path if found else None
+
+    def train(
+        self,
+        input_fn: Callable[[], Any],
+        max_steps: int | None = None,
+        hooks: Sequence[Hook] | None = (),
+        *,
+        steps: int | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Train without evaluating, up to `max_steps` or for `steps` more. `settings` are `TrainSpec`'s."""
+        if steps is not None:
+            if max_steps is not None:
+                raise ConfigError("give steps or max_steps, not both")
+            max_steps = max(Run(self.model_dir).checkpoints.all(), default=0) + validate("steps", Count, steps)
+        spec = TrainSpec.from_mapping({"input_fn": input_fn, "max_steps": max_steps, "hooks": hooks, **settings})
+        roles.play(Plan(self.task, self.config, spec))
+        return self
+
+    def evaluate(
+        self,
+        input_fn: Callable[[], Any],
+        steps: int | None = None,
+        checkpoint: Which | None = None,
+        name: str | None = None,
+        *,
+        model: nn.Module | None = None,
+        **settings: Any,
+    ) -> Metrics:
+        """Prove and score one checkpoint, the latest by default, and record the result. `settings` are `EvalSpec`'s.
+
+        Given the path of an export's `model.onnx` or `model.pt2`, it scores that file in its own runtime.
+        Given a `model`, such as a hook's `ctx.model`, it scores those live weights and records nothing.
+        Where `eval_distribute` is set, every rank must call it and they share the work. Otherwise it is local.
+        """
+        spec = EvalSpec.from_mapping({"input_fn": input_fn, "steps": steps, "name": name, **settings})
+        if spec.all_exporters or spec.metrics_in_use():
+            raise ConfigError("exporters and rules act on a whole run: use train_and_evaluate or evaluate_run")
+        if model is None and str(checkpoint).endswith(tuple(FORMATS.values())):
+            if (found := export_at(str(checkpoint))) is None:
+                raise ConfigError(f"{checkpoint} is not a file of a Milepost export")
+            return Metrics.of(Workshop(self.task, self.config, eval_spec=spec).score_file(found[0], str(found[1])))
+        if model is None:
+            return Metrics.of(self._evaluate_checkpoint(spec, "latest" if checkpoint is None else checkpoint))
+        if checkpoint is not None:
+            raise ConfigError("give a model or a checkpoint, not both")
+        device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), randomness.CPU)
+        spec = dataclasses.replace(spec, per_example_limit=0)  # There is no result to keep them with.
+        scorer = Scorer(self.task, spec, device, self.config.seed, lambda: None)
+        with contextlib.closing(scorer.source), scorer.isolated(model):
+            return Metrics(scorer.score(EvaluationContext(spec.label, 0, model, self.model_dir)).metrics)
+
+    def _evaluate_checkpoint(self, spec: EvalSpec, which: Which) -> Result:
+        run, place = Run(self.model_dir), joining.placement()
+        config, (spec,) = job.localized(self.config, [spec], place)
+        with job.ranks_of(run, config, place if config.eval_distribute else Placement()) as group:
+            checkpoint = choose(run, which) if group.chief else None
+            with contextlib.ExitStack() as stack:
+                stations = running.open_stations(run, self.task, config, [spec], group, guest=True)
+                for station in stations:
+                    stack.callback(station.scorer.source.close)
+                    station.loader.place()
+                fields = group.lead(lambda: checkpoint and vars(self._score(run, stations[0], checkpoint)))
+        return Result(**fields or {})
+
+    @staticmethod
+    def _score(run: Run, station: Station, checkpoint: Checkpoint) -> Result:
+        own = run.owns(checkpoint)
+        spec, weights = station.spec, checkpoint.resolve(station.spec.weights)
+        with contextlib.ExitStack() as stack:
+            if own and (claim := run.leases.acquire(claim_name(spec.label, checkpoint.step))):
+                stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
+            # Scoring other data under a declared name must not change what the run's rules see.
+            if own and spec.label not in run.ledger().declared:
+                run.records.make_current(spec.label, station.scorer.digest(weights))
+            try:
+                return station.evaluate(checkpoint, weights, record=own)
+            except MismatchError as error:
+                if own:
+                    failure = Failure(
+                        name=spec.label,
+                        step=checkpoint.step,
+                        checkpoint=checkpoint.fingerprint,
+                        digest=station.scorer.digest(weights),
+                        attempt=1,
+                        cause="mismatch",
+                        message=str(error),
+                        then="give up",
+                    )
+                    run.records.add(failure)
+                raise
+
+    def predict(
+        self,
+        input_fn: Callable[[], Any],
+        keys: Sequence[str] | str | None = None,
+        checkpoint: Which | None = None,
+        *,
+        weights: str = "auto",
+    ) -> Iterator[Any]:
+        """One prediction per example, on the CPU, from the best checkpoint or else the latest.
+
+        Where the task predicts a dictionary, `keys` chooses among its entries.
+        """
+        shop = Workshop(self.task, self.config)
+        found = choose(shop.run, "best" if checkpoint is None else checkpoint)
+        loader, proof = shop.load(found.preferring(found.resolve(weights)), self.config.device)
+        source = open_source(
+            prepared(self.task, input_fn, "predict"), seed=self.config.seed, role="the data to predict on"
+        )
+        wanted = [keys] if isinstance(keys, str) else keys
+
+        def predictions() -> Iterator[Any]:
+            rows = nested.Rows()
+            with contextlib.closing(source):
+                for index, (batch, examples) in enumerate(source.once(None)):
+                    seed = randomness.derive(self.config.seed, index)
+                    # The caller's code runs between batches, so no mode may stay switched on across a yield.
+                    with (
+                        torch.no_grad(),
+                        loader.bound(),
+                        randomness.borrowed(seed, loader.device),
+                        preserve.task_state(self.task, proof.task_state),
+                    ):
+                        output = self.task.predict(loader.model, nested.to_device(batch, loader.device))
+                    yield from rows.of(nested.to_device(_chosen(output, wanted), randomness.CPU), examples)
+
+        return predictions()
+
+    def export(
+        self,
+        output: Location | None = None,
+        checkpoint: Which | None = None,
+        *,
+        weights: str = "auto",
+        formats: Sequence[str] | str = (),
+        int8: bool = False,
+        average: str | int | None = None,
+        input_fn: Callable[[], Any] | None = None,
+        batches: int = CALIBRATION_BATCHES,
+        eval_spec: EvalSpec | None = None,
+        tolerance: float | None = None,
+    ) -> str:
+        """Write the best checkpoint's model, or else the latest's, where `mp.load` can open it. Returns the path.
+
+        Each of `formats`, `onnx` or `pt2`, adds a checked file. `int8` quantises the ONNX one, and `average`, such as
+        `best:3` or `last:5`, takes the mean of those checkpoints. Both read some `batches` of the training data in
+        `input_fn`, and both make a new model, which `eval_spec` scores.
+        """
+        if average is not None and checkpoint is not None:
+            raise ConfigError("give a checkpoint or an average, not both")
+        shop = Workshop(self.task, self.config, input_fn, eval_spec, validate("batches", Count, batches))
+        request, run = shop.request(formats, tolerance, int8=int8), shop.run
+        found = (
+            [choose(run, "best" if checkpoint is None else checkpoint)] if average is None else members_of(run, average)
+        )
+        sources, facts = [item.preferring(item.resolve(weights)) for item in found], {}
+        with contextlib.ExitStack() as stack:
+            source = sources[0]
+            for held in sources:
+                stack.enter_context(shop.holding(held))
+            if average is not None:
+                facts["average_of"] = [member.step for member in sources]
+                say(f"averaging the checkpoints {some(facts['average_of'], 10)}")
+                source = stack.enter_context(shop.averaged(sources))
+            shelf = "average" if facts else "int8" if int8 else "manual"
+            target = open_files(output or f"{self.model_dir}/export/{shelf}/{source.step}")
+            if find_placement().source:  # Every process of a job may come here at once.
+                stack.enter_context(run.turn("manual-export"))
+                if (there := open_checkpoint(target, "")) and request.is_met_by(there, source):
+                    return there.path
+            return exporting.export(shop, source, target, request, own=not output, facts=facts).path
+
+
+def _chosen(output: Any, keys: Sequence[str] | None) -> Any:
+    if keys is None:
+        return output
+    fields = None if isinstance(output, list | tuple) else nested.children(output)
+    if fields is None:
+        raise ConfigError(f"keys needs predictions that are a dictionary, and the task gives {type(output).__name__}")
+    for key in keys:
+        if key not in fields:
+            raise ConfigError(f"there is no prediction {key!r}. {did_you_mean(key, fields)}")
+    return {key: fields[key] for key in keys}
+
+
+def train_and_evaluate(
+    estimator: Estimator,
+    train_spec: TrainSpec,
+    eval_spec: EvalSpec | Sequence[EvalSpec] | None = None,
+    *,
+    overwrite: bool = False,
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Train, resuming if the run has begun, and evaluate every checkpoint.
+
+    Returns the last step's metrics, nested by name if `eval_spec` is a list, and each exporter's newest export.
+    In a job of several processes only the chief gets them, and the others get `({}, {})`. `overwrite` deletes the run
+    and starts afresh.
+    """
+    if not isinstance(estimator, Estimator):
+        raise ConfigError(f"estimator must be an Estimator, not {type(estimator).__name__}")
+    outcome = roles.play(Plan(estimator.task, estimator.config, train_spec, running.listed(eval_spec), overwrite))
+    if isinstance(eval_spec, EvalSpec):
+        return outcome.metrics.get(eval_spec.label, Metrics()), outcome.exports
+    return outcome.metrics, outcome.exports
+
+
+def evaluate_run(
+    estimator: Estimator,
+    eval_spec: EvalSpec | Sequence[EvalSpec],
+    *,
+    follow: bool = False,
+    step: int | None = None,
+    timeout_secs: float | None = None,
+    retry: bool | None = None,
+) -> dict[str, list[Result]]:
+    """Score every checkpoint that has no result yet, as `milepost evaluate` does. Returns all results by name.
+
+    With `follow` it goes on until the run has ended. `retry` gives evaluations that failed earlier one more attempt,
+    and is on unless following.
+    """
+    run, place = Run(estimator.model_dir), joining.placement()
+    config, specs = job.localized(estimator.config, running.listed(eval_spec), place)
+    with job.ranks_of(run, config, place) as group, StopSignals() as signals:
+        return running.evaluate_run(
+            run,
+            estimator.task,
+            config,
+            specs,
+            signals,
+            group=group,
+            follow_run=follow,
+            step=step,
+            timeout=timeout_secs,
+            retry=not follow if retry is None else retry,
+        )

@@ -1,1 +1,0 @@
-"""The entry points, which wire training, evaluation and export together."""

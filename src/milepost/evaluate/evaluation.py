@@ -1,0 +1,201 @@
+"""One evaluation, ready to run: its network, its data and its share of the machine."""
+
+import contextlib
+import functools
+import time
+import traceback
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, explain
+from milepost.evaluate.predictions import PredictionFile
+from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
+from milepost.notices import alarm, metrics_text, say, warn
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.directory import Run, events_folder
+from milepost.run.logs import visualdl
+from milepost.run.logs.events import EventLog, open_events
+from milepost.run.records import Cause, Result
+from milepost.run.statistics import values
+from milepost.runtime import devices, randomness, resources
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.spec.specs import EvalSpec, RunConfig
+from milepost.spec.task import Task, overrides
+from milepost.state.proof import Loader, Proof
+
+
+class Station:
+    scorer_class: type[Scorer] = Scorer
+
+    def __init__(
+        self,
+        run: Run,
+        task: Task,
+        config: RunConfig,
+        spec: EvalSpec,
+        *,
+        guest: bool,
+        live: nn.Module | None = None,
+        interrupt: Callable[[], None] = lambda: None,
+        group: Group = ALONE,
+    ) -> None:
+        """A `guest` shares its process with other work, such as the training of `live`."""
+        self._run, self._config, self.spec, self.name, self._guest = run, config, spec, spec.label, guest
+        if config.vdl_log_dir:
+            visualdl.record_class()
+        self._records = task.prediction_records if overrides(task, "prediction_records") else None
+        self.device = devices.choose_device(spec.device or config.device)
+        self._memory = spec.memory_bytes
+        if not guest:
+            resources.check_memory_limit(self.device, self._memory)
+        self._group = group
+        self._sharded = group.size > 1 and (config.eval_distribute or config.train_distribute) == "fsdp"
+        self.scorer = self.scorer_class(task, spec, self.device, config.seed, interrupt, group)
+        self.loader = Loader(task, self.device, config.seed, live, group if self._sharded else ALONE)
+        self._events: EventLog | None = None
+        self.exporters = [exporter.name for exporter in spec.all_exporters]
+
+    @functools.cached_property
+    def _weights(self) -> str:
+        if self.spec.weights != "auto":
+            return self.spec.weights
+        return "ema" if self._run.require().get("ema") else "raw"
+
+    def digest(self) -> str:
+        return self.scorer.digest(self._weights)
+
+    def score(self, checkpoint: Checkpoint) -> Result:
+        return self.evaluate(checkpoint, self._weights)
+
+    def diagnose(self, error: Exception) -> tuple[Cause, str]:
+        trace = "".join(traceback.format_exception(error))
+        if resources.out_of_memory(error):
+            return "memory", trace
+        if isinstance(error, DamagedError):
+            return "damaged", trace
+        return "mismatch" if isinstance(error, MismatchError) else "error", trace
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        threads = self.spec.threads or self._config.threads
+        try:
+            with resources.allotted(self.device, threads, self._memory, guest=self._guest), self.loader.bound():
+                yield
+        finally:
+            if self.device.type != "cpu":
+                self.loader.park()
+                resources.release_memory(self.device)
+
+    def inherit_memory(self) -> None:
+        """Training has ended, so its memory is this evaluation's too."""
+        theirs = self._config.memory_bytes
+        self._memory = self._memory + theirs if self._memory and theirs else None
+        self.scorer.whole_batches()
+
+    def cache_data(self, wanted: bool) -> None:
+        limited = self.device.type == "cpu" and bool(self.spec.memory_bytes or self._config.memory_bytes)
+        self.scorer.source.cache(self.spec.cache_bytes(limited=limited) if wanted else 0)
+
+    def trial(self) -> None:
+        self.loader.check_names()
+        try:
+            with self.working():
+                self.scorer.trial(self.loader.place())
+        except MilepostError:
+            raise
+        except Exception as error:
+            if not resources.out_of_memory(error):
+                raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}") from error
+            warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
+
+    def evaluate(self, checkpoint: Checkpoint, weights: str, *, record: bool = True) -> Result:
+        """Load, prove and score one checkpoint. `weights` is the set that the evaluation's digest names."""
+        spec, began = self.spec, time.monotonic()
+        settings, digest = self.scorer.settings(weights), self.scorer.digest(weights)
+        saves = record and (spec.save_predictions or spec.save_prediction_only)
+        file = PredictionFile(self._run.store, self.name, checkpoint.step, digest, self._records) if saves else None
+        with contextlib.ExitStack() as on_failure:
+            if file:
+                on_failure.callback(file.discard)
+            # A checkpoint from before averaging was switched on has only raw weights to offer.
+            wanted = "auto" if spec.weights == "auto" and weights == "ema" else weights
+            proof, ctx, score = self._measure(checkpoint, wanted, file)
+            if file:
+                file.flush()
+            kept = self._keep(checkpoint.step, score) if record else None
+            on_failure.pop_all()
+        result = Result(
+            name=self.name,
+            step=checkpoint.step,
+            checkpoint=checkpoint.fingerprint,
+            digest=digest,
+            metrics=score.metrics,
+            examples=score.examples,
+            intervals=score.evidence.intervals,
+            details=score.evidence.details,
+            partial=score.partial,
+            fingerprint=proof.fingerprint,
+            weights=proof.weights,
+            checks=tuple(proof.checks),
+            mismatch=proof.mismatch,
+            notes=(*proof.notes, *score.evidence.notes),
+            settings=settings,
+            predictions=file.name if file else None,
+            per_example=kept,
+            scheduled=checkpoint.scheduled,
+            device=str(self.device),
+            seconds=time.monotonic() - began,
+        )
+        if record:
+            self._record(result, ctx, file)
+        return result
+
+    def _keep(self, step: int, score: Score) -> str | None:
+        """Before the record that names it."""
+        if (data := score.evidence.file()) is None:
+            return None
+        self._run.store.replace(name := values.file_name(self.name, step, data), data)
+        return name
+
+    def _measure(
+        self, checkpoint: Checkpoint, weights: str, file: PredictionFile | None
+    ) -> tuple[Proof, EvaluationContext, Score]:
+        with self.working():
+            proof = self._prove(checkpoint, weights)
+            ctx = EvaluationContext(self.name, checkpoint.step, self.loader.model, str(self._run))
+            with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state):
+                return proof, ctx, self.scorer.score(ctx, file)
+
+    def _prove(self, checkpoint: Checkpoint, weights: str) -> Proof:
+        proof = self.loader.load(checkpoint, weights)
+        proof.judge(self._config.on_mismatch)
+        return proof
+
+    def _record(self, result: Result, ctx: EvaluationContext, file: PredictionFile | None) -> None:
+        if not self._run.records.add(result):
+            if file:
+                file.discard()
+            return
+        if file:
+            file.discard_rivals()
+        say(summary(result))
+        for hook in self.spec.hooks or ():
+            try:
+                with randomness.borrowed(device=self.device):
+                    hook.on_result(ctx, result)
+            except Exception as error:  # noqa: BLE001  # The result stands, and a tracker that is down stops nothing.
+                alarm(f"{type(hook).__name__}.on_result failed at step {result.step}: {explain(error)}")
+        self._events = self._events or open_events(self._run, events_folder(self.name), self._config.vdl_log_dir)
+        self._events.scalars(result.step, {**ctx.logged, **result.metrics})
+        for name, picture in ctx.images.items():
+            self._events.image(result.step, name, picture)
+        self._events.flush()
+
+
+def summary(result: Result) -> str:
+    facts = [f"{result.examples} examples"]
+    facts += ["partial"] * result.partial + ["EMA weights"] * (result.weights == "ema")
+    facts.append("MISMATCH" if result.mismatch else "proved" if "probe" in result.checks else "no probe")
+    scores = metrics_text(result.metrics) or "predictions saved"
+    return f"{result.name} at step {result.step}: {scores}  ({', '.join(facts)})"

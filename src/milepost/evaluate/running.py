@@ -1,0 +1,233 @@
+"""Evaluators wired to their exporters, and the verdict on a run's evaluations."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from milepost.errors import ConfigError, EvaluationError, some
+from milepost.evaluate.distributed import SharedStation
+from milepost.evaluate.evaluation import Station
+from milepost.evaluate.evaluator import Evaluator
+from milepost.evaluate.follow import admitted, drain, follow, shortfall
+from milepost.export import formats
+from milepost.export.publish import newest_export, publish
+from milepost.export.write import examples_for
+from milepost.notices import say
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.directory import TRAINER, Run
+from milepost.run.locate import choose
+from milepost.run.records import Result
+from milepost.run.waiting import await_run
+from milepost.runtime import randomness
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.runtime.signals import StopSignals
+from milepost.spec.exporters import Exporter
+from milepost.spec.specs import EvalSpec, RunConfig
+from milepost.spec.task import Task, overrides
+from milepost.state.proof import Loader, Proof
+
+CLUSTER_EVALUATOR = "cluster-evaluator."
+
+
+class Metrics(dict[str, Any]):
+    """Metrics by name. `result` has the rest: the step, the example count, raw or EMA, and the checks that ran."""
+
+    result: Result | None = None
+
+    @classmethod
+    def of(cls, result: Result | None) -> "Metrics":
+        metrics = cls(result.metrics if result else {})
+        metrics.result = result
+        return metrics
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    step: int | None = None
+    metrics: dict[str, Metrics] = dataclasses.field(default_factory=dict)
+    """The last step's, by evaluation."""
+    exports: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
+    ledger, metrics, exports = run.ledger(), {}, {}
+    for spec in specs:
+        last = ledger.standings[spec.label].get(ledger.newest())
+        metrics[spec.label] = Metrics.of(last.result if last else None)
+        for exporter in spec.all_exporters:
+            if found := newest_export(run, spec.label, exporter):
+                exports[exporter.name] = found.path
+    return Outcome(ledger.ending.step if ledger.ending else None, metrics, exports)
+
+
+def cluster_has_evaluator(run: Run) -> bool:
+    return any(name.startswith(CLUSTER_EVALUATOR) and run.leases.holder(name) for name in run.leases.generations())
+
+
+def signalled(group: Group, signals: StopSignals) -> bool:
+    """For the chief, while it leads: whether any rank has had a stop signal."""
+    if group.size > 1:
+        group.together("hear")
+    return signals.pending()
+
+
+def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
+    specs: list[Any] = (
+        list(eval_spec) if isinstance(eval_spec, list | tuple) else [] if eval_spec is None else [eval_spec]
+    )
+    if wrong := [type(spec).__name__ for spec in specs if not isinstance(spec, EvalSpec)]:
+        raise ConfigError(f"eval_spec must be an EvalSpec or a list of them, not {some(wrong)}")
+    exporters = [exporter.name for spec in specs for exporter in spec.all_exporters]
+    for what, names in (("evaluations", [spec.label for spec in specs]), ("exporters", exporters)):
+        # Some file systems do not tell `Val` from `val`.
+        if repeated := {name for name in names if [other.lower() for other in names].count(name.lower()) > 1}:
+            raise ConfigError(f"two {what} have the name {some(sorted(repeated))}. Give each its own.")
+    return specs
+
+
+def export_all(
+    run: Run, spec: EvalSpec, digest: str, loader: Callable[[], Loader], *, final: bool = False
+) -> list[str]:
+    def write_files(exporter: Exporter, source: Checkpoint, result: Result, folder: Path) -> dict[str, Any]:
+        def loaded() -> tuple[Loader, Proof]:
+            own = loader()  # A new one each time, since exporting may alter the model.
+            (proof := own.load(source, result.weights, with_probe=False)).judge()
+            return own, proof
+
+        facts: dict[str, Any] = {}
+        if exporter.formats:
+            own, proof = loaded()
+            batch = examples_for(run, source, own.task, spec.input_fn, "eval")
+            request = formats.Request(formats=exporter.formats, tolerance=exporter.tolerance)
+            facts = formats.write_formats(own, proof, batch, request, folder)
+        if overrides(exporter, "export", Exporter):
+            exporter.export(loaded()[0].model, folder, result)
+        return facts
+
+    with randomness.borrowed():
+        return publish(run, spec.label, digest, spec.all_exporters, write_files, final=final)
+
+
+def open_evaluator(
+    run: Run,
+    task: Task,
+    config: RunConfig,
+    specs: Sequence[EvalSpec],
+    signals: StopSignals,
+    *,
+    guest: bool,
+    live: nn.Module | None = None,
+    group: Group = ALONE,
+) -> Evaluator[Station]:
+    """An evaluator whose evaluations have each passed a trial. Nothing is written yet.
+
+    Every rank opens one. The chief's does the work while it leads, and the others' lend it their stations.
+    """
+    if group.size > 1:
+        group.jobs["hear"] = functools.partial(group.hear, signals)
+    stations = open_stations(run, task, config, specs, group, guest=guest, live=live, interrupt=signals.check)
+    for station in stations:
+        formats.check_installed(form for exporter in station.spec.all_exporters for form in exporter.formats)
+        station.trial()
+
+    def export(station: Station, digest: str) -> None:
+        export_all(run, station.spec, digest, station.loader.fresh)
+
+    return Evaluator(run, stations, export, functools.partial(check_signals, group, signals))
+
+
+def open_stations(
+    run: Run, task: Task, config: RunConfig, specs: Sequence[EvalSpec], group: Group, **settings: Any
+) -> list[Station]:
+    if group.size > 1 and config.eval_distribute != "chief":
+        return [SharedStation(run, task, config, spec, group=group, **settings) for spec in specs]
+    return [Station(run, task, config, spec, **settings) for spec in specs if group.chief]
+
+
+def check_signals(group: Group, signals: StopSignals) -> None:
+    if signalled(group, signals):
+        signals.check()
+
+
+def close(evaluator: Evaluator[Station]) -> None:
+    for station in evaluator.stations:
+        station.scorer.source.close()
+
+
+def conclude(
+    run: Run, specs: Sequence[EvalSpec], loader: Callable[[EvalSpec], Loader], only: int | None = None
+) -> None:
+    """Finish the exports and the clean-up, and then raise if any evaluation or export has failed."""
+    problems = []
+    for spec in specs:
+        if digest := run.records.current(spec.label):
+            problems += export_all(run, spec, digest, lambda spec=spec: loader(spec), final=True)  # type: ignore[misc]
+    run.tidy()
+    ledger = run.ledger()
+    problems += [problem for spec in specs if (problem := shortfall(ledger, spec.label, only))]
+    if problems:
+        raise EvaluationError("\n".join(problems))
+
+
+def _with_own_exporters(run: Run, spec: EvalSpec) -> EvalSpec:
+    """An exporter belongs to the evaluation that training gave it to. A test set must not choose the best model."""
+    declared = reversed(list(run.ledger().declared.items()))
+    owners = {exporter: name for name, declaration in declared for exporter in declaration.exporters or ()}
+    if foreign := [item.name for item in spec.all_exporters if owners.get(item.name, spec.label) != spec.label]:
+        say(f"{spec.label} does not export to {some(foreign)}, which belongs to another evaluation")
+    return dataclasses.replace(spec, exporters=[item for item in spec.all_exporters if item.name not in foreign])
+
+
+def evaluate_run(
+    run: Run,
+    task: Task,
+    config: RunConfig,
+    specs: Sequence[EvalSpec],
+    signals: StopSignals,
+    *,
+    group: Group = ALONE,
+    follow_run: bool,
+    step: int | None,
+    timeout: float | None,
+    retry: bool,
+) -> dict[str, list[Result]]:
+    """The caller has entered `signals`. Ranks other than the chief get no results."""
+    if not specs:
+        raise ConfigError("there is no evaluation to run")
+    if follow_run and step is not None:
+        raise ConfigError("follow and step cannot be used together")
+    timeout = max(spec.timeout_secs for spec in specs) if timeout is None else timeout
+    run.refuse_watched()
+    if not follow_run:
+        run.require()
+        choose(run, "latest" if step is None else step)
+    specs = [_with_own_exporters(run, spec) for spec in specs]
+    evaluator = open_evaluator(run, task, config, specs, signals, guest=False, group=group)
+    evaluator.retry, evaluator.only = run.records.setbacks() if retry else (), step
+    interrupt = functools.partial(check_signals, group, signals)
+
+    def work() -> None:
+        if follow_run:
+            await_run(run, timeout, interrupt)
+            follow(evaluator, timeout, interrupt)
+            return
+        with admitted(evaluator):
+            drain(evaluator, interrupt, deferred=False)
+            if run.ending() or not run.leases.holder(TRAINER):
+                drain(evaluator, interrupt, deferred=True)
+
+    try:
+        group.lead(work)
+    finally:
+        close(evaluator)
+    if not group.chief:
+        return {}
+    loaders = {station.name: station.loader for station in evaluator.stations}
+    conclude(run, specs, lambda spec: loaders[spec.label].fresh(), step)
+    with evaluator.look() as ledger:
+        found = {spec.label: ledger.results(spec.label) for spec in specs}
+    return {name: [item for item in results if step in (None, item.step)] for name, results in found.items()}

@@ -1,0 +1,1 @@
+"""Roles, and the processes that play them."""

@@ -1,0 +1,186 @@
+"""Running a plan on a Ray cluster. This process only starts the roles there, and relays what they say."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from milepost.errors import ConfigError, Interrupted, LockstepError, PeerError, require
+from milepost.evaluate.running import Outcome
+from milepost.launch.ray_actor import Actor, pack_plan, unpack_ending
+from milepost.launch.training import Plan
+from milepost.notices import logger, say, warn
+from milepost.runtime.distributed import sockets
+from milepost.runtime.distributed.placement import Address, Placement, rank_names
+from milepost.runtime.signals import StopSignals
+from milepost.spec.specs import RunConfig
+
+_MOST_RESTARTS = 3
+_MOST_SIGN_INS = 5
+_RELAY_SECS = 0.2
+_LEAST_PATIENCE_SECS = 10.0
+_ECHO_SECS = 10.0
+"""How long the other ranks get to end after one has failed. They never hear of an error from before they met."""
+
+
+def run_remotely(plan: Plan, place: Placement) -> Outcome:
+    if place.source:
+        raise ConfigError(f"remote_cluster starts a job of its own, and this process is part of one ({place.source})")
+    config, ray = plan.config, require("ray", "ray")
+    plan = dataclasses.replace(plan, config=dataclasses.replace(config, remote_cluster=None))
+    pack_plan(plan)  # What cannot be sent fails before anything is started.
+    evaluator, deaths, headers = bool(plan.eval_specs), 0, []
+    with _connected(ray, config), StopSignals() as signals:
+        while True:
+            try:
+                with _actors(ray, config, config.remote_trainers + evaluator, signals) as (actors, addresses):
+                    if plan.overwrite:  # A restart must neither delete this job's work, nor resume the old run.
+                        headers.append(ray.get(actors[0].header.remote(str(config.model_dir))))
+                        plan = dataclasses.replace(plan, overwrite=headers[-1] == headers[0])
+                    payload, places = pack_plan(plan), _places(config, addresses)
+                    plays = [actor.play.remote(payload, own) for actor, own in zip(actors, places, strict=True)]
+                    return _follow(ray, config, actors, plays, signals)
+            except LockstepError:  # Only a trainer can tell what `build_scheduler` returns.
+                if not evaluator:
+                    raise
+                evaluator = False
+                say("a plateau scheduler needs each result before the next step, so the trainers evaluate")
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+                if (deaths := deaths + 1) > _MOST_RESTARTS:
+                    raise PeerError(f"a process on the cluster died {deaths} times: {error}") from None
+                warn("a process on the cluster died, so the job starts again from its last checkpoint")
+
+
+@contextlib.contextmanager
+def _connected(ray: Any, config: RunConfig) -> Iterator[None]:
+    if ray.is_initialized():  # The program has connected by itself, perhaps with a runtime_env.
+        yield
+        return
+    cluster = f"the Ray cluster at {config.remote_cluster}"
+    with contextlib.ExitStack() as stack:
+        with StopSignals() as signals:  # Its exit also removes the SIGTERM handler that Ray installs.
+            # Ray's own attempts to connect know nothing of join_timeout_secs.
+            deadline = sockets.Deadline(config.join_timeout_secs, "the client")
+            sockets.connect(_address(str(config.remote_cluster)), cluster, deadline, signals.check).close()
+            _sign_in(ray, config, signals)
+            stack.callback(ray.shutdown)
+            signals.check()
+        try:
+            yield
+        except Exception:  # Ray has no one class for this, and cleaning up raises others on top.
+            if ray.util.client.ray.is_connected():
+                raise
+            raise PeerError(f"the connection to {cluster} was lost. Run the same command again to resume.") from None
+
+
+def _sign_in(ray: Any, config: RunConfig, signals: StopSignals) -> None:
+    """Ray forks a server for each client. On a busy head that process sometimes dies at once, and the next does not."""
+    for left in reversed(range(_MOST_SIGN_INS)):
+        try:
+            ray.init(config.remote_cluster, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            if not left or "Starting Ray client server failed" not in str(error):
+                raise PeerError(
+                    f"the Ray cluster at {config.remote_cluster} did not accept the client: {error}"
+                ) from None
+            warn("Ray could not start its server for this client, and is asked again")
+            ray.shutdown()
+            signals.check()
+        else:
+            return
+
+
+def _address(url: str) -> Address:
+    host, _, port = url.removeprefix("ray://").rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ConfigError(f"remote_cluster must be like ray://HOST:10001, not {url!r:.80}")
+    return Address(host.strip("[]"), int(port))
+
+
+@contextlib.contextmanager
+def _actors(ray: Any, config: RunConfig, count: int, signals: StopSignals) -> Iterator[tuple[list[Any], list[Address]]]:
+    """All of them have started, and none outlives the block."""
+    signals.check()
+    gpu = config.device.startswith("cuda") or (config.device == "auto" and ray.cluster_resources().get("GPU"))
+    wanted = {"CPU": config.threads or 1, "GPU": int(bool(gpu)), **(config.remote_resources or {})}
+    each = ", ".join(f"{amount:g} {name}" for name, amount in wanted.items() if amount) or "no resources"
+    named = {"num_cpus": wanted.pop("CPU"), "num_gpus": wanted.pop("GPU"), "memory": wanted.pop("memory", None)}
+    with contextlib.ExitStack() as stack:
+        actors = []
+        try:
+            kind = ray.remote(**named, resources=wanted, max_concurrency=2)(Actor)
+            for _ in range(count):
+                actors.append(kind.remote())
+                stack.callback(_kill, ray, config, actors[-1])
+            addresses = [actor.address.remote() for actor in actors]
+        except (ImportError, ValueError) as error:
+            raise ConfigError(f"Ray cannot start Milepost with {each} for each process: {error}") from None
+        deadline = sockets.Deadline(config.join_timeout_secs, "the client")
+        while True:
+            with _in_time(ray, config):
+                if not (missing := ray.wait(addresses, num_returns=count, timeout=_RELAY_SECS)[1]):
+                    break
+            signals.check()
+            deadline.wait_for(f"Ray to start {len(missing)} of {count} processes with {each} each (remote_resources)")
+        yield actors, ray.get(addresses)
+
+
+def _kill(ray: Any, config: RunConfig, actor: Any) -> None:
+    if ray.is_initialized():  # Otherwise the call would start a local Ray. The cluster ends a lost client's actors.
+        with _in_time(ray, config):
+            ray.kill(actor)
+
+
+@contextlib.contextmanager
+def _in_time(ray: Any, config: RunConfig) -> Iterator[None]:
+    """Ray's client retries a call to a dead server with no regard to its timeout. Disconnecting makes it raise."""
+    timer = threading.Timer(max(config.peer_timeout_secs, _LEAST_PATIENCE_SECS), ray.shutdown)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def _places(config: RunConfig, addresses: Sequence[Address]) -> list[Placement]:
+    count = config.remote_trainers
+    evaluator = len(addresses) > count
+    say(f"running {count} trainer{'s' * (count > 1)}{' and an evaluator' * evaluator} on {config.remote_cluster}")
+    job = Placement(
+        source="Ray", trainers=rank_names(count), chief=addresses[0], evaluator="listed" if evaluator else "none"
+    )
+    trainers = [dataclasses.replace(job, index=rank, host=addresses[rank].host) for rank in range(count)]
+    return trainers + [dataclasses.replace(job, role="evaluator")] * evaluator
+
+
+def _follow(ray: Any, config: RunConfig, actors: Sequence[Any], plays: Sequence[Any], signals: StopSignals) -> Outcome:
+    """Until all have ended, or one has failed and the trainers have had time to save or to record it."""
+    waiting, errors = list(plays), list[BaseException]()
+    outcome, stop, deadline = Outcome(), None, math.inf
+    trainers = set(plays[: config.remote_trainers])
+    while waiting and (not errors or trainers.intersection(waiting)) and time.monotonic() < deadline:
+        with _in_time(ray, config):
+            done, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_RELAY_SECS)
+            endings = [ray.get(play) for play in done]
+            logs = ray.get([actor.relay.remote(signals.received or stop) for actor in actors])
+        for level, line in itertools.chain(*logs):
+            logger().log(level, line)
+        for play, packed in zip(done, endings, strict=True):
+            if isinstance(ending := unpack_ending(packed), Outcome):
+                outcome = ending if play == plays[0] else outcome
+                continue
+            errors.append(ending)
+            if play not in trainers:  # The trainers would not notice that the evaluator has gone.
+                stop = int(signal.SIGTERM)
+            elif not isinstance(ending, Interrupted):
+                deadline = min(deadline, time.monotonic() + _ECHO_SECS)
+    if errors:  # The cause, and not one of its echoes.
+        raise min(errors, key=lambda error: (isinstance(error, Interrupted), isinstance(error, PeerError)))
+    return outcome

@@ -1,0 +1,1 @@
+"""The run directory and the rules over it. Nothing here needs torch."""

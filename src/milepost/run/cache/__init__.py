@@ -1,0 +1,1 @@
+"""The ledger of a long run, kept in memory. Only `Run` uses it."""

@@ -1,0 +1,299 @@
+"""Committed folders: checkpoints and exports.
+
+One protocol holds on every store. To commit, write the data, flush it, and create the manifest last. To delete,
+remove the manifest first. A folder without a manifest does not exist for any reader.
+"""
+
+import contextlib
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+import xxhash
+
+from milepost.errors import ConfigError, DamagedError, StoreError
+from milepost.run import documents
+from milepost.run.cache.journal import Journal
+from milepost.storage.files import Chunk, Files, numbered, open_files
+
+MANIFEST = "manifest.json"
+MODEL = "model.safetensors"
+
+
+class Entry(TypedDict):
+    size: int
+    xxh3_128: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """A committed folder, as its manifest describes it. An export is one that holds only a model."""
+
+    store: Files = field(repr=False, compare=False)
+    folder: str
+    step: int
+    created: float = 0.0
+    files: Mapping[str, Entry] = field(default_factory=dict, repr=False)
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """For each set of weights, `raw` and perhaps `ema`, the fingerprint of the live model."""
+    elapsed: float = 0.0
+    """Seconds of training behind it, over all restarts."""
+    scheduled: bool = True
+    """False for a save that only a stop caused. Patience ignores those, so that a pre-emption changes no decision."""
+    evaluation_digest: str | None = None
+    """For an export: the digest of the evaluation that chose it."""
+    damage: str | None = None
+    """Why the manifest cannot be trusted. Nothing but the step is known then."""
+    preferred: str | None = None
+    """The weights that made it the best, where it was chosen for its score."""
+    entry: str | None = None
+    """For another trainer's checkpoint: the file, folder or prefix in this folder that its own tools open."""
+
+    @property
+    def path(self) -> str:
+        return self.store.url(self.folder)
+
+    @property
+    def entry_path(self) -> str:
+        return f"{self.path}/{self.entry}" if self.entry else self.path
+
+    @property
+    def fingerprint(self) -> str:
+        return next(iter(self.fingerprints.values()), "unknown")
+
+    @property
+    def size(self) -> int:
+        return sum(entry["size"] for entry in self.files.values())
+
+    def preferring(self, weights: str) -> "Checkpoint":
+        return dataclasses.replace(self, preferred=weights)
+
+    def resolve(self, weights: str = "auto") -> str:
+        """`raw` or `ema`. By default, the averaged weights where training kept them."""
+        if self.damage:
+            raise DamagedError(self.damage)
+        if weights == "auto":
+            return self.preferred or ("ema" if "ema" in self.fingerprints else "raw")
+        if weights not in self.fingerprints:
+            raise ConfigError(f"{self.path} holds no {weights} weights, only {' and '.join(self.fingerprints)}")
+        return weights
+
+    def weights_file(self, weights: str) -> str:
+        """The first set of weights is the model. So it is in an export too, which holds one set, raw or averaged."""
+        return MODEL if weights == next(iter(self.fingerprints)) else f"{weights}.safetensors"
+
+    def shards(self, file: str) -> list[str]:
+        """The files that hold these tensors. Sharded training writes one for each rank, with whole tensors in it."""
+        stem, _, suffix = file.rpartition(".")
+        return sorted(name for name in self.files if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", name)) or [file]
+
+    def plain(self) -> dict[str, Any]:
+        """For another process, which must not depend on seeing the manifest yet."""
+        return {**vars(self), "store": self.store.url()}
+
+    @classmethod
+    def from_plain(cls, fields: Mapping[str, Any], near: Files) -> "Checkpoint":
+        return cls(**{**fields, "store": near if near.url() == fields["store"] else open_files(fields["store"])})
+
+    def name_of(self, file: str) -> str:
+        return f"{self.folder}/{file}".lstrip("/")
+
+    def chunks(self, file: str) -> Iterator[bytes]:
+        """The file's bytes. Raises `DamagedError` at the end if they are not the ones that were committed."""
+        if self.damage:
+            raise DamagedError(self.damage)
+        url = self.store.url(self.name_of(file))
+        if file not in self.files:
+            raise DamagedError(f"{self.path} has no {file}")
+        tally = _Tally()
+        try:
+            yield from tally.through(self.store.chunks(self.name_of(file)))
+        except FileNotFoundError:
+            raise DamagedError(f"checkpoint {self.step} is damaged: {url} is missing") from None
+        found, expected = tally.entry(), self.files[file]
+        if found["size"] != expected["size"]:
+            problem = f"has {found['size']} bytes, and {expected['size']} were written"
+        elif found["xxh3_128"] != expected["xxh3_128"]:
+            problem = "does not match its checksum: it was changed, or swapped for another file"
+        else:
+            return
+        raise DamagedError(f"checkpoint {self.step} is damaged: {url} {problem}")
+
+    def read(self, file: str) -> bytes:
+        return b"".join(self.chunks(file))
+
+    @contextlib.contextmanager
+    def on_disk(self, file: str) -> Iterator[Path]:
+        """The verified file: itself on a local disk, and else a temporary download. A mapping of it outlives this."""
+        if self.store.local_path():
+            self.verify(file)
+        with self.store.local_copy(self.name_of(file), self.chunks(file)) as path:
+            yield path
+
+    def verify(self, *only: str) -> None:
+        """Check the named files, or all of them, against the manifest."""
+        if self.damage:
+            raise DamagedError(self.damage)
+        for file in only or self.files:
+            for _ in self.chunks(file):
+                pass
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._hash, self._size = xxhash.xxh3_128(), 0
+
+    def through(self, chunks: Iterable[Any]) -> Iterator[Any]:
+        for chunk in chunks:
+            self._hash.update(chunk)
+            self._size += len(chunk)
+            yield chunk
+
+    def entry(self) -> Entry:
+        return {"size": self._size, "xxh3_128": self._hash.hexdigest()}
+
+
+def entry_for(chunks: Iterable[Chunk]) -> Entry:
+    """The manifest's entry for a file that is in its place already."""
+    tally = _Tally()
+    for _ in tally.through(chunks):
+        pass
+    return tally.entry()
+
+
+class Draft:
+    """A folder on its way to being committed. Several processes may write to it, and one of them does the rest."""
+
+    def __init__(
+        self, store: Files, folder: str, fence: Callable[[], None] = lambda: None, journal: Journal | None = None
+    ) -> None:
+        """`fence` raises if the writer has lost its right to publish. A run's own checkpoints go in its `journal`."""
+        self._journal = journal
+        self._store, self._folder, self._fence, self._writer = store, folder, fence, store.fenced(fence)
+        self._manifest = f"{folder}/{MANIFEST}".lstrip("/")
+
+    def open(self) -> None:
+        self._fence()
+        if self._store.exists(self._manifest):
+            raise StoreError(f"{self._store.url(self._folder)} is already committed, and is never overwritten")
+        self._writer.remove_folder(self._folder)  # What a killed writer left.
+
+    def write(self, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, Entry]:
+        """Returns the manifest's entries for these files."""
+        files = {}
+        for name, chunks in contents.items():
+            tally = _Tally()
+            self._writer.write(f"{self._folder}/{name}".lstrip("/"), tally.through(chunks))
+            files[name] = tally.entry()
+        return files
+
+    @contextlib.contextmanager
+    def removed_on_failure(self) -> Iterator[None]:
+        """On a full disk, the space is needed to record the failure."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(OSError, StoreError):  # The first error is the one that matters.
+                if not self._store.exists(self._manifest):
+                    self._writer.remove_folder(self._folder)
+            raise
+
+    def seal(self, files: Mapping[str, Any], **facts: Any) -> Checkpoint:
+        with self._journal.adding(self._folder) if self._journal else contextlib.nullcontext():
+            self._fence()
+            manifest = {**facts, "created": time.time(), "files": files}
+            if not self._writer.create(self._manifest, documents.dump(manifest, sealed=True)):
+                raise StoreError(f"{self._store.url(self._folder)} was committed by another process")
+        return Checkpoint(store=self._store, folder=self._folder, **manifest)
+
+
+def commit(
+    store: Files,
+    folder: str,
+    contents: Mapping[str, Iterable[Chunk]],
+    *,
+    fence: Callable[[], None] = lambda: None,
+    **facts: Any,
+) -> Checkpoint:
+    draft = Draft(store, folder, fence)
+    draft.open()
+    with draft.removed_on_failure():
+        files = draft.write(contents)
+    return draft.seal(files, **facts)
+
+
+def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Checkpoint | None:
+    """The committed folder, or None. Given the step that it should hold, a bad manifest is returned as `damage`."""
+    name = f"{folder}/{MANIFEST}".lstrip("/")
+    try:
+        manifest = documents.read(store, name, sealed=True)
+        if manifest is None:
+            return None
+        found = documents.build(Checkpoint, {**manifest, "store": store, "folder": folder}, store.url(name))
+        if any(".." in file.split("/") for file in found.files):  # They are copied and removed by these names.
+            raise DamagedError(f"{store.url(name)} lists a file outside its folder")
+        if step is not None and found.step != step:
+            raise DamagedError(f"{store.url(name)} is the manifest of step {found.step}, not of step {step}")
+    except DamagedError as error:
+        if step is None:
+            raise
+        return Checkpoint(store=store, folder=folder, step=step, damage=f"checkpoint {step} is damaged: {error}")
+    return found
+
+
+def delete(checkpoint: Checkpoint) -> None:
+    checkpoint.store.remove(checkpoint.name_of(MANIFEST))
+    checkpoint.store.remove_folder(checkpoint.folder)
+
+
+def withdraw(checkpoint: Checkpoint) -> None:
+    """Take a damaged checkpoint out of the run. Its files stay until training has passed its step again."""
+    store, manifest = checkpoint.store, checkpoint.name_of(MANIFEST)
+    store.replace(checkpoint.name_of("withdrawn.json"), store.read(manifest))
+    store.remove(manifest)
+
+
+class Shelf:
+    """A folder of committed folders that are named by step. Manifests never change, so each is read once."""
+
+    def __init__(self, store: Files, folder: str) -> None:
+        self._store, self._folder = store, folder
+        self._known: dict[int, Checkpoint] = {}
+
+    def folder_of(self, step: int) -> str:
+        return f"{self._folder}/{step}"
+
+    def forget(self, step: int) -> None:
+        self._known.pop(step, None)
+
+    def get(self, step: int) -> Checkpoint | None:
+        """The checkpoint as it is now, whatever was read before."""
+        self.forget(step)
+        found = open_checkpoint(self._store, self.folder_of(step), step)
+        if found and not found.damage:
+            self._known[step] = found
+        return found
+
+    def all(self, expected: Iterable[int] = ()) -> dict[int, Checkpoint]:
+        """By step, oldest first. A listing may be stale, so the `expected` and those seen before are asked for too."""
+        known, listed = dict(self._known), set(numbered(self._store, self._folder))
+        steps = sorted({*listed, *known, *expected})
+        found = {step: (known.get(step) if step in listed else None) or self.get(step) for step in steps}
+        committed = {step: checkpoint for step, checkpoint in found.items() if checkpoint}
+        self._known = {step: checkpoint for step, checkpoint in committed.items() if not checkpoint.damage}
+        return committed
+
+    def leftovers(self) -> list[int]:
+        """What killed writers and deleters left. Only a folder past the newest commit can be in use."""
+        committed = self.all()
+        newest = max(committed, default=0)
+        return [step for step in numbered(self._store, self._folder) if step < newest and step not in committed]
+
+    def sweep(self) -> None:
+        for step in self.leftovers():
+            if self.get(step) is None:
+                self._store.remove_folder(self.folder_of(step))

@@ -1,0 +1,311 @@
+"""One run directory, and the operations that trainers, evaluators and readers share."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NotRequired, TypedDict
+
+from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
+from milepost.notices import say
+from milepost.run import checkpoints, documents
+from milepost.run.cache import journal
+from milepost.run.cache.index import View
+from milepost.run.cache.refresh import Tracker
+from milepost.run.checkpoints import Checkpoint, Shelf
+from milepost.run.leases import LIFETIME_SECS, Clock, Lease, Leases
+from milepost.run.ledger import Ending, Ledger, Scope, Terms, ledger_of
+from milepost.run.records import Failure, Records, Skip
+from milepost.run.rules import Declaration, Retention
+from milepost.storage.files import Files, open_files
+
+TRAINER = "trainer"
+WATCHER = "watcher."
+CLEAN_UP = "clean-up"
+OVERWRITTEN = "watched/overwritten"
+CONFIG = "resolved.yaml"
+_RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
+_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval", journal.FOLDER)
+
+
+class _Settings(TypedDict, total=False):
+    run: dict[str, Any]
+    task: dict[str, Any]
+    train: dict[str, Any]
+    eval: dict[str, dict[str, Any]]
+
+
+class _Watched(TypedDict):
+    directory: str
+    pattern: NotRequired[str | None]
+
+
+class _Header(TypedDict, total=False):
+    created: float
+    evaluations: dict[str, dict[str, Any]]
+    retention: dict[str, Any]
+    settings: _Settings
+    resumed_from: dict[str, Any]
+    watched: _Watched
+
+
+class _Failed(TypedDict):
+    step: int
+    message: str
+
+
+def claim_name(evaluation: str, step: int) -> str:
+    return f"score.{evaluation}.{step}"
+
+
+def events_folder(evaluation: str) -> str:
+    return "eval" if evaluation == "eval" else f"eval_{evaluation}"
+
+
+class Run:
+    """Opening a run reads and writes nothing."""
+
+    def __init__(self, location: str | os.PathLike[str] | Files, clock: Clock | None = None) -> None:
+        self.store = location if isinstance(location, Files) else open_files(location)
+        self.owned = self.store
+        """For the files that only the trainer writes. It refuses a trainer that has lost its claim."""
+        self.checkpoints = Shelf(self.store, "checkpoints")
+        self.journal = journal.Journal(self.store)
+        self.records = Records(self.store, self.journal)
+        self.leases = Leases(self.store, clock)
+        self.poll_secs = 0.25 if self.store.local_path() else 2.0
+        self._tracker = Tracker(self.checkpoints, self.records, self.journal)
+        self._cleaning, self._swept_at = threading.Lock(), 0
+        self._overwrites: dict[str, int] = {}
+
+    def __str__(self) -> str:
+        return self.store.url()
+
+    def header(self) -> dict[str, Any] | None:
+        return documents.read(self.store, _RUN, shape=_Header)
+
+    def require(self) -> dict[str, Any]:
+        if (header := self.header()) is None:
+            raise ConfigError(f"{self} is not a Milepost run: it has no {_RUN}")
+        return header
+
+    def owns(self, checkpoint: Checkpoint) -> bool:
+        """Whether it is one of this run's checkpoints, and not an export or another run's."""
+        return checkpoint.path == self.store.url(self.checkpoints.folder_of(checkpoint.step))
+
+    def refuse_watched(self) -> None:
+        """For whatever would train or load a model."""
+        if watched := (self.header() or {}).get("watched"):
+            raise ConfigError(
+                f"{self} was made by `milepost watch`, for another trainer's checkpoints in {watched['directory']}. "
+                "Milepost cannot load or train those: `milepost watch` scores them, and `milepost status` shows them."
+            )
+
+    def write_header(self, *, declared: Mapping[str, Declaration], retention: Retention, **facts: Any) -> None:
+        evaluations = {name: declaration.plain() for name, declaration in declared.items()}
+        header = {"created": time.time(), **(self.header() or {}), **facts}
+        header |= {"evaluations": evaluations, "retention": retention.plain()}
+        self.owned.replace(_RUN, documents.dump(header))
+
+    def exports(self, exporter: str) -> Shelf:
+        return Shelf(self.store, f"export/{exporter}")
+
+    def ending(self) -> Ending | None:
+        document = documents.read(self.store, _ENDED)
+        return documents.build(Ending, document, self.store.url(_ENDED)) if document else None
+
+    def end(self, ending: Ending) -> None:
+        self.owned.replace(_ENDED, documents.dump(dataclasses.asdict(ending)))
+
+    def failure(self) -> dict[str, Any] | None:
+        return documents.read(self.store, _FAILED, shape=_Failed)
+
+    def fail(self, step: int, message: str) -> None:
+        self.owned.replace(_FAILED, documents.dump({"step": step, "message": message}))
+
+    def reopen(self) -> None:
+        self.owned.remove(_ENDED)
+        self.owned.remove(_FAILED)
+
+    def overwrites(self) -> dict[str, int]:
+        """For a watched run: the step of each pin that was replaced, by its mark."""
+        stems = {mark: mark.partition(".")[0] for mark in self.store.list(OVERWRITTEN)}
+        return {mark: int(stem) for mark, stem in stems.items() if stem.isdecimal()}
+
+    def _forget_overwritten(self) -> None:
+        """Unlike our own trainer, another may save a step again, so a manifest that was read can go out of date."""
+        found = self.overwrites()
+        for mark in found.keys() - self._overwrites.keys():
+            self.checkpoints.forget(found[mark])
+        self._overwrites = found
+
+    def _terms(self, digests: Mapping[str, str] | None) -> Terms:
+        ending, header, digests = self.ending(), self.header() or {}, digests or {}
+        if "watched" in header:
+            self._forget_overwritten()
+        try:
+            declared = {name: Declaration.from_mapping(item) for name, item in header.get("evaluations", {}).items()}
+            retention = Retention.from_mapping(header.get("retention", {}))
+        except SettingError as error:
+            raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
+        scopes = {
+            name: Scope(digests[name])
+            if name in digests
+            else Scope(self.records.current(name), declared[name].until if name in declared else None)
+            for name in dict.fromkeys([*declared, *digests, *self.records.names()])
+        }
+        return Terms(declared=declared, retention=retention, scopes=scopes, ending=ending, header=header)
+
+    def ledger(self, digests: Mapping[str, str] | None = None) -> Ledger:
+        """From listings of the whole run. `digests` gives an evaluator its own view, whichever digests are current."""
+        # The order matters. Once an ending is seen, so is every checkpoint; once a deletion is, so is its result.
+        terms = self._terms(digests)
+        on_disk = self.checkpoints.all([terms.ending.step] if terms.ending else [])
+        return ledger_of(terms, on_disk, {name: self.records.of(name) for name in terms.scopes})
+
+    @contextlib.contextmanager
+    def look(
+        self, digests: Mapping[str, str] | None = None, *, at: tuple[str, int] | None = None, thorough: bool = False
+    ) -> Iterator[View]:
+        """The ledger, for a process that asks again and again. It holds within the block.
+
+        In a long run it may be late to show what was changed by hand, unless it is `thorough`. It is never late about
+        the evaluation and step that it is `at`.
+        """
+        with self._tracker.lock:
+            terms = self._terms(digests)
+            if thorough:
+                self._tracker.distrust()
+            self._tracker.look(terms)
+            if at:
+                self._tracker.ask(at[1], terms, {at[0]} & terms.scopes.keys())
+            yield self._tracker.index.view(terms)
+
+    def check_place(self) -> None:
+        path = self.store.local_path()
+        if path and any(place.is_file() for place in (path, *path.parents)):
+            raise ConfigError(f"model_dir {self} is a file, or lies under one")
+
+    def outwait_trainer(self) -> None:
+        """A cluster restarts its chief on another host, where the dead one's claim must first expire."""
+        first = self.leases.holder(TRAINER)
+        if first:
+            say(f"{first} has a claim on {self}. If that trainer is dead, it ends within {LIFETIME_SECS:.0f} s.")
+        while first and (holder := self.leases.holder(TRAINER)) and holder.expires == first.expires:
+            time.sleep(self.poll_secs)
+
+    def check_usable(self) -> None:
+        """Refuse a place where training would collide with something else. Writes nothing."""
+        self.check_place()
+        self.refuse_watched()
+        if holder := self.leases.holder(TRAINER):
+            raise RunBusyError(
+                f"{self} is being trained by {holder}. Stop that trainer, or choose another model_dir. "
+                f"A dead trainer's claim ends at once on its own host, and within {LIFETIME_SECS:.0f} s elsewhere."
+            )
+        if self.header() is None and (taken := [name for name in self.store.list() if name in _FOLDERS]):
+            raise ConfigError(
+                f"{self} is not a Milepost run, but already holds {some(sorted(taken))}. Choose another model_dir."
+            )
+
+    def claim_training(self) -> Lease:
+        self.check_usable()
+        if (lease := self.leases.acquire(TRAINER)) is None:
+            raise RunBusyError(f"{self} was just claimed by another trainer")
+        self.owned = self.store.fenced(lease.fence)
+        return lease
+
+    def turn(self, name: str) -> Lease:
+        """The claim, once it is free."""
+        while (lease := self.leases.acquire(name)) is None:
+            time.sleep(self.poll_secs)
+        return lease
+
+    def wipe(self) -> None:
+        """Remove all that Milepost wrote here, and nothing else. The caller holds the trainer's claim."""
+        self.reopen()
+        evaluations = self.records.names()
+        # Results go first and the newest checkpoint last, so that a wipe cut short leaves a run that still opens.
+        self.owned.remove_folder("results")
+        for checkpoint in self.checkpoints.all().values():
+            checkpoints.delete(checkpoint)
+        for folder in (*_FOLDERS, *map(events_folder, evaluations)):
+            self.owned.remove_folder(folder)
+        self.owned.remove(CONFIG)
+        self.owned.remove(_RUN)
+        self._tracker.distrust()
+
+    def withdraw(self, checkpoint: Checkpoint) -> None:
+        """Take out a damaged checkpoint, with the failures that it caused, so that its step can be saved again."""
+        for name in self.records.names():
+            for record in self.records.of(name):
+                if isinstance(record, Failure) and record.step == checkpoint.step:
+                    self.records.remove(record)
+        checkpoints.withdraw(checkpoint)
+        self.checkpoints.forget(checkpoint.step)
+        self.journal.removed(checkpoint.folder)
+
+    def skip(self, name: str, checkpoint: Checkpoint, reason: str, digests: Mapping[str, str] | None = None) -> bool:
+        """Record that a checkpoint will not be evaluated, unless an evaluator is at it already."""
+        if (lease := self.leases.acquire(claim_name(name, checkpoint.step))) is None:
+            return False
+        try:
+            with self.look(digests, at=(name, checkpoint.step)) as ledger:
+                standing = ledger.standings.get(name, {}).get(checkpoint.step)
+                if checkpoint.step not in ledger.checkpoints or not standing or standing.state != "waiting":
+                    return False
+            return self.records.add(
+                Skip(name=name, step=checkpoint.step, checkpoint=checkpoint.fingerprint, reason=reason)
+            )
+        finally:
+            lease.release()
+
+    def clean_up(self, *, keep: Callable[[], set[int]] = set) -> bool:
+        """Delete the checkpoints that no rule wants and nobody is reading. False if another process is doing so."""
+        with self._cleaning:
+            with self.look() as ledger:
+                if not ledger.deletable():
+                    return True
+            if (lease := self.leases.acquire(CLEAN_UP)) is None:
+                return False
+            with lease:
+                claims = [name for name in self.leases.live() if name.startswith("score.")]
+                unwanted = self._unwanted({int(name.rpartition(".")[2]) for name in claims}, keep)
+                for checkpoint in unwanted:
+                    if not lease.held():  # The store or this process stalled, and another has taken over.
+                        return False
+                    checkpoints.delete(checkpoint)
+                    self.checkpoints.forget(checkpoint.step)
+                    self.journal.removed(checkpoint.folder)
+                if self._swept_at != self._tracker.listings:  # It takes a listing too, and so comes no more often.
+                    self._swept_at = self._tracker.listings
+                    self.checkpoints.sweep()
+            return True
+
+    def _unwanted(self, in_use: set[int], keep: Callable[[], set[int]]) -> list[Checkpoint]:
+        """The index only proposes. The plain rules decide, on files that have just been read."""
+        with self.look() as view:
+            proposed = view.deletable()
+        in_use = in_use | keep()  # After the look, so that it knows of every checkpoint in it.
+        if not (steps := [step for step in proposed if step not in in_use]):
+            return []
+        ledger = self._tracker.evidence(view.terms, steps)
+        unwanted = sorted(set(steps).intersection(ledger.deletable()))
+        if unwanted != steps:
+            self._tracker.distrust()
+        return [ledger.checkpoints[step] for step in unwanted]
+
+    def tidy(self) -> None:
+        """A last clean-up, which waits for its turn and also clears what dead processes left."""
+        self._tracker.distrust()
+        while not self.clean_up():
+            time.sleep(self.poll_secs)
+        ledger = Run(self.store).ledger()
+        # The claim on work that is still to do counts the evaluators who died of it.
+        counting = {claim_name(name, step) for name in ledger.standings for step in ledger.steps(name, "waiting")}
+        self.leases.sweep(keep=lambda name: name == TRAINER or name in counting)
+        if (shelf := Shelf(self.store, "checkpoints")).leftovers():
+            with self.turn(CLEAN_UP):  # A watcher may be about to put a pin in the place of one.
+                shelf.sweep()

@@ -1,0 +1,1 @@
+"""What a run keeps for people: events and attempts. No decision reads them."""

@@ -1,0 +1,1 @@
+"""Confidence intervals, ties and comparisons of results."""

@@ -1,0 +1,103 @@
+"""Everything that `milepost status` shows, as one JSON value."""
+
+import dataclasses
+import os
+from typing import Any
+
+from milepost.run import documents
+from milepost.run.directory import TRAINER, WATCHER, Run, claim_name
+from milepost.run.leases import Holder
+from milepost.run.ledger import Ledger
+from milepost.run.records import Result
+from milepost.run.statistics.ties import ties
+
+
+def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
+    """The state of a run, its checkpoints, results, exports, live roles and backlog."""
+    run = run if isinstance(run, Run) else Run(run)
+    watched = run.require().get("watched")
+    live, ledger, failure = run.leases.glance(), run.ledger(), run.failure()
+    trainer = live.get(TRAINER)
+    at_work = trainer or any(name.startswith(WATCHER) for name in live)
+    state = "finished" if ledger.ending else "running" if at_work else "failed" if failure else "interrupted"
+    document = {
+        "state": state,
+        "step": max([trainer.note.get("step", 0) if trainer else 0, *ledger.checkpoints]),
+        "path": str(run),
+        "watched": watched and {**watched, "overwritten": sorted(set(run.overwrites().values()))},
+        "ending": dataclasses.asdict(ledger.ending) if ledger.ending else None,
+        "error": failure["message"] if failure and state == "failed" else None,
+        "checkpoints": [
+            {
+                "step": step,
+                "path": checkpoint.entry_path,
+                "fingerprint": checkpoint.fingerprint,
+                "ema_fingerprint": checkpoint.fingerprints.get("ema"),
+                "bytes": checkpoint.size,
+                "damage": checkpoint.damage,
+            }
+            for step, checkpoint in ledger.checkpoints.items()
+        ],
+        "evaluations": [row for name in ledger.standings for row in _results(run, ledger, name)],
+        "exports": [
+            {"name": name, "step": step, "path": export.path, "fingerprint": export.fingerprint}
+            for name in sorted(run.store.list("export"))
+            for step, export in run.exports(name).all().items()
+        ],
+        "best": _best(run, ledger),
+        "roles": [
+            {"role": name.partition(".")[0], "host": holder.host, "pid": holder.pid}
+            for name, holder in live.items()
+            if name == TRAINER or name.startswith(("evaluator.", WATCHER))
+        ],
+        **_unscored(ledger, live),
+    }
+    return dict(documents.strict(document))
+
+
+def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:
+    current = {result.file() for result in ledger.results(name)}
+    results = [record for record in run.records.of(name) if isinstance(record, Result)]
+    return [
+        {**result.shown(run.store), "current": result.file() in current}
+        for result in sorted(results, key=lambda result: result.step)
+    ]
+
+
+def best_of(run: Run, ledger: Ledger, name: str) -> tuple[int, str | None] | None:
+    """The best step, and the metric that says so. There is none where a comparison function decides."""
+    declaration = ledger.declared.get(name)
+    if declaration and declaration.best_exporter and not declaration.best:
+        exports = run.exports(declaration.best_exporter).all()
+        return (max(exports), None) if exports else None
+    result = ledger.best(name)
+    return (result.step, declaration.best.metric if declaration and declaration.best else "loss") if result else None
+
+
+def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for name in ledger.standings:
+        if best := best_of(run, ledger, name):
+            step, metric = best
+            found[name] = {"step": step, "metric": metric, **ties(run.store, ledger.results(name), step, metric)}
+    return found
+
+
+def _unscored(ledger: Ledger, live: dict[str, Holder]) -> dict[str, Any]:
+    backlog: list[dict[str, Any]] = []
+    failures, skips = [], []
+    for name, standings in ledger.standings.items():
+        for step, standing in standings.items():
+            where = {"name": name, "step": step}
+            under_way = claim_name(name, step) in live
+            owed = step in ledger.checkpoints and (name in ledger.declared or under_way)
+            if standing.state in ("waiting", "deferred") and owed:
+                backlog.append({**where, "state": "running" if under_way else standing.state})
+            if standing.skip and standing.state == "skipped":
+                skips.append({**where, "reason": standing.skip.reason})
+            elif standing.failures and not standing.result:
+                last = standing.failures[-1]
+                facts = {"cause": last.cause, "message": last.message, "attempts": last.attempt}
+                failures.append({**where, **facts, "final": standing.state == "failed"})
+    size = sum(ledger.checkpoints[step].size for step in {entry["step"] for entry in backlog})
+    return {"backlog": backlog, "backlog_bytes": size, "failures": failures, "skips": skips}

@@ -1,0 +1,1 @@
+"""Devices, memory, generators, signals and the codec."""

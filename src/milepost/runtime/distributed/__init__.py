@@ -1,0 +1,1 @@
+"""Ranks: finding them, joining them, and sharding a model over them."""

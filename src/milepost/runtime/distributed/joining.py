@@ -1,0 +1,153 @@
+"""Forming the group of ranks, and leaving it so that every rank learns why."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from milepost import notices
+from milepost.errors import PeerError, some
+from milepost.runtime.distributed import sockets
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.runtime.distributed.heartbeat import Heartbeat
+from milepost.runtime.distributed.placement import Address, Placement, find_placement, rank_names
+
+_FOREVER = timedelta(days=20)
+"""The heartbeat decides when a wait is in vain."""
+_STEP = timedelta(minutes=30)
+"""For the collectives inside a step. Ranks that are all alive and wait this long are waiting for each other."""
+_FROM_A_COLLECTIVE = re.compile(r"gloo|nccl|closed by peer|reset by peer", re.IGNORECASE)
+
+
+def placement() -> Placement:
+    """From the environment, or else from a process group that the program has formed itself."""
+    found = find_placement()
+    if not found.source and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        local = torch.cuda.current_device() if torch.cuda.is_initialized() else dist.get_rank()
+        names = rank_names(dist.get_world_size())
+        return Placement(source="torch.distributed", index=dist.get_rank(), trainers=names, local_index=local)
+    return found
+
+
+class _Meeting:
+    """One for each process. Its group serves every call, and is formed anew only after a failure."""
+
+    def __init__(self, place: Placement) -> None:
+        self._place, self._calls = place, itertools.count()
+        self._server: Any = None
+        self._owns_default = False
+        self.group: Group | None = None
+        atexit.register(self.dissolve)
+
+    def _client(self, prefix: str, timeout: float) -> Any:
+        place = self._place
+        if place.chief is None or (dist.is_initialized() and not self._owns_default):
+            store = dist.distributed_c10d._get_default_store()
+        else:
+            deadline, (host, port) = sockets.Deadline(timeout, place.name), place.chief
+            if place.index == 0 and not place.launcher_store and self._server is None:
+                own = sockets.listen(Address(place.host or "", port), place.name).detach()
+                self._server = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=own)
+            with sockets.connect(place.chief, place.trainers[0], deadline) as reached:
+                store = dist.TCPStore(reached.getpeername()[0], port, timeout=timedelta(seconds=timeout))
+        # torchrun keeps its store over restarts, and the addresses of the last attempt's ranks with it.
+        return dist.PrefixStore(f"milepost/{place.attempt}/{prefix}", store)
+
+    def open(self, join_secs: float, peer_secs: float) -> Heartbeat:
+        place, call = self._place, next(self._calls)
+        if self.group:
+            self.group.barrier()  # Between two calls, a rank may take as long as it likes.
+        store = self._client(f"{call}", join_secs)
+        store.set(f"here/{place.index}", "1")
+        deadline, absent = sockets.Deadline(join_secs, place.name), list(range(place.ranks))
+        try:
+            while absent := [rank for rank in absent if not store.check([f"here/{rank}"])]:
+                deadline.wait_for(some(place.trainers[rank] for rank in absent))
+        except RuntimeError as error:
+            missing = some(place.trainers[rank] for rank in absent)
+            raise PeerError(f"{place.trainers[0]} left while {place.name} was waiting for {missing}") from error
+        self._form = functools.partial(self._form_group, call, join_secs)
+        return Heartbeat(store, place.index, place.trainers, peer_secs)
+
+    def formed(self, device: torch.device) -> Group:
+        self.group = self.group or self._form(device)
+        return self.group
+
+    def _form_group(self, call: int, join_secs: float, device: torch.device) -> Group:
+        place = self._place
+        if place.host:
+            interface = sockets.interface_of(place.host)
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, interface)
+        if not dist.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            backend, store = (
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                self._client(f"{call}", join_secs),
+            )
+            dist.init_process_group(backend, store=store, rank=place.index, world_size=place.ranks, timeout=_STEP)
+            self._owns_default = True
+        group, background = (
+            Group(place.index, place.trainers, dist.new_group(backend="gloo", timeout=_FOREVER)) for _ in range(2)
+        )
+        group.background = background
+        return group
+
+    def dissolve(self) -> None:
+        """Closing the connections wakes any rank that is waiting for this one."""
+        group, self.group = self.group, None
+        if group and dist.is_initialized():
+            for each in (group.background, group):
+                dist.destroy_process_group(each.channel)
+                each.channel = None
+        if self._owns_default and dist.is_initialized():
+            dist.destroy_process_group()
+        self._owns_default = False
+
+
+_meeting = functools.cache(_Meeting)
+
+
+@contextlib.contextmanager
+def joined(place: Placement, device: torch.device, join_secs: float, peer_secs: float) -> Iterator[Group]:
+    """The group of ranks. If the block fails on one of them, it fails on all, and names that first error."""
+    if place.ranks == 1:
+        yield ALONE
+        return
+    meeting = _meeting(place)
+    heartbeat = meeting.open(join_secs, peer_secs)
+    try:
+        group = meeting.formed(device)
+        outer, group.jobs = group.jobs, {}  # A hook may evaluate in the middle of training.
+        with notices.muted(not group.chief):
+            yield group
+        group.barrier()
+    except BaseException as error:
+        cause = heartbeat.diagnose() if _may_be_a_peers(error) else None
+        if cause is None:
+            heartbeat.report(error)
+        meeting.dissolve()
+        if cause is None:
+            raise
+        raise cause from None
+    finally:
+        heartbeat.stop()
+    group.jobs = outer
+    group.barrier()  # The store may go with the chief, and no heartbeat may be using it then.
+
+
+def _may_be_a_peers(error: BaseException | None) -> bool:
+    while error is not None:
+        if isinstance(error, RuntimeError) and _FROM_A_COLLECTIVE.search(str(error)):
+            return True
+        error = error.__cause__
+    return False

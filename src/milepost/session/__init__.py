@@ -1,0 +1,1 @@
+"""Claiming, restoring, saving, evaluating and ending a run, for any training loop."""

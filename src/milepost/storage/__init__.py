@@ -1,0 +1,1 @@
+"""Bytes on a local disk or any other store."""

@@ -1,0 +1,26 @@
+"""The table that `freeze_last_steps` prints."""
+
+import sys
+
+from milepost.run.directory import Run
+from milepost.run.locate import choose
+from milepost.state.losses import per_example_losses
+from milepost.state.proof import Loader
+from milepost.train.learner import Learner
+
+
+def print_side_by_side(run: Run, learner: Learner) -> None:
+    """Each frozen example's loss on the live model, and on the last checkpoint as evaluation loads it."""
+    loader = Loader(learner.task, learner.device, learner.config.seed, learner.model)
+    loader.load(choose(run, "latest"), "raw", with_probe=False)
+    columns = ("step", "example", "train mode", "training", "evaluation", "difference")
+    lines, worst, counts = ["".join(f"{column:>14}" for column in columns)], 0.0, dict[int, int]()
+    for step, piece, in_train_mode, live in learner.dry_runs.frozen:
+        with loader.bound():
+            loaded = per_example_losses(learner.task, loader.model, piece, learner.device, test_mode=True)
+        for noisy, ours, theirs in zip(in_train_mode, live, loaded, strict=True):
+            counts[step] = example = counts.get(step, -1) + 1
+            worst = max(worst, abs(ours - theirs))
+            lines.append(f"{step:14}{example:14}{noisy:14.7g}{ours:14.7g}{theirs:14.7g}{abs(ours - theirs):14.3g}")
+    lines.append(f"largest difference between training and evaluation, both in test mode: {worst:.3g}")
+    print("\n".join(lines), file=sys.stdout)

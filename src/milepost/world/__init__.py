@@ -1,1 +1,0 @@
-"""The process that the work runs in: its device, threads, memory, generators and signals, and its place in a job."""
