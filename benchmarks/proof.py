@@ -9,7 +9,7 @@ import torchvision
 import milepost as mp
 from milepost.run.locate import locate
 from milepost.state import probe
-from milepost.state.proof import Loader, Proof, replay
+from milepost.state.proof import CheckpointLoader, Proof, replay
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.tensor_files import read_state
 from milepost.state.weights import fingerprint, weights_of
@@ -50,7 +50,7 @@ class Classify(mp.Task):
 def measure(folder, build, shape, rounds):
     task, data = Classify(build), (torch.randn(4, *shape), torch.arange(4))
     mp.Estimator(task, mp.RunConfig(folder, device="cpu")).train(lambda: mp.Batches(data, 4), 1)
-    checkpoint, loader = locate(folder), Loader(task, CPU, 0)
+    checkpoint, loader = locate(folder), CheckpointLoader(task, CPU, 0)
     proof: Proof = loader.load(checkpoint)
     model, recipe, snapshot = loader.model, read_state(checkpoint, probe.PART), Snapshot(Staging())
 

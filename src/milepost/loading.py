@@ -36,6 +36,6 @@ def load(
     check_device_name(device)
     checkpoint = locate(path)
     task = task_of(checkpoint, "Pass it: mp.load(path, task=...).") if task is None else as_trained(task, checkpoint)
-    loader = proof.Loader(task, choose_device(device), proof.seed_of(checkpoint))
+    loader = proof.CheckpointLoader(task, choose_device(device), proof.seed_of(checkpoint))
     loader.load(checkpoint, weights).judge()
     return loader.model

@@ -145,7 +145,7 @@ class Story:
             return
         checkpoint = ledger.checkpoints[self.pick(steps[0], self.pick(*steps))]
         digest = self.pick(*[run.records.current(name) or "one"] * 5, "one", "two")
-        standing = self.process().ledger({name: digest}).standings[name][checkpoint.step]
+        standing = self.process().ledger({name: digest}).statuses[name][checkpoint.step]
         failure = {"attempt": len(standing.failures) + 1, "cause": "error", "message": ""}
         loss, mismatch = self.pick(math.nan, *range(9)), self.pick(*[None] * 9, "differs")
         run.records.add(
@@ -200,8 +200,8 @@ class Story:
 
     def answers(self, ledger):
         found = [list(ledger.checkpoints.items()), ledger.newest(), ledger.deletable(), ledger.stop_verdict(self.step)]
-        for name, standings in ledger.standings.items():
-            found += [name, list(standings.items()), [ledger.steps(name, state) for state in STATES]]
+        for name, statuses in ledger.statuses.items():
+            found += [name, list(statuses.items()), [ledger.steps(name, state) for state in STATES]]
             found += [ledger.settled(name), ledger.settled(name, after=self.step - 5), ledger.last_settled(name)]
             found += [ledger.unexported(name, ["x"]), sorted(item.file() for item in ledger.superseded[name])]
             found += [publish._selected(ledger, name, exporter, range(0, 999, 2)) for exporter in self.exporters]

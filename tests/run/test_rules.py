@@ -3,9 +3,9 @@ import math
 import pytest
 
 from milepost.run.checkpoints import Checkpoint
-from milepost.run.ledger import Ledger, Standing
+from milepost.run.ledger import EvalStatus, Ledger
 from milepost.run.records import Failure, Result, Skip
-from milepost.run.rules import Course, Declaration, EarlyStopping, Goal, Retention
+from milepost.run.rules import Declaration, EarlyStopping, Goal, PatienceState, Retention
 
 KEY = {"name": "eval", "checkpoint": "f", "digest": "d"}
 
@@ -38,7 +38,7 @@ def checkpoints(*steps):
     ],
 )
 def test_when_a_stop_rule_decides(rule, scores, step):
-    verdict = EarlyStopping("score", **{"mode": "max", **rule}).advance(Course(), series(*scores)).verdict
+    verdict = EarlyStopping("score", **{"mode": "max", **rule}).advance(PatienceState(), series(*scores)).verdict
     assert (verdict and verdict[0]) == step
 
 
@@ -49,17 +49,21 @@ def test_the_best_is_the_earliest_usable_one():
 
 def test_rules_read_up_to_the_first_gap_and_skips_and_failures_close_one():
     gave_up = Failure(**KEY, step=30, attempt=1, cause="error", message="", then="give up")
-    standings = {step: Standing(result=result(step, -step)) for step in (10, 40, 60)}
-    standings |= {20: Standing(skip=Skip(**KEY, step=20, reason="")), 30: Standing(failures=[gave_up]), 50: Standing()}
+    statuses = {step: EvalStatus(result=result(step, -step)) for step in (10, 40, 60)}
+    statuses |= {
+        20: EvalStatus(skip=Skip(**KEY, step=20, reason="")),
+        30: EvalStatus(failures=[gave_up]),
+        50: EvalStatus(),
+    }
     ledger = Ledger(
-        checkpoints=checkpoints(*sorted(standings)),
-        standings={"eval": dict(sorted(standings.items()))},
+        checkpoints=checkpoints(*sorted(statuses)),
+        statuses={"eval": dict(sorted(statuses.items()))},
         declared={"eval": Declaration(early_stopping=EarlyStopping("score", "max", patience=2))},
         retention=Retention(newest=1),
     )
     assert [item.step for item in ledger.settled("eval")] == [10, 40]
     assert ledger.stop_verdict(60) is None and ledger.deletable() == [10, 20, 40]
-    standings[50].result = result(50, -50)
+    statuses[50].result = result(50, -50)
     assert "to step 50" in ledger.stop_verdict(60)
 
 
@@ -76,6 +80,6 @@ def test_retention_keeps_the_same_whether_it_runs_often_or_once(retention, kept)
     on_disk = {}
     for step in range(25, 151, 25):
         on_disk |= checkpoints(step)
-        for gone in Ledger(checkpoints=on_disk, standings={}, retention=Retention(**retention)).deletable():
+        for gone in Ledger(checkpoints=on_disk, statuses={}, retention=Retention(**retention)).deletable():
             del on_disk[gone]
     assert list(on_disk) == kept

@@ -16,7 +16,7 @@ from milepost.data import nested
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError, MismatchError, did_you_mean, some
 from milepost.evaluate import running
-from milepost.evaluate.evaluation import Station
+from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.running import Metrics
 from milepost.evaluate.scorer import EvaluationContext, Scorer
 from milepost.export.average import members_of
@@ -124,32 +124,32 @@ class Estimator:
         with job.ranks_of(run, config, place if config.eval_distribute else Placement()) as group:
             checkpoint = choose(run, which) if group.chief else None
             with contextlib.ExitStack() as stack:
-                stations = running.open_stations(run, self.task, config, [spec], group, guest=True)
-                for station in stations:
-                    stack.callback(station.scorer.source.close)
-                    station.loader.place()
-                fields = group.lead(lambda: checkpoint and vars(self._score(run, stations[0], checkpoint)))
+                evaluations = running.open_evaluations(run, self.task, config, [spec], group, guest=True)
+                for evaluation in evaluations:
+                    stack.callback(evaluation.scorer.source.close)
+                    evaluation.loader.place()
+                fields = group.run_on_chief(lambda: checkpoint and vars(self._score(run, evaluations[0], checkpoint)))
         return Result(**fields or {})
 
     @staticmethod
-    def _score(run: Run, station: Station, checkpoint: Checkpoint) -> Result:
+    def _score(run: Run, evaluation: Evaluation, checkpoint: Checkpoint) -> Result:
         own = run.owns(checkpoint)
-        spec, weights = station.spec, checkpoint.resolve(station.spec.weights)
+        spec, weights = evaluation.spec, checkpoint.resolve(evaluation.spec.weights)
         with contextlib.ExitStack() as stack:
             if own and (claim := run.leases.acquire(claim_name(spec.label, checkpoint.step))):
                 stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
             # Scoring other data under a declared name must not change what the run's rules see.
             if own and spec.label not in run.ledger().declared:
-                run.records.make_current(spec.label, station.scorer.digest(weights))
+                run.records.make_current(spec.label, evaluation.scorer.digest(weights))
             try:
-                return station.evaluate(checkpoint, weights, record=own)
+                return evaluation.evaluate(checkpoint, weights, record=own)
             except MismatchError as error:
                 if own:
                     failure = Failure(
                         name=spec.label,
                         step=checkpoint.step,
                         checkpoint=checkpoint.fingerprint,
-                        digest=station.scorer.digest(weights),
+                        digest=evaluation.scorer.digest(weights),
                         attempt=1,
                         cause="mismatch",
                         message=str(error),

@@ -73,7 +73,7 @@ def export_with_table(shop: Workshop, source: Checkpoint, target: Files, request
 def _result(shop: Workshop, source: Checkpoint) -> Result | None:
     """The one on record, by the first evaluation that was declared, or else a new one."""
     ledger, wanted = shop.run.ledger(), (source.step, source.fingerprints[source.resolve()])
-    for name in dict.fromkeys([*ledger.declared, *sorted(ledger.standings)]):
+    for name in dict.fromkeys([*ledger.declared, *sorted(ledger.statuses)]):
         for result in ledger.results(name):
             if (result.step, result.fingerprint) == wanted:
                 return result

@@ -15,7 +15,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError
-from milepost.evaluate.evaluation import Station, summary
+from milepost.evaluate.evaluation import Evaluation, summary
 from milepost.export import average, formats
 from milepost.export.formats import Request
 from milepost.export.write import examples_for, scores_of
@@ -29,13 +29,13 @@ from milepost.settings import NonNegative, validate
 from milepost.spec.exporters import checked_formats
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, prepared
-from milepost.state.proof import Loader, Proof
+from milepost.state.proof import CheckpointLoader, Proof
 from milepost.storage.files import LocalFiles
 
 CALIBRATION_BATCHES = 32
 
 
-class _FileStation(Station):
+class _FileEvaluation(Evaluation):
     file: Path | None
     stack: contextlib.ExitStack
 
@@ -77,8 +77,8 @@ class Workshop:
         with claim or contextlib.nullcontext():
             yield
 
-    def load(self, source: Checkpoint, device: str = "cpu") -> tuple[Loader, Proof]:
-        loader = Loader(self.task, devices.choose_device(device), self.config.seed)
+    def load(self, source: Checkpoint, device: str = "cpu") -> tuple[CheckpointLoader, Proof]:
+        loader = CheckpointLoader(self.task, devices.choose_device(device), self.config.seed)
         proof = loader.load(source)
         proof.judge(self.config.on_mismatch)
         return loader, proof
@@ -115,11 +115,11 @@ class Workshop:
         with contextlib.ExitStack() as stack:
             if file:
                 spec = dataclasses.replace(spec, device="cpu", precision="fp32", compile=False)
-            station = _FileStation(self.run, self.task, self.config, spec, guest=True)
-            station.file, station.stack = file, stack
-            stack.callback(station.scorer.source.close)
-            station.loader.place()
-            result = station.evaluate(source, source.resolve(), record=False)
+            evaluation = _FileEvaluation(self.run, self.task, self.config, spec, guest=True)
+            evaluation.file, evaluation.stack = file, stack
+            stack.callback(evaluation.scorer.source.close)
+            evaluation.loader.place()
+            result = evaluation.evaluate(source, source.resolve(), record=False)
         say(f"{file.name if file else 'the weights'}, {summary(result)}")
         return result
 

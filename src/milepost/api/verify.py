@@ -19,7 +19,7 @@ from milepost.runtime import codec, devices, randomness, resources
 from milepost.spec.specs import EvalSpec, TrainSpec
 from milepost.state import weights
 from milepost.state.diff import diff
-from milepost.state.proof import Loader
+from milepost.state.proof import CheckpointLoader
 from milepost.state.tensor_files import read_state, read_tensors
 from milepost.train.facts import changes
 from milepost.train.learner import TRAINING, Learner
@@ -63,7 +63,7 @@ def verify(
     choose(run, "latest")
     device = devices.choose_device(config.device)
     with resources.allotted(device, config.threads, None), randomness.borrowed(device=device):
-        loader = Loader(estimator.task, device, config.seed)
+        loader = CheckpointLoader(estimator.task, device, config.seed)
         lazy = any(map(nn.parameter.is_lazy, loader.trained.parameters()))
         initial = (
             {} if lazy else {name: weights.describe(item) for name, item in weights.weights_of(loader.trained).items()}
@@ -85,7 +85,7 @@ def verify(
         return Verification(verdicts, _classic_faults(loader.trained, initial, sound) if sound else [])
 
 
-def _prove(loader: Loader, checkpoint: Checkpoint, export: str | None = None) -> Verdict:
+def _prove(loader: CheckpointLoader, checkpoint: Checkpoint, export: str | None = None) -> Verdict:
     verdict = Verdict(step=checkpoint.step, path=checkpoint.path, export=export, checks=["checksums"])
     try:
         checkpoint.verify()

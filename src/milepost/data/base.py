@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """What one forward pass takes: a batch, or one of its micro-batches."""
 
     batch: Any
@@ -43,7 +43,7 @@ class Source(abc.ABC):
     """A stream ran out and cannot be started again."""
 
     @abc.abstractmethod
-    def next(self) -> list[Piece] | None:
+    def next(self) -> list[MicroBatch] | None:
         """The next update's micro-batches. None marks the end of an epoch whose length was not known beforehand."""
 
     def compare_ranks(self) -> None:
@@ -69,7 +69,7 @@ class Source(abc.ABC):
         """Updates left before that many epochs are done, if that can be known."""
 
     @abc.abstractmethod
-    def sample(self, examples: int) -> Piece:
+    def sample(self, examples: int) -> MicroBatch:
         """A small batch. Training's position does not move."""
 
     @abc.abstractmethod
@@ -77,7 +77,7 @@ class Source(abc.ABC):
         """Cheap facts about the training data, to report a change on resuming."""
 
     @abc.abstractmethod
-    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
+    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[MicroBatch, None, bool]:
         """Each example once, with the ranks taking pieces in turn. Returns whether `steps` batches ended the pass.
 
         The first `start` examples are passed over, and no piece has more than `most`.

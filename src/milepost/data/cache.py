@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from milepost.data import nested
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 
 _IMMUTABLE = (type(None), bool, int, float, str, bytes, np.number, np.bool_)
 _BYTES_FOR_A_LEAF = 512
@@ -27,22 +27,22 @@ class BatchCache:
 
     def __init__(self, budget: int) -> None:
         self._room = budget
-        self._pieces: dict[Hashable, Piece] = {}
+        self._pieces: dict[Hashable, MicroBatch] = {}
 
     def __bool__(self) -> bool:
         """Whether it can still be of use."""
         return bool(self._room or self._pieces)
 
-    def get(self, key: Hashable) -> Piece | None:
+    def get(self, key: Hashable) -> MicroBatch | None:
         piece = self._pieces.get(key)
-        return piece and Piece(_copied(piece.batch), piece.examples)
+        return piece and MicroBatch(_copied(piece.batch), piece.examples)
 
-    def offer(self, key: Hashable, piece: Piece) -> None:
+    def offer(self, key: Hashable, piece: MicroBatch) -> None:
         """After the first that it cannot take, it takes no more."""
         room, self._room = self._room, 0
         if room and (size := sum(_size(leaf) for _, leaf in nested.leaves(piece.batch))) <= room:
             try:
-                self._pieces[key] = Piece(_copied(piece.batch), piece.examples)
+                self._pieces[key] = MicroBatch(_copied(piece.batch), piece.examples)
             except _NoCopy:
                 return
             self._room = room - size

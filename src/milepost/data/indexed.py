@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from milepost.data.base import Piece, Source, shares
+from milepost.data.base import MicroBatch, Source, shares
 from milepost.data.batches import Batches
 from milepost.data.cache import BatchCache
 from milepost.data.identity import digest_data
-from milepost.data.reader import Order, Reader
+from milepost.data.reader import BatchIndices, Reader
 from milepost.errors import ConfigError
 from milepost.notices import say
 from milepost.runtime import randomness, signals
@@ -29,9 +29,9 @@ _SAMPLED = 8
 class _Orders:
     """The sampler of a persistent loader, whose orders are replaced for each pass."""
 
-    orders: Iterable[Order] = ()
+    orders: Iterable[BatchIndices] = ()
 
-    def __iter__(self) -> Iterator[Order]:
+    def __iter__(self) -> Iterator[BatchIndices]:
         return iter(self.orders)
 
 
@@ -60,7 +60,7 @@ class Indexed(Source):
         self._offset, self._last_offset = 0, self._size - (self._batch_size if batches.drop_last else 1)
         self._sampler = _Orders()
         self._loader: torch_data.DataLoader[Any] | None = None
-        self._coming: Iterator[list[Piece]] | None = None
+        self._coming: Iterator[list[MicroBatch]] | None = None
         self._cache: BatchCache | None = None
         self._stamp: tuple[str | None, str] | None = None
         self._dealt_from: tuple[int, int] | None = None
@@ -72,7 +72,7 @@ class Indexed(Source):
             )
 
     def _first_example(self) -> str:
-        return digest_data([self._reader[Order(0, 0, np.arange(1))][0].batch])
+        return digest_data([self._reader[BatchIndices(0, 0, np.arange(1))][0].batch])
 
     def _shuffled(self, epoch: int) -> np.ndarray[Any, Any]:
         self._generator.seed(divmod(randomness.derive(self._seed, epoch), 2**32))
@@ -92,16 +92,16 @@ class Indexed(Source):
         epochs, steps = divmod(steps - left, self._steps_from(0))
         return epoch + 1 + epochs, steps * self._batch_size
 
-    def _training_orders(self, origin: tuple[int, int], numbers: Iterable[int]) -> Iterator[Order]:
+    def _training_orders(self, origin: tuple[int, int], numbers: Iterable[int]) -> Iterator[BatchIndices]:
         size, parts, group = self._batch_size, self._batches.micro_batches, self._group
         shuffled = functools.lru_cache(1)(self._shuffled)
         divide = functools.cache(lambda count: shares(count, size, parts, group.rank, group.size))
         for number in numbers:
             epoch, start = self._after(*origin, number)
             indices = shuffled(epoch)[start : start + size]
-            yield Order(epoch, start, indices, divide(len(indices)) if parts * group.size > 1 else None)
+            yield BatchIndices(epoch, start, indices, divide(len(indices)) if parts * group.size > 1 else None)
 
-    def _read(self, orders: Iterable[Order]) -> Iterator[list[Piece]]:
+    def _read(self, orders: Iterable[BatchIndices]) -> Iterator[list[MicroBatch]]:
         if not self._batches.workers or self._reader.gathers:  # A gather is quicker than a worker's pipe.
             return map(self._reader.__getitem__, orders)
         self._sampler.orders = orders
@@ -119,18 +119,18 @@ class Indexed(Source):
             )
         return iter(self._loader)
 
-    def _from(self, epoch: int, offset: int) -> Iterator[list[Piece]]:
+    def _from(self, epoch: int, offset: int) -> Iterator[list[MicroBatch]]:
         if self._reader.tensors is None or self._batches.micro_batches * self._group.size > 1:
             return self._read(self._training_orders((epoch, offset), itertools.count()))
 
-        def gathered(epoch: int, start: int) -> Iterator[list[Piece]]:
+        def gathered(epoch: int, start: int) -> Iterator[list[MicroBatch]]:
             stop = start + self._steps_from(start) * self._batch_size
             return self._reader.gather_all(self._shuffled(epoch)[start:stop], self._batch_size)
 
         starts = itertools.chain([offset], itertools.repeat(0))
         return itertools.chain.from_iterable(map(gathered, itertools.count(epoch), starts))
 
-    def next(self) -> list[Piece]:
+    def next(self) -> list[MicroBatch]:
         if self._coming is None:
             self._coming = self._from(self.epoch, self._offset)
         pieces = next(self._coming)
@@ -161,9 +161,9 @@ class Indexed(Source):
             self._steps_from(self._offset) + (epoch - self.epoch - 1) * self._steps_from(0) if epoch > self.epoch else 0
         )
 
-    def sample(self, examples: int) -> Piece:
+    def sample(self, examples: int) -> MicroBatch:
         most = -(-self._batch_size // (self._batches.micro_batches * self._group.size))  # What is known to fit.
-        return self._reader[Order(0, 0, np.arange(min(examples, most, self._size)))][0]
+        return self._reader[BatchIndices(0, 0, np.arange(min(examples, most, self._size)))][0]
 
     def describe(self) -> dict[str, Any]:
         if not self._steps_from(0):
@@ -188,7 +188,7 @@ class Indexed(Source):
             return np.arange(self._size)
         return self._shuffled(_EVALUATION)[: steps * self._batch_size]
 
-    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
+    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[MicroBatch, None, bool]:
         indices = self._capped(steps)
         size = min(-(-self._batch_size // self._batches.micro_batches), most or self._batch_size)
         own = range(start, len(indices), size)[self._group.rank :: self._group.size]
@@ -198,11 +198,11 @@ class Indexed(Source):
         while cache and kept < len(own) and (piece := cache.get((steps, own[kept]))):
             yield piece
             kept += 1
-        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in own[kept:])
+        orders = (BatchIndices(_EVALUATION, at, indices[at : at + size]) for at in own[kept:])
         for at, pieces in zip(own[kept:], self._read(orders), strict=True):
             if cache:
-                cache.offer((steps, at), Piece(*pieces[0]))
-            yield Piece(*pieces[0])
+                cache.offer((steps, at), MicroBatch(*pieces[0]))
+            yield MicroBatch(*pieces[0])
         return len(indices) < self._size
 
     def cache(self, budget: int) -> None:
@@ -221,7 +221,7 @@ class Indexed(Source):
         return self._cache
 
     def _digest(self, indices: np.ndarray[Any, Any], size: int) -> str:
-        orders = (Order(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
+        orders = (BatchIndices(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
         return digest_data(pieces[0].batch for pieces in self._read(orders))
 
     def identity(self, steps: int | None) -> dict[str, Any]:

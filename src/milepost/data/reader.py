@@ -8,14 +8,14 @@ import torch
 from torch.utils import data as torch_data
 
 from milepost.data import nested
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.data.batches import Batches
 from milepost.runtime import randomness
 
 _BATCHES_AT_ONCE = 256
 
 
-class Order(NamedTuple):
+class BatchIndices(NamedTuple):
     """A batch to read. The epoch and the offset in it seed each example's augmentation."""
 
     epoch: int
@@ -26,7 +26,7 @@ class Order(NamedTuple):
 
 
 class Reader:
-    """Turns an `Order` into pieces, in the trainer or in a worker, with the same outcome."""
+    """Turns an `BatchIndices` into pieces, in the trainer or in a worker, with the same outcome."""
 
     def __init__(self, batches: Batches, seed: int) -> None:
         self._batches, self._seed = batches, seed
@@ -36,11 +36,11 @@ class Reader:
         self._take = self._gather if self.tensors is not None else getattr(batches.dataset, "take_batch", None)
         self.gathers = self._take is not None and not batches.collate_fn
 
-    def __getitem__(self, order: Order) -> list[Piece]:
+    def __getitem__(self, order: BatchIndices) -> list[MicroBatch]:
         if order.shares is None:
-            return [Piece(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
+            return [MicroBatch(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
         return [
-            Piece(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
+            MicroBatch(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
             for start, stop, count in order.shares
         ]
 
@@ -66,15 +66,15 @@ class Reader:
         assert self.tensors is not None
         return nested.map_leaves(lambda tensor: _select(tensor, rows), self.tensors[0])
 
-    def gather_all(self, indices: np.ndarray[Any, Any], size: int) -> Iterator[list[Piece]]:
-        """Batch after batch of plain tensors. Beside a small model's step, even making an `Order` would show."""
+    def gather_all(self, indices: np.ndarray[Any, Any], size: int) -> Iterator[list[MicroBatch]]:
+        """Batch after batch of plain tensors. Beside a small model's step, even making an `BatchIndices` would show."""
         assert self.tensors is not None
         columns = self.tensors[0]
         flat = type(columns) is list and all(column.is_cpu for column in columns)
         for block in self._rows(indices).split(size * _BATCHES_AT_ONCE):
             for rows in block.split(size):
                 batch = [column.index_select(0, rows) for column in columns] if flat else self._selected(rows)
-                yield [Piece(batch, rows.numel())]
+                yield [MicroBatch(batch, rows.numel())]
 
     def _example(self, index: int) -> Any:
         if self._columns is None:

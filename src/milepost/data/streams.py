@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from milepost.data import nested
-from milepost.data.base import Piece, Source, shares
+from milepost.data.base import MicroBatch, Source, shares
 from milepost.data.batches import Batches
 from milepost.data.identity import DataDigest, digest_data
 from milepost.errors import ConfigError
@@ -24,7 +24,7 @@ _DIFFERS = (
 
 
 class Stream(Source):
-    _filler: Piece
+    _filler: MicroBatch
 
     def __init__(self, batches: Batches, again: Callable[[], Batches], seed: int, role: str, group: Group) -> None:
         self._batches, self._again, self._role, self._group = batches, again, role, group
@@ -33,9 +33,9 @@ class Stream(Source):
         self._spent = False
         self._done = 0
         """Batches of this epoch that training has taken."""
-        self._last: Piece | None = None
-        self._coming: Iterator[Piece] | None = None
-        self._ahead: collections.deque[Piece | None] = collections.deque()
+        self._last: MicroBatch | None = None
+        self._coming: Iterator[MicroBatch] | None = None
+        self._ahead: collections.deque[MicroBatch | None] = collections.deque()
         """What `sample` has read and training has not. None is the end of an epoch."""
         self._reading = (0, 0)
         """The epoch and batch that the stream itself is at."""
@@ -51,7 +51,7 @@ class Stream(Source):
     def _stateful(self) -> bool:
         return hasattr(self._batches.dataset, "state_dict") and hasattr(self._batches.dataset, "load_state_dict")
 
-    def _pass(self, epoch: int, first: int = 0, drop_last: bool = False) -> Iterator[Piece]:
+    def _pass(self, epoch: int, first: int = 0, drop_last: bool = False) -> Iterator[MicroBatch]:
         """One pass. Each batch is read under its own seed, so that a stream's shuffling and augmentation repeat."""
         if self._spent:  # A generator runs once, and only `input_fn` can make another.
             self._batches = self._again()
@@ -68,9 +68,9 @@ class Stream(Source):
                 if not taken or (drop_last and size and len(taken) < size):
                     return
                 batch = (self._batches.collate_fn or default_collate)(taken) if size else taken[0]
-            yield Piece(batch, len(taken) if size else nested.count(batch) or 1)
+            yield MicroBatch(batch, len(taken) if size else nested.count(batch) or 1)
 
-    def _read(self) -> Piece | None:
+    def _read(self) -> MicroBatch | None:
         epoch, index = self._reading
         if self._coming is None:
             self._coming = self._pass(epoch, index, self._batches.drop_last)
@@ -84,7 +84,7 @@ class Stream(Source):
         self._restored = False
         return piece
 
-    def next(self) -> list[Piece] | None:
+    def next(self) -> list[MicroBatch] | None:
         if self._batches.per_rank and self._group.size > 1:
             return self._next_own()
         if self._number and self._wanted < self._passed:
@@ -96,7 +96,7 @@ class Stream(Source):
         self._end_epoch()
         return None
 
-    def _share(self, piece: Piece) -> list[Piece]:
+    def _share(self, piece: MicroBatch) -> list[MicroBatch]:
         group, parts = self._group, self._batches.micro_batches
         if group.size == 1 or (self._cuts and nested.divides(piece.batch, piece.examples)):
             return _divided(piece, self.batch_size or self._usual, parts, group.rank, group.size)
@@ -106,9 +106,9 @@ class Stream(Source):
                 f"a batch of {self._role} has fields of unequal lengths and cannot be cut, so one rank takes it. "
                 "Use mp.Batches over an indexable dataset, or give each rank its own stream with per_rank=True."
             )
-        return [Piece(batch, count * group.chief) for batch, count in _divided(piece, 0, parts, 0, 1)]
+        return [MicroBatch(batch, count * group.chief) for batch, count in _divided(piece, 0, parts, 0, 1)]
 
-    def _take(self) -> Piece | None:
+    def _take(self) -> MicroBatch | None:
         if piece := self._ahead.popleft() if self._ahead else self._read():
             self._done, self._last, self._usual = self._done + 1, piece, max(self._usual, piece.examples)
         return piece
@@ -116,19 +116,19 @@ class Stream(Source):
     def _end_epoch(self) -> None:
         self.epoch, self._done = self.epoch + (not self.exhausted), 0
 
-    def _next_own(self) -> list[Piece] | None:
+    def _next_own(self) -> list[MicroBatch] | None:
         """An epoch lasts until the longest rank's stream has ended. The others run fillers meanwhile."""
         piece = self._take()
         own = _divided(piece, 0, self._batches.micro_batches, 0, 1) if piece else []
         self._dry, self.exhausted = self._dry or self.exhausted, False  # Only all ranks together can end the run.
-        passes, alive = self._group.most(len(own), not self._dry)
+        passes, alive = self._group.all_max(len(own), not self._dry)
         if not passes:
             self.exhausted = not alive
             self._end_epoch()
             return None
         if piece is None:
             self._ahead.appendleft(None)
-        return own + [Piece((own[0] if own else self._filler).batch, 0)] * (int(passes) - len(own))
+        return own + [MicroBatch((own[0] if own else self._filler).batch, 0)] * (int(passes) - len(own))
 
     def compare_ranks(self) -> None:
         self._filler = self.sample(2)
@@ -191,7 +191,7 @@ class Stream(Source):
             return None
         return (epoch - self.epoch) * (length // size if self._batches.drop_last else -(-length // size)) - self._done
 
-    def sample(self, examples: int) -> Piece:
+    def sample(self, examples: int) -> MicroBatch:
         while not any(self._ahead) and not self.exhausted:
             self._ahead.append(self._read())
         if (piece := next(filter(None, self._ahead), self._last)) is None:
@@ -204,10 +204,10 @@ class Stream(Source):
     def describe(self) -> dict[str, Any]:
         return {name: getattr(self._batches, name) for name in ("batch_size", "micro_batches", "per_rank")}
 
-    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[Piece, None, bool]:
+    def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[MicroBatch, None, bool]:
         return self._once(steps, start, most, 1 if self._batches.per_rank else self._group.size)
 
-    def _once(self, steps: int | None, start: int, most: int | None, ranks: int) -> Generator[Piece, None, bool]:
+    def _once(self, steps: int | None, start: int, most: int | None, ranks: int) -> Generator[MicroBatch, None, bool]:
         self._spent = self._spent or self._stateful  # It would go on from where a capped pass left it.
         seen, turns = 0, itertools.cycle(range(ranks))
         for index, piece in enumerate(self._pass(_EVALUATION)):
@@ -245,12 +245,12 @@ class Stream(Source):
         self._coming = None
 
 
-def _divided(piece: Piece, usual: int, parts: int, rank: int, ranks: int) -> list[Piece]:
+def _divided(piece: MicroBatch, usual: int, parts: int, rank: int, ranks: int) -> list[MicroBatch]:
     own = shares(piece.examples, usual, parts, rank, ranks)
-    return [Piece(_slice(piece, start, stop).batch, count) for start, stop, count in own]
+    return [MicroBatch(_slice(piece, start, stop).batch, count) for start, stop, count in own]
 
 
-def _slice(piece: Piece, start: int, stop: int) -> Piece:
+def _slice(piece: MicroBatch, start: int, stop: int) -> MicroBatch:
     if stop - start == piece.examples:
         return piece
-    return Piece(nested.take(piece.batch, start, stop, piece.examples), stop - start)
+    return MicroBatch(nested.take(piece.batch, start, stop, piece.examples), stop - start)

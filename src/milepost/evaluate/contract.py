@@ -1,4 +1,4 @@
-"""What the evaluator asks of a station. It names no model, so a station may score another trainer's files."""
+"""What the evaluator asks of an evaluation. It names no model, so an evaluation may score another trainer's files."""
 
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
@@ -22,7 +22,7 @@ class Pace(Protocol):
     def max_attempts(self) -> int: ...
 
 
-class AnyStation(Protocol):
+class EvaluationLike(Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -43,7 +43,7 @@ class AnyStation(Protocol):
 
 @runtime_checkable
 class Caching(Protocol):
-    """A station that reads its data itself, and so can read it once for a whole backlog."""
+    """An evaluation that reads its data itself, and so can read it once for a whole backlog."""
 
     def cache_data(self, wanted: bool) -> None:
         """Start to keep what is read, or let go of it."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from milepost.data import nested
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.errors import Interrupted, PeerError, explain
-from milepost.evaluate.evaluation import Station
+from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
@@ -22,7 +22,7 @@ from milepost.spec.hooks import Hook
 from milepost.state.proof import Proof
 
 
-class SharedScorer(Scorer):
+class DistributedScorer(Scorer):
     """The ranks meet before each round of batches. That is where an error or a signal on one reaches them all."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -70,7 +70,7 @@ class SharedScorer(Scorer):
     def _rounds(
         self,
         ctx: EvaluationContext,
-        pieces: Generator[Piece, None, bool],
+        pieces: Generator[MicroBatch, None, bool],
         hooks: Sequence[Hook],
         file: PredictionFile | None,
     ) -> bool:
@@ -107,7 +107,7 @@ class SharedScorer(Scorer):
                     error = error or failure
 
     def _round(
-        self, ctx: EvaluationContext, piece: Piece | None, filler: Any, hooks: Sequence[Hook], for_chief: bool
+        self, ctx: EvaluationContext, piece: MicroBatch | None, filler: Any, hooks: Sequence[Hook], for_chief: bool
     ) -> tuple[torch.Tensor | None, Exception | None]:
         """A sharded model must run on every rank, so one without a piece runs `filler` and drops the outcome."""
         try:
@@ -134,10 +134,10 @@ class SharedScorer(Scorer):
                 file.add(predictions, examples)
 
 
-class SharedStation(Station):
+class DistributedEvaluation(Evaluation):
     """The chief's evaluator uses it like any other, while it leads."""
 
-    scorer_class = SharedScorer
+    scorer_class = DistributedScorer
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
@@ -150,16 +150,16 @@ class SharedStation(Station):
                     self.scorer.forward(model, self.scorer.source.sample(2).batch, False)
 
     def inherit_memory(self) -> None:
-        self._group.together(f"inherit {self.name}")
+        self._group.call_on_all(f"inherit {self.name}")
 
     def cache_data(self, wanted: bool) -> None:
-        self._group.together(f"cache {self.name}", wanted)
+        self._group.call_on_all(f"cache {self.name}", wanted)
 
     def _measure(
         self, checkpoint: Checkpoint, weights: str, file: PredictionFile | None
     ) -> tuple[Proof, EvaluationContext, Score]:
         self._file = file
-        return self._group.together(f"score {self.name}", checkpoint.plain(), weights)  # type: ignore[no-any-return]
+        return self._group.call_on_all(f"score {self.name}", checkpoint.plain(), weights)  # type: ignore[no-any-return]
 
     def _own_part(self, fields: dict[str, Any], weights: str) -> tuple[Proof, EvaluationContext, Score]:
         return super()._measure(Checkpoint.from_plain(fields, self._run.store), weights, self._file)

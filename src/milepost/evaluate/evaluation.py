@@ -22,10 +22,10 @@ from milepost.runtime import devices, randomness, resources
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, overrides
-from milepost.state.proof import Loader, Proof
+from milepost.state.proof import CheckpointLoader, Proof
 
 
-class Station:
+class Evaluation:
     scorer_class: type[Scorer] = Scorer
 
     def __init__(
@@ -52,7 +52,7 @@ class Station:
         self._group = group
         self._sharded = group.size > 1 and (config.eval_distribute or config.train_distribute) == "fsdp"
         self.scorer = self.scorer_class(task, spec, self.device, config.seed, interrupt, group)
-        self.loader = Loader(task, self.device, config.seed, live, group if self._sharded else ALONE)
+        self.loader = CheckpointLoader(task, self.device, config.seed, live, group if self._sharded else ALONE)
         self._events: EventLog | None = None
         self.exporters = [exporter.name for exporter in spec.all_exporters]
 

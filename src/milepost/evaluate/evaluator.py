@@ -10,58 +10,60 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from milepost.errors import FormatError, PeerError, explain
-from milepost.evaluate.contract import AnyStation, Caching
+from milepost.evaluate.contract import Caching, EvaluationLike
 from milepost.notices import alarm, say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run, claim_name
-from milepost.run.ledger import Ledger, Standing, State
+from milepost.run.ledger import EvalStatus, Ledger, State
 from milepost.run.records import Cause, Failure
 
 _UNREADABLE = "unreadable"
 """The digest of an evaluation whose data cannot be read through. Its failures are recorded under that."""
 
-Station = TypeVar("Station", bound=AnyStation)
+E = TypeVar("E", bound=EvaluationLike)
 
 
-class Evaluator(Generic[Station]):
+class Evaluator(Generic[E]):
     def __init__(
         self,
         run: Run,
-        stations: Sequence[Station],
-        export: Callable[[Station, str], object],
+        evaluations: Sequence[E],
+        export: Callable[[E, str], object],
         interrupt: Callable[[], None],
     ) -> None:
-        """`export` is given a station and its digest whenever it may have something new for its exporters."""
-        self.run, self.stations, self._export, self._interrupt = run, stations, export, interrupt
+        """`export` is given an evaluation and its digest whenever it may have something new for its exporters."""
+        self.run, self.evaluations, self._export, self._interrupt = run, evaluations, export, interrupt
         self._digests: dict[str, str] = {}
-        self._not_before = {station.name: time.monotonic() + station.spec.start_delay_secs for station in stations}
+        self._not_before = {
+            evaluation.name: time.monotonic() + evaluation.spec.start_delay_secs for evaluation in evaluations
+        }
         self.retry: Collection[str] = ()
         """Files of failures that get one more attempt, and of skips that get their first."""
         self.only: int | None = None
         """The one step that was asked for."""
 
-    def digest(self, station: Station) -> str:
-        if station.name not in self._digests:
+    def digest(self, evaluation: E) -> str:
+        if evaluation.name not in self._digests:
             try:
-                self._adopt(station.name, station.digest())
+                self._adopt(evaluation.name, evaluation.digest())
             except Exception:  # noqa: BLE001  # Each attempt will meet the error again, and record it.
-                self._adopt(station.name, _UNREADABLE)
+                self._adopt(evaluation.name, _UNREADABLE)
             else:
-                self._score_exports(station)
-        return self._digests[station.name]
+                self._score_exports(evaluation)
+        return self._digests[evaluation.name]
 
-    def _score_exports(self, station: Station) -> None:
+    def _score_exports(self, evaluation: E) -> None:
         """After a change of data or settings, an export whose checkpoint is gone competes again on its own files."""
-        digest = self._digests[station.name]
-        for exporter in station.exporters:
+        digest = self._digests[evaluation.name]
+        for exporter in evaluation.exporters:
             for step, export in self.run.exports(exporter).all().items():
-                if export.evaluation_digest != digest and self._standing(station, step)[1] is None:
+                if export.evaluation_digest != digest and self._status(evaluation, step)[1] is None:
                     try:
-                        station.score(export)
+                        evaluation.score(export)
                     except PeerError:
                         raise
                     except Exception as error:  # noqa: BLE001  # It then stays as it is, unranked.
-                        warn(f"{station.name} cannot score the earlier export {export.path}: {explain(error)}")
+                        warn(f"{evaluation.name} cannot score the earlier export {export.path}: {explain(error)}")
 
     def _adopt(self, name: str, digest: str) -> None:
         self._digests[name] = digest
@@ -71,81 +73,81 @@ class Evaluator(Generic[Station]):
             self.run.records.make_current(name, digest)
 
     @contextlib.contextmanager
-    def look(self, stations: Sequence[Station] | None = None) -> Iterator[Ledger]:
-        stations = self.stations if stations is None else stations
-        if new := [station for station in stations if station.name not in self._digests]:
+    def look(self, evaluations: Sequence[E] | None = None) -> Iterator[Ledger]:
+        evaluations = self.evaluations if evaluations is None else evaluations
+        if new := [evaluation for evaluation in evaluations if evaluation.name not in self._digests]:
             with self.run.look(self._digests) as ledger:
                 if not ledger.checkpoints:  # A digest may cost a pass over the data, so it waits for a checkpoint.
                     yield ledger  # A second look might show one, with no digest to score it under.
                     return
-            for station in new:
-                self.digest(station)
+            for evaluation in new:
+                self.digest(evaluation)
         with self.run.look(self._digests) as ledger:
             yield ledger
 
-    def due(self, stations: Sequence[Station]) -> list[Station]:
+    def due(self, evaluations: Sequence[E]) -> list[E]:
         """Those whose delay and throttle allow a round now."""
-        return [station for station in stations if time.monotonic() >= self._not_before[station.name]]
+        return [evaluation for evaluation in evaluations if time.monotonic() >= self._not_before[evaluation.name]]
 
-    def _wanted(self, station: Station, standing: Standing | None, deferred: bool) -> bool:
-        if standing is None:
+    def _wanted(self, evaluation: E, status: EvalStatus | None, deferred: bool) -> bool:
+        if status is None:
             return False
-        if standing.state == "failed":
-            return standing.failures[-1].file() in self.retry
-        if standing.state == "skipped" and standing.skip:
-            return self.only is not None or (not self._skips(station) and standing.skip.file() in self.retry)
-        return standing.state == "waiting" or (deferred and standing.state == "deferred")
+        if status.state == "failed":
+            return status.failures[-1].file() in self.retry
+        if status.state == "skipped" and status.skip:
+            return self.only is not None or (not self._skips(evaluation) and status.skip.file() in self.retry)
+        return status.state == "waiting" or (deferred and status.state == "deferred")
 
     @staticmethod
-    def _skips(station: Station) -> bool:
-        return station.spec.latest_only or station.spec.on_backlog == "skip"
+    def _skips(evaluation: E) -> bool:
+        return evaluation.spec.latest_only or evaluation.spec.on_backlog == "skip"
 
-    def backlog(self, ledger: Ledger, station: Station, deferred: bool = False) -> list[int]:
-        standings = ledger.standings.get(station.name, {})
+    def backlog(self, ledger: Ledger, evaluation: E, deferred: bool = False) -> list[int]:
+        statuses = ledger.statuses.get(evaluation.name, {})
         if self.only is None:
             asked: dict[State, object] = {"waiting": True, "deferred": deferred, "failed": self.retry}
-            asked["skipped"] = self.retry and not self._skips(station)
-            steps = ledger.steps(station.name, *(state for state, wanted in asked.items() if wanted))
+            asked["skipped"] = self.retry and not self._skips(evaluation)
+            steps = ledger.steps(evaluation.name, *(state for state, wanted in asked.items() if wanted))
         else:
             steps = [self.only] if self.only in ledger.checkpoints else []
-        return [step for step in steps if self._wanted(station, standings.get(step), deferred)]
+        return [step for step in steps if self._wanted(evaluation, statuses.get(step), deferred)]
 
-    def round(self, stations: Sequence[Station], *, deferred: bool = False) -> None:
+    def round(self, evaluations: Sequence[E], *, deferred: bool = False) -> None:
         """Take the whole backlog, oldest first. With `deferred`, training is over and what waited for that is due."""
         work, behind, unexported = [], [], []
-        with self.look(stations) as ledger:
-            for index, station in enumerate(stations):
-                if steps := self.backlog(ledger, station, deferred):
-                    self._not_before[station.name] = time.monotonic() + station.spec.throttle_secs
+        with self.look(evaluations) as ledger:
+            for index, evaluation in enumerate(evaluations):
+                if steps := self.backlog(ledger, evaluation, deferred):
+                    self._not_before[evaluation.name] = time.monotonic() + evaluation.spec.throttle_secs
                 work += [(step, index, ledger.checkpoints[step]) for step in steps]
-                if len(steps) > 1 and not station.spec.latest_only:
-                    behind.append(station)
-                if ledger.unexported(station.name, station.exporters):
-                    unexported.append(station)
-        for station in unexported:
-            self._export(station, self.digest(station))
+                if len(steps) > 1 and not evaluation.spec.latest_only:
+                    behind.append(evaluation)
+                if ledger.unexported(evaluation.name, evaluation.exporters):
+                    unexported.append(evaluation)
+        for evaluation in unexported:
+            self._export(evaluation, self.digest(evaluation))
         self._cache_data(behind, True)
         for step, index, checkpoint in sorted(work):
-            station = stations[index]
+            evaluation = evaluations[index]
             self._interrupt()
-            if self._skip_if_stale(station, checkpoint) or self._take(station, step, deferred):
-                self._export(station, self.digest(station))
+            if self._skip_if_stale(evaluation, checkpoint) or self._take(evaluation, step, deferred):
+                self._export(evaluation, self.digest(evaluation))
                 self.run.clean_up(keep=self._still_wanted)
         self._cache_data(behind, False)
 
     @staticmethod
-    def _cache_data(stations: Sequence[Station], wanted: bool) -> None:
-        for station in stations:
-            if isinstance(station, Caching):
-                station.cache_data(wanted)
+    def _cache_data(evaluations: Sequence[E], wanted: bool) -> None:
+        for evaluation in evaluations:
+            if isinstance(evaluation, Caching):
+                evaluation.cache_data(wanted)
 
-    def _skip_if_stale(self, station: Station, checkpoint: Checkpoint) -> bool:
-        if not station.spec.latest_only or self.only is not None:
+    def _skip_if_stale(self, evaluation: E, checkpoint: Checkpoint) -> bool:
+        if not evaluation.spec.latest_only or self.only is not None:
             return False
         with self.run.look(self._digests) as ledger:
             stale = checkpoint.step < ledger.newest()
-        if skipped := stale and self.run.skip(station.name, checkpoint, "latest_only", self._digests):
-            say(f"{station.name} skips checkpoint {checkpoint.step}: there is a newer one, and latest_only is set")
+        if skipped := stale and self.run.skip(evaluation.name, checkpoint, "latest_only", self._digests):
+            say(f"{evaluation.name} skips checkpoint {checkpoint.step}: there is a newer one, and latest_only is set")
         return skipped
 
     def _still_wanted(self) -> set[int]:
@@ -154,77 +156,79 @@ class Evaluator(Generic[Station]):
             undeclared = self._digests.keys() - ledger.declared.keys()
             return {step for name in undeclared for step in ledger.steps(name, "waiting", "deferred")}
 
-    def _standing(self, station: Station, step: int) -> tuple[Checkpoint | None, Standing | None]:
+    def _status(self, evaluation: E, step: int) -> tuple[Checkpoint | None, EvalStatus | None]:
         """Asked for by name, so that no hint can have the work done twice."""
-        with self.run.look(self._digests, at=(station.name, step)) as ledger:
-            return ledger.checkpoints.get(step), ledger.standings[station.name].get(step)
+        with self.run.look(self._digests, at=(evaluation.name, step)) as ledger:
+            return ledger.checkpoints.get(step), ledger.statuses[evaluation.name].get(step)
 
-    def _take(self, station: Station, step: int, deferred: bool) -> bool:
+    def _take(self, evaluation: E, step: int, deferred: bool) -> bool:
         """Evaluate one checkpoint, unless another evaluator has it or has done it."""
-        if (lease := self.run.leases.acquire(claim_name(station.name, step))) is None:
+        if (lease := self.run.leases.acquire(claim_name(evaluation.name, step))) is None:
             return False
         with lease:
             deaths, tried = lease.generation - 1, False
             while True:
-                checkpoint, standing = self._standing(station, step)
-                if not (checkpoint and standing and self._wanted(station, standing, deferred and not tried)):
+                checkpoint, status = self._status(evaluation, step)
+                if not (checkpoint and status and self._wanted(evaluation, status, deferred and not tried)):
                     break
                 if tried:
-                    time.sleep(0.1 * len(standing.failures))
+                    time.sleep(0.1 * len(status.failures))
                 tried = True
-                if deaths >= station.spec.max_attempts:
+                if deaths >= evaluation.spec.max_attempts:
                     message = (
                         f"{deaths} evaluators in a row died on it. Something may be killing them for their memory."
                     )
-                    self._fail(station, checkpoint, standing, "died", message, "give up" if deferred else "defer")
-                elif self._attempt(station, checkpoint, standing, deferred):
+                    self._fail(evaluation, checkpoint, status, "died", message, "give up" if deferred else "defer")
+                elif self._attempt(evaluation, checkpoint, status, deferred):
                     break
         return tried
 
-    def _attempt(self, station: Station, checkpoint: Checkpoint, standing: Standing, deferred: bool) -> bool:
+    def _attempt(self, evaluation: E, checkpoint: Checkpoint, status: EvalStatus, deferred: bool) -> bool:
         try:
-            result = station.score(checkpoint)
+            result = evaluation.score(checkpoint)
         except (FormatError, PeerError):
             raise
         except Exception as error:  # noqa: BLE001  # One checkpoint's failure must not block the rest, or training.
             if self.run.checkpoints.get(checkpoint.step) != checkpoint:
                 return False  # It was deleted or saved anew meanwhile, which is no fault of its own.
-            cause, detail = station.diagnose(error)
+            cause, detail = evaluation.diagnose(error)
             if cause == "memory":
                 then = "give up" if deferred else "defer"
             elif cause in ("damaged", "mismatch"):
                 then = "give up"
             else:
-                then = "retry" if len(standing.failures) + 1 < station.spec.max_attempts else "give up"
-            self._fail(station, checkpoint, standing, cause, explain(error), then, detail)
+                then = "retry" if len(status.failures) + 1 < evaluation.spec.max_attempts else "give up"
+            self._fail(evaluation, checkpoint, status, cause, explain(error), then, detail)
             return False
-        if result.digest != self._digests[station.name]:
-            self._adopt(station.name, result.digest)
+        if result.digest != self._digests[evaluation.name]:
+            self._adopt(evaluation.name, result.digest)
         return True
 
     def _fail(
         self,
-        station: Station,
+        evaluation: E,
         checkpoint: Checkpoint,
-        standing: Standing,
+        status: EvalStatus,
         cause: Cause,
         message: str,
         then: Any,
         trace: str = "",
     ) -> None:
         failure = Failure(
-            name=station.name,
+            name=evaluation.name,
             step=checkpoint.step,
             checkpoint=checkpoint.fingerprint,
-            digest=self._digests[station.name],
-            attempt=max((failure.attempt for failure in standing.failures), default=0) + 1,
+            digest=self._digests[evaluation.name],
+            attempt=max((failure.attempt for failure in status.failures), default=0) + 1,
             cause=cause,
             message=message,
             then=then,
             traceback=trace,
             # It must come after the skip that it overrules, whatever the clock of the host that wrote that.
-            created=max(time.time(), standing.skip.created + 1 if standing.skip else 0),
+            created=max(time.time(), status.skip.created + 1 if status.skip else 0),
         )
         self.run.records.add(failure)
         outlook = {"retry": " It is tried again.", "defer": " It waits until training has ended.", "give up": ""}[then]
-        (alarm if then == "give up" else warn)(f"{station.name} failed at step {checkpoint.step}: {message}{outlook}")
+        (alarm if then == "give up" else warn)(
+            f"{evaluation.name} failed at step {checkpoint.step}: {message}{outlook}"
+        )

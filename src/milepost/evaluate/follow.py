@@ -11,7 +11,7 @@ from milepost.evaluate.evaluator import Evaluator
 from milepost.run.directory import TRAINER
 from milepost.run.leases import LIFETIME_SECS
 from milepost.run.ledger import Ledger
-from milepost.run.waiting import Patience
+from milepost.run.waiting import WaitLimit
 
 _ONLY = "only-evaluator"
 
@@ -38,7 +38,7 @@ def admitted(evaluator: Evaluator[Any]) -> Iterator[Callable[[], None]]:
         if not lease.held():  # Two that started together both got the claim, and the later write stands.
             raise _refusal(evaluator, run.leases.holder(_ONLY) or "another process")
         specs = (run.header() or {}).get("settings", {}).get("eval", {})
-        places = {specs.get(station.name, {}).get("when") for station in evaluator.stations}
+        places = {specs.get(evaluation.name, {}).get("when") for evaluation in evaluator.evaluations}
         if places & {"inline", "after"} and (trainer := run.leases.holder(TRAINER)):
             raise _refusal(evaluator, f"its trainer, {trainer},")
 
@@ -49,13 +49,13 @@ def admitted(evaluator: Evaluator[Any]) -> Iterator[Callable[[], None]]:
 
 def drain(evaluator: Evaluator[Any], interrupt: Callable[[], None], *, deferred: bool) -> None:
     """Work until what is now on disk is done, waiting for the part that other evaluators have claimed."""
-    run, stations = evaluator.run, evaluator.stations
+    run, evaluations = evaluator.run, evaluator.evaluations
     with run.look() as ledger:
         last = ledger.newest()
     while True:
-        evaluator.round(stations, deferred=deferred)
+        evaluator.round(evaluations, deferred=deferred)
         with evaluator.look() as ledger:
-            left = [step for station in stations for step in evaluator.backlog(ledger, station, deferred)]
+            left = [step for evaluation in evaluations for step in evaluator.backlog(ledger, evaluation, deferred)]
         if not any(step <= last for step in left):
             return
         interrupt()
@@ -67,19 +67,17 @@ def shortfall(ledger: Ledger, name: str, only: int | None = None) -> str | None:
     if not (failed := [step for step in ledger.steps(name, "failed", "deferred") if only in (None, step)]):
         return None
     steps = f"step{'s' * (len(failed) > 1)} {some(failed)}"
-    return (
-        f"the evaluation `{name}` has no result for {steps}: {ledger.standings[name][failed[0]].failures[-1].message}"
-    )
+    return f"the evaluation `{name}` has no result for {steps}: {ledger.statuses[name][failed[0]].failures[-1].message}"
 
 
 def follow(evaluator: Evaluator[Any], timeout: float, interrupt: Callable[[], None], *, deferred: bool = True) -> None:
     """Raises if there is no trainer for `timeout` seconds. With `deferred`, it also takes what waited for the end."""
-    run, patience = evaluator.run, Patience(timeout)
+    run, patience = evaluator.run, WaitLimit(timeout)
     presence = run.leases.acquire(f"evaluator.{uuid.uuid4().hex[:8]}")
     assert presence is not None
     with presence, admitted(evaluator) as check_alone:
         while run.ending() is None:
-            evaluator.round(evaluator.due(evaluator.stations))
+            evaluator.round(evaluator.due(evaluator.evaluations))
             if run.leases.holder(TRAINER) or run.ending():
                 patience.reset()
             else:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from milepost.errors import ConfigError, EvaluationError, some
-from milepost.evaluate.distributed import SharedStation
-from milepost.evaluate.evaluation import Station
+from milepost.evaluate.distributed import DistributedEvaluation
+from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import admitted, drain, follow, shortfall
 from milepost.export import formats
@@ -28,7 +28,7 @@ from milepost.runtime.signals import StopSignals
 from milepost.spec.exporters import Exporter
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, overrides
-from milepost.state.proof import Loader, Proof
+from milepost.state.proof import CheckpointLoader, Proof
 
 CLUSTER_EVALUATOR = "cluster-evaluator."
 
@@ -56,7 +56,7 @@ class Outcome:
 def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
     ledger, metrics, exports = run.ledger(), {}, {}
     for spec in specs:
-        last = ledger.standings[spec.label].get(ledger.newest())
+        last = ledger.statuses[spec.label].get(ledger.newest())
         metrics[spec.label] = Metrics.of(last.result if last else None)
         for exporter in spec.all_exporters:
             if found := newest_export(run, spec.label, exporter):
@@ -71,7 +71,7 @@ def cluster_has_evaluator(run: Run) -> bool:
 def signalled(group: Group, signals: StopSignals) -> bool:
     """For the chief, while it leads: whether any rank has had a stop signal."""
     if group.size > 1:
-        group.together("hear")
+        group.call_on_all("hear")
     return signals.pending()
 
 
@@ -90,10 +90,10 @@ def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
 
 
 def export_all(
-    run: Run, spec: EvalSpec, digest: str, loader: Callable[[], Loader], *, final: bool = False
+    run: Run, spec: EvalSpec, digest: str, loader: Callable[[], CheckpointLoader], *, final: bool = False
 ) -> list[str]:
     def write_files(exporter: Exporter, source: Checkpoint, result: Result, folder: Path) -> dict[str, Any]:
-        def loaded() -> tuple[Loader, Proof]:
+        def loaded() -> tuple[CheckpointLoader, Proof]:
             own = loader()  # A new one each time, since exporting may alter the model.
             (proof := own.load(source, result.weights, with_probe=False)).judge()
             return own, proof
@@ -122,30 +122,30 @@ def open_evaluator(
     guest: bool,
     live: nn.Module | None = None,
     group: Group = ALONE,
-) -> Evaluator[Station]:
+) -> Evaluator[Evaluation]:
     """An evaluator whose evaluations have each passed a trial. Nothing is written yet.
 
-    Every rank opens one. The chief's does the work while it leads, and the others' lend it their stations.
+    Every rank opens one. The chief's does the work while it leads, and the others' lend it their evaluations.
     """
     if group.size > 1:
         group.jobs["hear"] = functools.partial(group.hear, signals)
-    stations = open_stations(run, task, config, specs, group, guest=guest, live=live, interrupt=signals.check)
-    for station in stations:
-        formats.check_installed(form for exporter in station.spec.all_exporters for form in exporter.formats)
-        station.trial()
+    evaluations = open_evaluations(run, task, config, specs, group, guest=guest, live=live, interrupt=signals.check)
+    for evaluation in evaluations:
+        formats.check_installed(form for exporter in evaluation.spec.all_exporters for form in exporter.formats)
+        evaluation.trial()
 
-    def export(station: Station, digest: str) -> None:
-        export_all(run, station.spec, digest, station.loader.fresh)
+    def export(evaluation: Evaluation, digest: str) -> None:
+        export_all(run, evaluation.spec, digest, evaluation.loader.fresh)
 
-    return Evaluator(run, stations, export, functools.partial(check_signals, group, signals))
+    return Evaluator(run, evaluations, export, functools.partial(check_signals, group, signals))
 
 
-def open_stations(
+def open_evaluations(
     run: Run, task: Task, config: RunConfig, specs: Sequence[EvalSpec], group: Group, **settings: Any
-) -> list[Station]:
+) -> list[Evaluation]:
     if group.size > 1 and config.eval_distribute != "chief":
-        return [SharedStation(run, task, config, spec, group=group, **settings) for spec in specs]
-    return [Station(run, task, config, spec, **settings) for spec in specs if group.chief]
+        return [DistributedEvaluation(run, task, config, spec, group=group, **settings) for spec in specs]
+    return [Evaluation(run, task, config, spec, **settings) for spec in specs if group.chief]
 
 
 def check_signals(group: Group, signals: StopSignals) -> None:
@@ -153,13 +153,13 @@ def check_signals(group: Group, signals: StopSignals) -> None:
         signals.check()
 
 
-def close(evaluator: Evaluator[Station]) -> None:
-    for station in evaluator.stations:
-        station.scorer.source.close()
+def close(evaluator: Evaluator[Evaluation]) -> None:
+    for evaluation in evaluator.evaluations:
+        evaluation.scorer.source.close()
 
 
 def conclude(
-    run: Run, specs: Sequence[EvalSpec], loader: Callable[[EvalSpec], Loader], only: int | None = None
+    run: Run, specs: Sequence[EvalSpec], loader: Callable[[EvalSpec], CheckpointLoader], only: int | None = None
 ) -> None:
     """Finish the exports and the clean-up, and then raise if any evaluation or export has failed."""
     problems = []
@@ -221,12 +221,12 @@ def evaluate_run(
                 drain(evaluator, interrupt, deferred=True)
 
     try:
-        group.lead(work)
+        group.run_on_chief(work)
     finally:
         close(evaluator)
     if not group.chief:
         return {}
-    loaders = {station.name: station.loader for station in evaluator.stations}
+    loaders = {evaluation.name: evaluation.loader for evaluation in evaluator.evaluations}
     conclude(run, specs, lambda spec: loaders[spec.label].fresh(), step)
     with evaluator.look() as ledger:
         found = {spec.label: ledger.results(spec.label) for spec in specs}

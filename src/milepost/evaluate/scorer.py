@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError, near_miss
 from milepost.evaluate.evidence import Evidence
@@ -215,7 +215,7 @@ class Scorer:
         return True
 
     def _step(
-        self, ctx: EvaluationContext, piece: Piece, hooks: Sequence[Hook], file: PredictionFile | None
+        self, ctx: EvaluationContext, piece: MicroBatch, hooks: Sequence[Hook], file: PredictionFile | None
     ) -> EvalOutput:
         ctx.batch = piece.batch if self.device.type == "cpu" else nested.to_device(piece.batch, self.device)
         for hook in self._own(hooks):

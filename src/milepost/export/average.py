@@ -32,7 +32,7 @@ def members_of(run: Run, which: str | int) -> list[Checkpoint]:
         ranked, advice = [item for item in ledger.checkpoints.values() if not item.damage][::-1], "keep_checkpoint_max"
     else:
         goals = {name: declaration.best for name, declaration in ledger.declared.items()}
-        name = next((name for name, goal in goals.items() if goal), next(iter(ledger.standings), ""))
+        name = next((name for name, goal in goals.items() if goal), next(iter(ledger.statuses), ""))
         at_hand, advice = {**exports, **ledger.checkpoints}, "keep_best"
         results = (goals.get(name) or Goal()).ranked(ledger.results(name))
         ranked = [

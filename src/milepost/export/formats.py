@@ -19,7 +19,7 @@ from milepost.runtime import randomness
 from milepost.spec.serving import Feed, Runtime, Serving, replaced
 from milepost.spec.task import Task
 from milepost.state import preserve
-from milepost.state.proof import Loader, Proof
+from milepost.state.proof import CheckpointLoader, Proof
 
 _RUNTIMES: Mapping[str, Callable[[Path], Runtime]] = {"onnx": onnx_files.runtime, "pt2": pt2_files.runtime}
 
@@ -44,13 +44,13 @@ def check_installed(formats: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
-def as_trained(loader: Loader, proof: Proof) -> Iterator[None]:
+def as_trained(loader: CheckpointLoader, proof: Proof) -> Iterator[None]:
     """The task as it was at the checkpoint, with no gradients, and no effect on the caller's random numbers."""
     with torch.no_grad(), loader.bound(), randomness.borrowed(0), preserve.task_state(loader.task, proof.task_state):
         yield
 
 
-def write_formats(loader: Loader, proof: Proof, batch: Any, request: Request, folder: Path) -> dict[str, Any]:
+def write_formats(loader: CheckpointLoader, proof: Proof, batch: Any, request: Request, folder: Path) -> dict[str, Any]:
     """Write and check each file. Returns what `metadata.json` says of them. The loader's model is used up."""
     with as_trained(loader, proof):
         return _write(loader.task, loader.model.cpu().eval(), batch, request, folder)
@@ -133,7 +133,7 @@ def open_runtime(path: Path) -> Runtime:
     return run
 
 
-def one_call(loader: Loader, proof: Proof, batch: Any, file: Path) -> Callable[[], object]:
+def one_call(loader: CheckpointLoader, proof: Proof, batch: Any, file: Path) -> Callable[[], object]:
     """The file's runtime, on the first example of `batch`."""
     with as_trained(loader, proof):
         return functools.partial(open_runtime(file), tracing.one_example(loader.task.serving(loader.model, batch)))

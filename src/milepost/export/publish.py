@@ -47,7 +47,7 @@ def publish(
                 alarm(problems[-1])
         names = tuple(exporter.name for exporter in exporters)
         for step in () if problems else ledger.unexported(name, names):
-            if step <= last.step and (result := ledger.standings[name][step].result):
+            if step <= last.step and (result := ledger.statuses[name][step].result):
                 run.records.add(
                     Exported(name=name, step=step, checkpoint=result.checkpoint, digest=digest, exporters=names)
                 )
@@ -109,8 +109,8 @@ def _reconcile(
     # Only once the newest choice is safely there. An export chosen on other data is that data's best, and stays.
     if wanted and max(wanted) in present:
         for step, export in present.items():
-            standing = ledger.standings[last.name].get(step)
-            judged = thorough or (standing and standing.result)  # Or its result may be one that has yet to be seen.
+            status = ledger.statuses[last.name].get(step)
+            judged = thorough or (status and status.result)  # Or its result may be one that has yet to be seen.
             if judged and step not in wanted and step <= last.step and export.evaluation_digest == last.digest:
                 checkpoints.delete(export)
         shelf.sweep()

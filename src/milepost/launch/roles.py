@@ -16,7 +16,7 @@ from milepost.launch import job, training
 from milepost.launch.training import Plan
 from milepost.notices import say
 from milepost.run.directory import TRAINER
-from milepost.run.waiting import Patience
+from milepost.run.waiting import WaitLimit
 from milepost.runtime import devices, resources
 from milepost.runtime.distributed import joining
 from milepost.runtime.distributed.group import ALONE
@@ -115,7 +115,7 @@ def _evaluate(plan: Plan, signals: StopSignals) -> None:
     assert presence is not None
     with presence, signals:
         # What an earlier job left would look like a run that has ended, or whose trainer has died.
-        patience, header = Patience(min(timeout, config.join_timeout_secs)), run.header()
+        patience, header = WaitLimit(min(timeout, config.join_timeout_secs)), run.header()
         while run.header() == header and (not run.ending() or _goes_on(plan)):
             if run.leases.holder(TRAINER) and not run.ending():
                 break

@@ -90,14 +90,14 @@ def train(plan: Plan, place: Placement, group: Group, signals: StopSignals, buil
             return trains
 
         stack.enter_context(signals)
-        if trains := group.lead(open_run):
+        if trains := group.run_on_chief(open_run):
             trainer.train()
         if learner.dry_runs.frozen and group.chief:
             print_side_by_side(run, learner)
         learner.release()
         training.close()
         resources.release_memory(device)
-        group.lead(lambda: evaluations.finish(learner))
+        group.run_on_chief(lambda: evaluations.finish(learner))
         if trains:
             trainer.deliver_late_results()
         if group.chief:

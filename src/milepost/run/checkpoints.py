@@ -257,7 +257,7 @@ def withdraw(checkpoint: Checkpoint) -> None:
     store.remove(manifest)
 
 
-class Shelf:
+class StepFolders:
     """A folder of committed folders that are named by step. Manifests never change, so each is read once."""
 
     def __init__(self, store: Files, folder: str) -> None:

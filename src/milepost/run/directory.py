@@ -13,10 +13,10 @@ from milepost.notices import say
 from milepost.run import checkpoints, documents
 from milepost.run.cache import journal
 from milepost.run.cache.index import View
-from milepost.run.cache.refresh import Tracker
-from milepost.run.checkpoints import Checkpoint, Shelf
+from milepost.run.cache.refresh import Refresher
+from milepost.run.checkpoints import Checkpoint, StepFolders
 from milepost.run.leases import LIFETIME_SECS, Clock, Lease, Leases
-from milepost.run.ledger import Ending, Ledger, Scope, Terms, ledger_of
+from milepost.run.ledger import Ending, Ledger, RunPolicy, Scope, ledger_of
 from milepost.run.records import Failure, Records, Skip
 from milepost.run.rules import Declaration, Retention
 from milepost.storage.files import Files, open_files
@@ -71,12 +71,12 @@ class Run:
         self.store = location if isinstance(location, Files) else open_files(location)
         self.owned = self.store
         """For the files that only the trainer writes. It refuses a trainer that has lost its claim."""
-        self.checkpoints = Shelf(self.store, "checkpoints")
+        self.checkpoints = StepFolders(self.store, "checkpoints")
         self.journal = journal.Journal(self.store)
         self.records = Records(self.store, self.journal)
         self.leases = Leases(self.store, clock)
         self.poll_secs = 0.25 if self.store.local_path() else 2.0
-        self._tracker = Tracker(self.checkpoints, self.records, self.journal)
+        self._refresher = Refresher(self.checkpoints, self.records, self.journal)
         self._cleaning, self._swept_at = threading.Lock(), 0
         self._overwrites: dict[str, int] = {}
 
@@ -109,8 +109,8 @@ class Run:
         header |= {"evaluations": evaluations, "retention": retention.plain()}
         self.owned.replace(_RUN, documents.dump(header))
 
-    def exports(self, exporter: str) -> Shelf:
-        return Shelf(self.store, f"export/{exporter}")
+    def exports(self, exporter: str) -> StepFolders:
+        return StepFolders(self.store, f"export/{exporter}")
 
     def ending(self) -> Ending | None:
         document = documents.read(self.store, _ENDED)
@@ -141,7 +141,7 @@ class Run:
             self.checkpoints.forget(found[mark])
         self._overwrites = found
 
-    def _terms(self, digests: Mapping[str, str] | None) -> Terms:
+    def _policy(self, digests: Mapping[str, str] | None) -> RunPolicy:
         ending, header, digests = self.ending(), self.header() or {}, digests or {}
         if "watched" in header:
             self._forget_overwritten()
@@ -156,14 +156,14 @@ class Run:
             else Scope(self.records.current(name), declared[name].until if name in declared else None)
             for name in dict.fromkeys([*declared, *digests, *self.records.names()])
         }
-        return Terms(declared=declared, retention=retention, scopes=scopes, ending=ending, header=header)
+        return RunPolicy(declared=declared, retention=retention, scopes=scopes, ending=ending, header=header)
 
     def ledger(self, digests: Mapping[str, str] | None = None) -> Ledger:
         """From listings of the whole run. `digests` gives an evaluator its own view, whichever digests are current."""
         # The order matters. Once an ending is seen, so is every checkpoint; once a deletion is, so is its result.
-        terms = self._terms(digests)
-        on_disk = self.checkpoints.all([terms.ending.step] if terms.ending else [])
-        return ledger_of(terms, on_disk, {name: self.records.of(name) for name in terms.scopes})
+        policy = self._policy(digests)
+        on_disk = self.checkpoints.all([policy.ending.step] if policy.ending else [])
+        return ledger_of(policy, on_disk, {name: self.records.of(name) for name in policy.scopes})
 
     @contextlib.contextmanager
     def look(
@@ -174,14 +174,14 @@ class Run:
         In a long run it may be late to show what was changed by hand, unless it is `thorough`. It is never late about
         the evaluation and step that it is `at`.
         """
-        with self._tracker.lock:
-            terms = self._terms(digests)
+        with self._refresher.lock:
+            policy = self._policy(digests)
             if thorough:
-                self._tracker.distrust()
-            self._tracker.look(terms)
+                self._refresher.distrust()
+            self._refresher.look(policy)
             if at:
-                self._tracker.ask(at[1], terms, {at[0]} & terms.scopes.keys())
-            yield self._tracker.index.view(terms)
+                self._refresher.ask(at[1], policy, {at[0]} & policy.scopes.keys())
+            yield self._refresher.index.view(policy)
 
     def check_place(self) -> None:
         path = self.store.local_path()
@@ -235,7 +235,7 @@ class Run:
             self.owned.remove_folder(folder)
         self.owned.remove(CONFIG)
         self.owned.remove(_RUN)
-        self._tracker.distrust()
+        self._refresher.distrust()
 
     def withdraw(self, checkpoint: Checkpoint) -> None:
         """Take out a damaged checkpoint, with the failures that it caused, so that its step can be saved again."""
@@ -253,8 +253,8 @@ class Run:
             return False
         try:
             with self.look(digests, at=(name, checkpoint.step)) as ledger:
-                standing = ledger.standings.get(name, {}).get(checkpoint.step)
-                if checkpoint.step not in ledger.checkpoints or not standing or standing.state != "waiting":
+                status = ledger.statuses.get(name, {}).get(checkpoint.step)
+                if checkpoint.step not in ledger.checkpoints or not status or status.state != "waiting":
                     return False
             return self.records.add(
                 Skip(name=name, step=checkpoint.step, checkpoint=checkpoint.fingerprint, reason=reason)
@@ -279,8 +279,8 @@ class Run:
                     checkpoints.delete(checkpoint)
                     self.checkpoints.forget(checkpoint.step)
                     self.journal.removed(checkpoint.folder)
-                if self._swept_at != self._tracker.listings:  # It takes a listing too, and so comes no more often.
-                    self._swept_at = self._tracker.listings
+                if self._swept_at != self._refresher.listings:  # It takes a listing too, and so comes no more often.
+                    self._swept_at = self._refresher.listings
                     self.checkpoints.sweep()
             return True
 
@@ -291,21 +291,21 @@ class Run:
         in_use = in_use | keep()  # After the look, so that it knows of every checkpoint in it.
         if not (steps := [step for step in proposed if step not in in_use]):
             return []
-        ledger = self._tracker.evidence(view.terms, steps)
+        ledger = self._refresher.evidence(view.policy, steps)
         unwanted = sorted(set(steps).intersection(ledger.deletable()))
         if unwanted != steps:
-            self._tracker.distrust()
+            self._refresher.distrust()
         return [ledger.checkpoints[step] for step in unwanted]
 
     def tidy(self) -> None:
         """A last clean-up, which waits for its turn and also clears what dead processes left."""
-        self._tracker.distrust()
+        self._refresher.distrust()
         while not self.clean_up():
             time.sleep(self.poll_secs)
         ledger = Run(self.store).ledger()
         # The claim on work that is still to do counts the evaluators who died of it.
-        counting = {claim_name(name, step) for name in ledger.standings for step in ledger.steps(name, "waiting")}
+        counting = {claim_name(name, step) for name in ledger.statuses for step in ledger.steps(name, "waiting")}
         self.leases.sweep(keep=lambda name: name == TRAINER or name in counting)
-        if (shelf := Shelf(self.store, "checkpoints")).leftovers():
+        if (shelf := StepFolders(self.store, "checkpoints")).leftovers():
             with self.turn(CLEAN_UP):  # A watcher may be about to put a pin in the place of one.
                 shelf.sweep()

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.records import Exported, Failure, Record, Result, Skip
-from milepost.run.rules import Course, Declaration, Goal, Retention
+from milepost.run.rules import Declaration, Goal, PatienceState, Retention
 
 T = TypeVar("T")
 State = Literal["waiting", "deferred", "scored", "skipped", "failed"]
@@ -35,7 +35,7 @@ class Scope(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class RunPolicy:
     """All that a ledger holds beside checkpoints and records. It does not grow with the run."""
 
     declared: Mapping[str, Declaration]
@@ -46,7 +46,7 @@ class Terms:
 
 
 @dataclass
-class Standing:
+class EvalStatus:
     """Where one checkpoint stands with one evaluation."""
 
     result: Result | None = None
@@ -65,9 +65,9 @@ class Standing:
         return "deferred" if self.failures[-1].then == "defer" else "failed"
 
 
-def standings_of(
+def statuses_of(
     records: Iterable[Record], digest: str | None, checkpoints: Mapping[int, Checkpoint], until: int | None = None
-) -> dict[int, Standing]:
+) -> dict[int, EvalStatus]:
     """By step, for every checkpoint that is on disk or has a record. `records` come oldest first."""
     relevant = [record for record in records if record.digest == digest or isinstance(record, Skip)]
     # A step can be trained twice, after damage. The weights that count are those on disk, or else the later ones.
@@ -75,19 +75,19 @@ def standings_of(
     for step, checkpoint in checkpoints.items():
         if (until is None or step <= until) and not (checkpoint.damage and step in weights):
             weights[step] = checkpoint.fingerprint
-    found = {step: Standing() for step in sorted(weights)}
+    found = {step: EvalStatus() for step in sorted(weights)}
     for record in relevant:
         if record.checkpoint != weights[record.step]:
             continue
-        standing = found[record.step]
+        status = found[record.step]
         if isinstance(record, Result):
-            standing.result = record
+            status.result = record
         elif isinstance(record, Skip):
-            standing.skip = record
+            status.skip = record
         elif isinstance(record, Failure):
-            standing.failures = sorted([*standing.failures, record], key=lambda failure: failure.attempt)
+            status.failures = sorted([*status.failures, record], key=lambda failure: failure.attempt)
         elif isinstance(record, Exported):
-            standing.exported.update(record.exporters)
+            status.exported.update(record.exporters)
     return found
 
 
@@ -98,7 +98,7 @@ def superseded_in(records: Iterable[Record], digest: str | None) -> list[Result]
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
     checkpoints: Mapping[int, Checkpoint]
-    standings: Mapping[str, Mapping[int, Standing]]
+    statuses: Mapping[str, Mapping[int, EvalStatus]]
     declared: Mapping[str, Declaration] = field(default_factory=dict)
     retention: Retention = field(default_factory=Retention)
     ending: Ending | None = None
@@ -111,11 +111,11 @@ class Ledger:
 
     def steps(self, name: str, *states: State) -> list[int]:
         """The checkpoints on disk that are in one of these states with an evaluation, oldest first."""
-        found = self.standings.get(name, {}).items()
-        return [step for step, standing in found if step in self.checkpoints and standing.state in states]
+        found = self.statuses.get(name, {}).items()
+        return [step for step, status in found if step in self.checkpoints and status.state in states]
 
     def results(self, name: str) -> list[Result]:
-        return [standing.result for standing in self.standings.get(name, {}).values() if standing.result]
+        return [status.result for status in self.statuses.get(name, {}).values() if status.result]
 
     def settled(self, name: str, after: int = -1) -> list[Result]:
         """Results in step order, up to the first checkpoint that still awaits one.
@@ -136,7 +136,7 @@ class Ledger:
     def unexported(self, name: str, exporters: Iterable[str]) -> list[int]:
         """Scored checkpoints that these exporters have not all seen yet."""
         wanted = set(exporters)
-        return [step for step in self.steps(name, "scored") if not wanted <= self.standings[name][step].exported]
+        return [step for step in self.steps(name, "scored") if not wanted <= self.statuses[name][step].exported]
 
     def stop_verdict(self, step: int) -> str | None:
         """Why a run that has come to `step` should stop, if it should."""
@@ -144,7 +144,7 @@ class Ledger:
             (verdict[0], f"{name}: {verdict[1]}")
             for name, declaration in self.declared.items()
             if (rule := declaration.early_stopping)
-            and (verdict := self.fold(name, rule, rule.advance, Course()).verdict)
+            and (verdict := self.fold(name, rule, rule.advance, PatienceState()).verdict)
         ]
         return min(verdicts)[1] if verdicts and min(verdicts)[0] <= step else None
 
@@ -159,17 +159,19 @@ class Ledger:
         return [step for step in self.checkpoints if step not in wanted]
 
 
-def ledger_of(terms: Terms, checkpoints: Mapping[int, Checkpoint], records: Mapping[str, Sequence[Record]]) -> Ledger:
+def ledger_of(
+    policy: RunPolicy, checkpoints: Mapping[int, Checkpoint], records: Mapping[str, Sequence[Record]]
+) -> Ledger:
     """`checkpoints` come oldest first, and so do the records of each step."""
-    scopes = {name: terms.scopes[name] for name in records}
+    scopes = {name: policy.scopes[name] for name in records}
     return Ledger(
         checkpoints=checkpoints,
-        standings={
-            name: standings_of(records[name], digest, checkpoints, until) for name, (digest, until) in scopes.items()
+        statuses={
+            name: statuses_of(records[name], digest, checkpoints, until) for name, (digest, until) in scopes.items()
         },
-        declared=terms.declared,
-        retention=terms.retention,
-        ending=terms.ending,
+        declared=policy.declared,
+        retention=policy.retention,
+        ending=policy.ending,
         superseded={name: superseded_in(records[name], scope.digest) for name, scope in scopes.items()},
     )
 

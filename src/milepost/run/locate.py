@@ -4,7 +4,7 @@ import os
 from typing import Literal
 
 from milepost.errors import ConfigError, some
-from milepost.run.checkpoints import Checkpoint, Shelf, open_checkpoint
+from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
 from milepost.storage.files import open_files
 
@@ -29,7 +29,7 @@ def locate(location: str | os.PathLike[str], default: Literal["best", "latest"] 
     path = store.local_path()
     if path and not path.is_dir():
         raise ConfigError(f"{store.url()} {'is a file, not a folder' if path.exists() else 'does not exist'}")
-    if not parent.endswith(":/") and (inside := Shelf(open_files(parent or "/"), last).all()):
+    if not parent.endswith(":/") and (inside := StepFolders(open_files(parent or "/"), last).all()):
         return inside[max(inside)]
     raise ConfigError(f"{store.url()} is not a Milepost run, checkpoint or export: it has no run.json or manifest.json")
 

@@ -55,7 +55,7 @@ class KeepBest(Goal):
         return [result for ranked in kept.values() for result in ranked[: self.count]]
 
 
-class Course(NamedTuple):
+class PatienceState(NamedTuple):
     """All that a stop rule needs to remember of the results so far."""
 
     best: float | None = None
@@ -82,7 +82,7 @@ class EarlyStopping(Goal):
         if self.threshold is None and self.patience is None and self.patience_steps is None:
             raise SettingError("patience", "or patience_steps or threshold is required")
 
-    def advance(self, course: Course, results: Iterable[Result]) -> Course:
+    def advance(self, course: PatienceState, results: Iterable[Result]) -> PatienceState:
         if course.verdict:
             return course
         best, best_step, waited, _ = course
@@ -98,13 +98,15 @@ class EarlyStopping(Goal):
             if result.step < self.min_steps:
                 continue
             if goal is not None and merit is not None and merit >= goal:
-                return Course(verdict=(result.step, f"{self.metric} reached {self.threshold} at step {result.step}"))
+                return PatienceState(
+                    verdict=(result.step, f"{self.metric} reached {self.threshold} at step {result.step}")
+                )
             if (self.patience and waited >= self.patience) or (
                 self.patience_steps and result.step - best_step >= self.patience_steps
             ):
                 reason = f"{self.metric} did not improve from step {best_step} to step {result.step}"
-                return Course(verdict=(result.step, reason))
-        return Course(best, best_step, waited)
+                return PatienceState(verdict=(result.step, reason))
+        return PatienceState(best, best_step, waited)
 
 
 @dataclass(frozen=True, kw_only=True)

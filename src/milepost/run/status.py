@@ -38,7 +38,7 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
             }
             for step, checkpoint in ledger.checkpoints.items()
         ],
-        "evaluations": [row for name in ledger.standings for row in _results(run, ledger, name)],
+        "evaluations": [row for name in ledger.statuses for row in _results(run, ledger, name)],
         "exports": [
             {"name": name, "step": step, "path": export.path, "fingerprint": export.fingerprint}
             for name in sorted(run.store.list("export"))
@@ -76,7 +76,7 @@ def best_of(run: Run, ledger: Ledger, name: str) -> tuple[int, str | None] | Non
 
 def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for name in ledger.standings:
+    for name in ledger.statuses:
         if best := best_of(run, ledger, name):
             step, metric = best
             found[name] = {"step": step, "metric": metric, **ties(run.store, ledger.results(name), step, metric)}
@@ -86,18 +86,18 @@ def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
 def _unscored(ledger: Ledger, live: dict[str, Holder]) -> dict[str, Any]:
     backlog: list[dict[str, Any]] = []
     failures, skips = [], []
-    for name, standings in ledger.standings.items():
-        for step, standing in standings.items():
+    for name, statuses in ledger.statuses.items():
+        for step, found in statuses.items():
             where = {"name": name, "step": step}
             under_way = claim_name(name, step) in live
             owed = step in ledger.checkpoints and (name in ledger.declared or under_way)
-            if standing.state in ("waiting", "deferred") and owed:
-                backlog.append({**where, "state": "running" if under_way else standing.state})
-            if standing.skip and standing.state == "skipped":
-                skips.append({**where, "reason": standing.skip.reason})
-            elif standing.failures and not standing.result:
-                last = standing.failures[-1]
+            if found.state in ("waiting", "deferred") and owed:
+                backlog.append({**where, "state": "running" if under_way else found.state})
+            if found.skip and found.state == "skipped":
+                skips.append({**where, "reason": found.skip.reason})
+            elif found.failures and not found.result:
+                last = found.failures[-1]
                 facts = {"cause": last.cause, "message": last.message, "attempts": last.attempt}
-                failures.append({**where, **facts, "final": standing.state == "failed"})
+                failures.append({**where, **facts, "final": found.state == "failed"})
     size = sum(ledger.checkpoints[step].size for step in {entry["step"] for entry in backlog})
     return {"backlog": backlog, "backlog_bytes": size, "failures": failures, "skips": skips}

@@ -8,7 +8,7 @@ from milepost.notices import say
 from milepost.run.directory import Run
 
 
-class Patience:
+class WaitLimit:
     """Bounds the time spent waiting for something that may never come, and says what it is."""
 
     def __init__(self, timeout: float) -> None:
@@ -27,7 +27,7 @@ class Patience:
 
 
 def await_run(run: Run, timeout: float, interrupt: Callable[[], None] = lambda: None) -> None:
-    patience = Patience(timeout)
+    patience = WaitLimit(timeout)
     while run.header() is None:
         patience.wait_for(f"a run to appear at {run}")
         interrupt()

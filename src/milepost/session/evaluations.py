@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from milepost.errors import Interrupted
 from milepost.evaluate import running
-from milepost.evaluate.evaluation import Station
+from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain
 from milepost.notices import say
@@ -16,7 +16,7 @@ from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
-from milepost.state.proof import Loader
+from milepost.state.proof import CheckpointLoader
 from milepost.train.learner import Learner
 
 _EVALUATOR_GRACE_SECS = 10.0
@@ -38,7 +38,7 @@ class Evaluations:
         self._run, self._task, self._config, self.specs, self._signals = run, task, config, specs, signals
         self._place, self._group = place, group
         self._earlier: set[str] = set()
-        self._evaluators: list[Evaluator[Station]] = []
+        self._evaluators: list[Evaluator[Evaluation]] = []
         self._sidecar = None
         if group.chief and (beside := self._those("sidecar")):
             from milepost.evaluate.sidecar import Sidecar
@@ -48,7 +48,7 @@ class Evaluations:
     def _those(self, *when: str) -> list[EvalSpec]:
         return [spec for spec in self.specs if spec.when in when]
 
-    def _open(self, specs: Sequence[EvalSpec], learner: Learner, group: Group) -> Evaluator[Station]:
+    def _open(self, specs: Sequence[EvalSpec], learner: Learner, group: Group) -> Evaluator[Evaluation]:
         evaluator = running.open_evaluator(
             self._run, self._task, self._config, specs, self._signals, guest=True, live=learner.model, group=group
         )
@@ -57,7 +57,7 @@ class Evaluations:
 
     def try_out(self, learner: Learner) -> None:
         self._own = self._open(self._those("inline", "after"), learner, self._group)
-        self._inline = [station for station in self._own.stations if station.spec.when == "inline"]
+        self._inline = [evaluation for evaluation in self._own.evaluations if evaluation.spec.when == "inline"]
         if self._sidecar:
             self._sidecar.await_trial(self._signals.check)
 
@@ -121,17 +121,17 @@ class Evaluations:
             self._interrupt()
             time.sleep(self._run.poll_secs)
 
-    def _finish(self, evaluator: Evaluator[Station]) -> None:
+    def _finish(self, evaluator: Evaluator[Evaluation]) -> None:
         evaluator.retry = self._earlier
         drain(evaluator, self._interrupt, deferred=False)
-        for station in evaluator.stations:
-            station.inherit_memory()
+        for evaluation in evaluator.evaluations:
+            evaluation.inherit_memory()
         drain(evaluator, self._interrupt, deferred=True)
 
     def conclude(self, learner: Learner) -> None:
-        def loader(spec: EvalSpec) -> Loader:
+        def loader(spec: EvalSpec) -> CheckpointLoader:
             device = devices.choose_device(spec.device or self._config.device)
-            return Loader(self._task, device, self._config.seed, learner.model)
+            return CheckpointLoader(self._task, device, self._config.seed, learner.model)
 
         running.conclude(self._run, self._those("inline", "after", "sidecar"), loader)
 

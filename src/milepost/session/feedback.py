@@ -7,17 +7,17 @@ from milepost.run.ledger import Ledger
 from milepost.run.records import Result
 from milepost.spec.hooks import Context, Hook
 from milepost.spec.specs import EvalSpec
-from milepost.train.optimizers import Schedule
+from milepost.train.optimizers import Optimizers
 
 
 class Feedback:
     def __init__(self, evaluations: Sequence[EvalSpec], hooks: Sequence[Hook], ctx: Context) -> None:
         self._evaluations, self._hooks, self._ctx = evaluations, hooks, ctx
-        self._plateau: tuple[str, str, Schedule] | None = None
+        self._plateau: tuple[str, str, Optimizers] | None = None
         self.delivered: dict[str, int] = {}
         """For each evaluation, the last step whose result the hooks and schedulers have had."""
 
-    def drive(self, schedule: Schedule) -> None:
+    def drive(self, schedule: Optimizers) -> None:
         """Choose the evaluation and the metric that its plateau schedulers follow."""
         named = [(spec.label, spec.plateau_metric) for spec in self._evaluations if spec.plateau_metric]
         if len(named) > bool(schedule.plateaus):
@@ -26,7 +26,7 @@ class Feedback:
             name, metric = named[0] if named else (self._first_in_lockstep(schedule), "loss")
             self._plateau = name, metric, schedule
 
-    def _first_in_lockstep(self, schedule: Schedule) -> str:
+    def _first_in_lockstep(self, schedule: Optimizers) -> str:
         first = next((spec for spec in self._evaluations if spec.in_lockstep and not spec.save_prediction_only), None)
         if first is None:
             raise LockstepError("a plateau scheduler needs an inline evaluation with no delay or throttle")

@@ -10,7 +10,7 @@ _GAP_SECS = 0.2
 _MOST_STEPS_APART = 32
 
 
-class Pulse:
+class RankSync:
     """Ranks compare notes about five times a second, and after every step if a hook might ask to stop."""
 
     def __init__(self, group: Group, signals: StopSignals, ctx: TrainingContext, *, each_step: bool) -> None:
@@ -38,7 +38,7 @@ class Pulse:
         """The chief's clock. Every rank must ask."""
         group, ctx = self._group, self._ctx
         own = (time.monotonic() * group.chief, self._signals.received or 0, ctx.stop_request is not None)
-        self._time, signal, asked = group.most(*own)
+        self._time, signal, asked = group.all_max(*own)
         self._steps = 0
         if signal:
             self._signals.received, self._signalled = int(signal), True

@@ -13,7 +13,7 @@ from milepost.slim.outputs import outputs_of
 from milepost.slim.settings import Distill
 from milepost.spec.task import Loss, Task, as_sum
 from milepost.state import preserve
-from milepost.state.proof import Loader
+from milepost.state.proof import CheckpointLoader
 
 _RIDGE = 1e-2
 
@@ -21,7 +21,7 @@ _RIDGE = 1e-2
 class Lesson:
     """The teacher is loaded at the first step, and stays in this process."""
 
-    def __init__(self, spec: Distill, student: Task, load: Callable[[torch.device], Loader]) -> None:
+    def __init__(self, spec: Distill, student: Task, load: Callable[[torch.device], CheckpointLoader]) -> None:
         self._spec, self._load = spec, load
         own = getattr(student, "feature_layers", ())
         self._features = [(name.split("=") * 2)[:2] for name in (own if spec.features is None else spec.features)]
@@ -30,7 +30,7 @@ class Lesson:
             raise ConfigError("slim.distill has nothing to teach: it weighs neither the logits nor any features")
         regresses = student.describe().get("labels", ()) is None
         self._squared = spec.loss == "mse" or (spec.loss == "auto" and regresses)
-        self._teacher: Loader | None = None
+        self._teacher: CheckpointLoader | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_teacher": None}

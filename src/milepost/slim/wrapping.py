@@ -161,10 +161,12 @@ class _Slimmed(Supervising, Task):
     def _task_of(self, checkpoint: Checkpoint, given: Task | None = None) -> Task:
         return as_trained(given or saved_task(checkpoint) or copy.copy(self._unslimmed.value), checkpoint)
 
-    def _load_teacher(self, device: torch.device) -> proof.Loader:
+    def _load_teacher(self, device: torch.device) -> proof.CheckpointLoader:
         assert self.slim.distill
         found = self._find_teacher()
-        loader = proof.Loader(self._task_of(found, self.slim.distill.teacher_task), device, proof.seed_of(found))
+        loader = proof.CheckpointLoader(
+            self._task_of(found, self.slim.distill.teacher_task), device, proof.seed_of(found)
+        )
         try:
             loader.load(found).judge()
         except MismatchError as error:

@@ -4,14 +4,14 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.runtime import randomness
 from milepost.spec.task import Task, as_sum
 from milepost.state import preserve
 
 
 def per_example_losses(
-    task: Task, model: nn.Module, piece: Piece, device: torch.device, *, test_mode: bool
+    task: Task, model: nn.Module, piece: MicroBatch, device: torch.device, *, test_mode: bool
 ) -> list[float]:
     """One loss for each example, leaving the model as it was. A task that gives only a mean is asked one at a time."""
     with torch.no_grad(), randomness.borrowed(0, device), preserve.task_state(task), preserve.preserved(model):

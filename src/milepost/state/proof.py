@@ -54,7 +54,7 @@ def build_model(task: Task) -> nn.Module:
     return model
 
 
-class Loader:
+class CheckpointLoader:
     """The networks that checkpoints are loaded into. They are built once and reused."""
 
     def __init__(
@@ -147,8 +147,8 @@ class Loader:
         proof.skip("there was no memory for the probe. Raise memory_limit, or lower probe_examples")
         return None
 
-    def fresh(self) -> "Loader":
-        return Loader(self.task, self.device, self._seed, self._live)
+    def fresh(self) -> "CheckpointLoader":
+        return CheckpointLoader(self.task, self.device, self._seed, self._live)
 
     def park(self) -> None:
         """Leave the device to training until the next checkpoint. A shard is small, and stays."""
@@ -168,7 +168,7 @@ def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[st
             return None
         proof.notes.append("the model is random in test mode: the probe ran under a fixed seed")
     difference = probe.compare(recorded, replayed, allowed)
-    if sharding.group_of(model).most(difference is not None)[0]:
+    if sharding.group_of(model).all_max(difference is not None)[0]:
         # What differs even between two runs here cannot accuse the checkpoint. The rest still can.
         unsteady = probe.differing(replayed, probe.run(task, model, saved, device, proof.tensors), allowed)
         if unsteady:

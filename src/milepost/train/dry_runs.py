@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.base import Piece, Source
+from milepost.data.base import MicroBatch, Source
 from milepost.errors import ConfigError, MilepostError, explain
 from milepost.runtime import devices, randomness
 from milepost.runtime.distributed import sharding
@@ -21,7 +21,7 @@ from milepost.state.modes import modes_of, set_modes
 class DryRuns:
     def __init__(self, task: Task, model: nn.Module, source: Source, device: torch.device) -> None:
         self._task, self._model, self._source, self._device = task, model, source, device
-        self.frozen: list[tuple[int, Piece, list[float], list[float]]] = []
+        self.frozen: list[tuple[int, MicroBatch, list[float], list[float]]] = []
         """For `freeze_last_steps`: the step, its batch, and the live model's losses in train and in test mode."""
 
     def materialize(self) -> None:
@@ -53,7 +53,7 @@ class DryRuns:
         except Exception as error:
             raise ConfigError(f"the loss failed on a training batch: {explain(error)}") from error
 
-    def frozen_step(self, pieces: Sequence[Piece], step: int) -> dict[str, Any]:
+    def frozen_step(self, pieces: Sequence[MicroBatch], step: int) -> dict[str, Any]:
         """In place of update number `step`. Returns the values to log."""
         losses = []
         for piece in (piece for piece in pieces if piece.examples):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from milepost.data import nested
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError, MismatchError
 from milepost.run.checkpoints import MODEL, Checkpoint
@@ -27,7 +27,7 @@ from milepost.state.warm_start import warm_start
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
 from milepost.train.facts import gather_facts
-from milepost.train.optimizers import Schedule
+from milepost.train.optimizers import Optimizers
 from milepost.train.parallel import settle_batch_norm
 from milepost.train.update import Updater
 
@@ -149,7 +149,7 @@ class Learner:
             first, second = (self.source.steps_until(self.source.epoch + ahead) for ahead in (1, 2))
             per_epoch = None if first is None or second is None else second - first
             spec = dataclasses.replace(spec, schedule=spec.schedule.in_steps(per_epoch))
-        self.schedule = Schedule(self.task, self.model, spec, spec.schedule_steps or horizon)
+        self.schedule = Optimizers(self.task, self.model, spec, spec.schedule_steps or horizon)
         self.ctx.optimizers = self.schedule.optimizers
         check_every = 1 if self.device.type == "cpu" else self.config.log_step_count_steps or 100
         self.updater = self._build_updater(self.task, self.model, self.ctx.optimizers, spec, self.device, check_every)
@@ -193,7 +193,7 @@ class Learner:
         if pieces is None:
             return False
         if self.device.type != "cpu":
-            pieces = [Piece(nested.to_device(batch, self.device), examples) for batch, examples in pieces]
+            pieces = [MicroBatch(nested.to_device(batch, self.device), examples) for batch, examples in pieces]
         fetched = time.perf_counter()
         self._before_update()
         ctx.batch = pieces[-1].batch
@@ -202,7 +202,7 @@ class Learner:
         if ctx.batch is not pieces[-1].batch:
             if len(pieces) > 1:
                 raise ConfigError("a hook cannot replace ctx.batch where there are micro-batches. Use collate_fn.")
-            pieces = [Piece(ctx.batch, pieces[0].examples)]
+            pieces = [MicroBatch(ctx.batch, pieces[0].examples)]
         self._update(pieces)
         for call in self.hooks.after_step:
             call(ctx)
@@ -215,7 +215,7 @@ class Learner:
     def _before_update(self) -> None:
         self.schedule.advance(self.step)
 
-    def _update(self, pieces: Sequence[Piece]) -> None:
+    def _update(self, pieces: Sequence[MicroBatch]) -> None:
         ctx = self.ctx
         if ctx.step >= self._frozen_from:
             ctx.outputs = self.dry_runs.frozen_step(pieces, ctx.step + 1)

@@ -18,7 +18,7 @@ from milepost.run.records import Result
 from milepost.run.rules import Declaration
 from milepost.runtime.signals import StopSignals
 from milepost.session.progress import Progress
-from milepost.session.rank_sync import Pulse
+from milepost.session.rank_sync import RankSync
 from milepost.session.resume import find_origin, resume
 from milepost.session.saver import Saver
 from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
@@ -67,14 +67,14 @@ class Trainer:
         # Only these are kept: the rest holds a copy of the optimizer's tensors.
         self._saved_stop, self._saved_events = state.get("stop"), {} if origin.foreign else state.get("events", {})
         self._saver = Saver(run, learner)
-        if afresh and group.lead(
+        if afresh and group.run_on_chief(
             lambda: run.header() is not None
         ):  # A run is not deleted for a program that cannot take a step.
             learner.try_loss()
         self._saved_step = 0 if origin.foreign else learner.step
         self._saved_epoch = learner.source.epoch
         self._elapsed_before = origin.checkpoint.elapsed if origin.checkpoint else 0.0
-        self._pulse = Pulse(group, signals, learner.ctx, each_step=bool(learner.spec.hooks))
+        self._pulse = RankSync(group, signals, learner.ctx, each_step=bool(learner.spec.hooks))
         self._began = self._saved_at = self._next_poll = time.monotonic()
         self._lease: Lease | None = None
         self._limits = {**learner.spec.limits(), "hooks": [type(hook).__name__ for hook in learner.hooks]}
@@ -214,7 +214,7 @@ class Trainer:
         for spec in self._evaluations.specs:
             if spec.max_backlog:
                 with self._progress.waiting_for("evaluation"):
-                    self._group.lead(functools.partial(self._make_room, spec))
+                    self._group.run_on_chief(functools.partial(self._make_room, spec))
         now = self._pulse.now()
         stop = self._stop_reason(now)
         extra = {"events": self._progress.flush(), "stop": dataclasses.asdict(stop) if stop else None}
@@ -233,9 +233,9 @@ class Trainer:
 
     def _listen(self) -> float:
         """Let inline evaluations run, and act on whatever results there now are. Returns the time."""
-        self._written(wait=self._group.lead(self._evaluations.due))
+        self._written(wait=self._group.run_on_chief(self._evaluations.due))
         with self._progress.waiting_for("evaluation"):
-            self._group.lead(self._evaluations.catch_up)
+            self._group.run_on_chief(self._evaluations.catch_up)
         began = self._pulse.now()
         if self._lease:
             self._lease.note["step"] = self.learner.step
@@ -253,7 +253,7 @@ class Trainer:
                 new = self.learner.feedback.undelivered(ledger)
                 return list(map(vars, new)), ledger.stop_verdict(self.learner.step)
 
-        results, verdict = self._group.lead(read) if self._evaluations.specs else ([], None)
+        results, verdict = self._group.run_on_chief(read) if self._evaluations.specs else ([], None)
         self.learner.feedback.deliver([Result(**fields) for fields in results])
         return verdict
 

@@ -5,13 +5,13 @@ import sys
 from milepost.run.directory import Run
 from milepost.run.locate import choose
 from milepost.state.losses import per_example_losses
-from milepost.state.proof import Loader
+from milepost.state.proof import CheckpointLoader
 from milepost.train.learner import Learner
 
 
 def print_side_by_side(run: Run, learner: Learner) -> None:
     """Each frozen example's loss on the live model, and on the last checkpoint as evaluation loads it."""
-    loader = Loader(learner.task, learner.device, learner.config.seed, learner.model)
+    loader = CheckpointLoader(learner.task, learner.device, learner.config.seed, learner.model)
     loader.load(choose(run, "latest"), "raw", with_probe=False)
     columns = ("step", "example", "train mode", "training", "evaluation", "difference")
     lines, worst, counts = ["".join(f"{column:>14}" for column in columns)], 0.0, dict[int, int]()

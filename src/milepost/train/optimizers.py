@@ -36,7 +36,7 @@ def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any,
     return dict(built)
 
 
-class Schedule:
+class Optimizers:
     def __init__(self, task: Task, model: nn.Module, spec: TrainSpec, horizon: int | None) -> None:
         self._task, self._model, self._spec, self.horizon = task, model, spec, horizon
         self.optimizers = build_optimizers(task, model, spec)

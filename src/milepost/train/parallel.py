@@ -48,7 +48,7 @@ class _Parallel(Updater, abc.ABC):
         for index, (batch, examples) in enumerate(self._pieces, 1):
             loss = self._loss(function, batch, examples)
             if name not in self.guesses:
-                most = self._group.most(float(loss.count) * len(self._pieces) * self._group.size)[0]
+                most = self._group.all_max(float(loss.count) * len(self._pieces) * self._group.size)[0]
                 self.guesses[name] = 2.0 ** round(math.log2(most or 1))  # A power of two changes no bit but the scale.
             self._before_backward(name, parameters, loss.total, last=index == len(self._pieces))
             self._backward(loss.total * (bool(examples) / self.guesses[name]))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.notices import warn
 from milepost.runtime import devices
@@ -42,7 +42,7 @@ class Updater:
         self._check_every = 1 if self._skips else check_every
         self._unchecked: list[tuple[int, int, str, torch.Tensor, Sequence[torch.Tensor]]] = []
         self._compiled: dict[Any, LossFunction] = {}
-        self._pieces: Sequence[Piece] = ()
+        self._pieces: Sequence[MicroBatch] = ()
         self._outputs: dict[str, Any] = {}
         self._step = self._epoch = self._skipped_step = 0
         self.skipped_in_a_row = 0
@@ -58,7 +58,7 @@ class Updater:
     def batches(self) -> Sequence[Any]:
         return [piece.batch for piece in self._pieces]
 
-    def step(self, pieces: Sequence[Piece], step: int, epoch: int) -> dict[str, Any]:
+    def step(self, pieces: Sequence[MicroBatch], step: int, epoch: int) -> dict[str, Any]:
         """Take step number `step`. Returns the values to log."""
         self._pieces, self._step, self._epoch = pieces, step, epoch
         self._outputs = outputs = {}

@@ -1,4 +1,4 @@
-"""The evaluator's station for pins: a command or a function gives the metrics."""
+"""The evaluation of pins: a command or a function gives the metrics."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ class _Pace:
     on_backlog: str = "pause"
 
 
-class PinStation:
+class CommandEvaluation:
     exporters = ()
 
     def __init__(self, run: Run, name: str, scorer: Command | Function, max_attempts: int) -> None:

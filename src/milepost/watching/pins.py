@@ -61,7 +61,7 @@ class Pins:
         self._at_start = {step: seen for step in numbered(store, _SEEN, ".json") if (seen := self._seen(step))}
         ledger = self._run.ledger(self._digests)
         self._served = {*ledger.checkpoints, *(result.step for result in ledger.results(name))}
-        self.steps = {*self._at_start, *ledger.standings[name]}
+        self.steps = {*self._at_start, *ledger.statuses[name]}
         """Those that were pinned or missed before this watcher began."""
         self.layout = self._at_start[max(self._at_start)].layout if self._at_start else None
         for left in numbered(store, _STAGING):
@@ -111,8 +111,8 @@ class Pins:
 
     def _scored(self, step: int) -> bool:
         with self._run.look(self._digests, at=(self._name, step)) as ledger:
-            standing = ledger.standings[self._name].get(step)
-            return bool(standing and standing.result)
+            status = ledger.statuses[self._name].get(step)
+            return bool(status and status.result)
 
     def _stage(self, step: int, hold: Hold, draft: Draft) -> Checkpoint:
         found, store = hold.sighting, self._run.store

@@ -47,7 +47,7 @@ class _Candidate:
     error: Exception | None = None
 
 
-class Lookout:
+class FolderScanner:
     """Looking never waits for pinning, and neither waits for scoring: each has its own thread."""
 
     def __init__(self, folder: Path, layout: Layout | None, pins: Pins, settle_secs: float) -> None:

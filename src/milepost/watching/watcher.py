@@ -1,4 +1,4 @@
-"""`watch`. A lookout stands in for the trainer and adds checkpoints, and the evaluator works as in any run."""
+"""`watch`. A scanner stands in for the trainer and adds checkpoints, and the evaluator works as in any run."""
 
 import contextlib
 import os
@@ -20,9 +20,9 @@ from milepost.runtime.signals import StopSignals
 from milepost.settings import Count, Location, NonNegative, Positive, Settings, Whole, check_name
 from milepost.watching import layouts, opening
 from milepost.watching.command import Command
-from milepost.watching.evaluation import Function, PinStation
+from milepost.watching.evaluation import CommandEvaluation, Function
 from milepost.watching.pins import Pins
-from milepost.watching.scanner import Lookout
+from milepost.watching.scanner import FolderScanner
 
 _FOLDER_SECS = 3600.0
 
@@ -87,7 +87,7 @@ def watch(
         raise SettingError("timeout_secs", "needs a command, since a function cannot be stopped")
     signals, home = StopSignals(), Run(model_dir)
     scorer = run if callable(run) else Command(run, options.timeout_secs, signals.check)
-    station = PinStation(home, name, scorer, options.max_attempts)
+    evaluation = CommandEvaluation(home, name, scorer, options.max_attempts)
     folder = opening.check_places(directory, home)
     if pattern is None:
         pattern = (home.header() or {}).get("watched", {}).get("pattern")
@@ -100,23 +100,23 @@ def watch(
                 raise ConfigError(opening.nothing_found(folder, pattern))
             if layouts.names_in(folder):
                 warn(f"so far, {opening.nothing_found(folder, pattern)}")
-        evaluator = Evaluator(home, [station], lambda *_: None, signals.check)
+        evaluator = Evaluator(home, [evaluation], lambda *_: None, signals.check)
         evaluator.retry = home.records.setbacks() if (once if retry is None else retry) else ()
         with home.turn("header"):
-            opening.check_alone(home, name, station.digest())
-            opening.check_goal(home, name, station.digest(), options.keep_best)
-            presence = home.leases.acquire(f"{WATCHER}{uuid.uuid4().hex[:8]}", digests={name: station.digest()})
+            opening.check_alone(home, name, evaluation.digest())
+            opening.check_goal(home, name, evaluation.digest(), options.keep_best)
+            presence = home.leases.acquire(f"{WATCHER}{uuid.uuid4().hex[:8]}", digests={name: evaluation.digest()})
             assert presence is not None
             stack.enter_context(presence)
             rule = opening.declare(home, folder, pattern, name, options.keep_best, options.keep_checkpoint_max)
-            station.needs = rule.keep_best.metric if rule.keep_best else None
-            evaluator.digest(station)  # Before any pin, or retention would judge it by an earlier command's result.
-        pins = Pins(str(home), name, station.digest(), copy=copy)
-        lookout = stack.enter_context(contextlib.closing(Lookout(folder, layout, pins, options.settle_secs)))
+            evaluation.needs = rule.keep_best.metric if rule.keep_best else None
+            evaluator.digest(evaluation)  # Before any pin, or retention would judge it by an earlier command's result.
+        pins = Pins(str(home), name, evaluation.digest(), copy=copy)
+        scanner = stack.enter_context(contextlib.closing(FolderScanner(folder, layout, pins, options.settle_secs)))
         stack.enter_context(_failure_on_record(home))
         if not once:
-            _follow(evaluator, lookout, folder, over, options.idle_secs, signals)
-        _finish(evaluator, lookout, signals)
+            _follow(evaluator, scanner, folder, over, options.idle_secs, signals)
+        _finish(evaluator, scanner, signals)
     return _conclude(evaluator)
 
 
@@ -131,36 +131,36 @@ def _failure_on_record(run: Run) -> Iterator[None]:
 
 
 def _follow(
-    evaluator: Evaluator[PinStation],
-    lookout: Lookout,
+    evaluator: Evaluator[CommandEvaluation],
+    scanner: FolderScanner,
     folder: Path,
     over: Callable[[], bool],
     idle_secs: float | None,
     signals: StopSignals,
 ) -> None:
-    with lookout.looking() as check:
+    with scanner.looking() as check:
         say(f"watching {folder}. Results go to {evaluator.run}.")
-        while not over() and not (idle_secs and time.monotonic() - lookout.last_news >= idle_secs):
-            evaluator.round(evaluator.stations, deferred=True)
+        while not over() and not (idle_secs and time.monotonic() - scanner.last_news >= idle_secs):
+            evaluator.round(evaluator.evaluations, deferred=True)
             time.sleep(evaluator.run.poll_secs)
             signals.check()
             check()
 
 
-def _finish(evaluator: Evaluator[PinStation], lookout: Lookout, signals: StopSignals) -> None:
+def _finish(evaluator: Evaluator[CommandEvaluation], scanner: FolderScanner, signals: StopSignals) -> None:
     """A pin that is overwritten meanwhile fails as damaged. One more look then finds what took its place."""
-    name = evaluator.stations[0].name
+    name = evaluator.evaluations[0].name
     for _ in range(2):
-        lookout.catch_up(signals.check)
+        scanner.catch_up(signals.check)
         drain(evaluator, signals.check, deferred=True)
         ledger = evaluator.run.ledger()
-        if all(ledger.standings[name][step].failures[-1].cause != "damaged" for step in ledger.steps(name, "failed")):
+        if all(ledger.statuses[name][step].failures[-1].cause != "damaged" for step in ledger.steps(name, "failed")):
             break
     signals.check()
 
 
-def _conclude(evaluator: Evaluator[PinStation]) -> list[Result]:
-    run, name = evaluator.run, evaluator.stations[0].name
+def _conclude(evaluator: Evaluator[CommandEvaluation]) -> list[Result]:
+    run, name = evaluator.run, evaluator.evaluations[0].name
     run.tidy()
     ledger = run.ledger()
     if not any(claim.startswith(WATCHER) for claim in run.leases.live()):

@@ -7,7 +7,7 @@ from sklearn import metrics as sk
 
 import milepost as mp
 from milepost import feature_column as fc
-from milepost.tasks.tabular.encoded_table import Records
+from milepost.tasks.tabular.encoded_table import EncodedTable
 
 from jobs import cluster, succeeded
 from support import Call, final, results
@@ -170,7 +170,7 @@ def test_a_classifier_trains_on_a_cluster(run, jobs, way):
 
 def test_lists_that_grow_longer_late_in_a_table_are_kept_whole():
     chunks = [({"ids": np.array(ids)}, np.array([0.5])) for ids in ([[1]], [[2, 3, 4]], [[5, 6]])]
-    features, labels = Records("it", lambda: chunks).take_batch(np.array([1, 0, 2]))
+    features, labels = EncodedTable("it", lambda: chunks).take_batch(np.array([1, 0, 2]))
     assert [[item for item in row if item] for row in features["ids"].tolist()] == [[2, 3, 4], [1], [5, 6]]
     assert labels.tolist() == [0.5] * 3
 

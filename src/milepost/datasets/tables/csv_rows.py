@@ -21,7 +21,7 @@ QUOTES_HINT = "Correct it, or set `quotes: false` if quotes are ordinary charact
 
 
 @dataclass(frozen=True)
-class Records:
+class CsvRows:
     """Rows that are not blank, in strict CSV."""
 
     data: bytes
@@ -33,8 +33,8 @@ class Records:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Records":
-        return Records(self.data, self.starts[rows], self.stops[rows], self.lines[rows], self.widths[rows])
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "CsvRows":
+        return CsvRows(self.data, self.starts[rows], self.stops[rows], self.lines[rows], self.widths[rows])
 
     def row(self, index: int) -> bytes:
         return self.data[self.starts[index] : self.stops[index]]
@@ -59,7 +59,7 @@ def after_line(blocks: Iterable[bytes], skipped: int) -> Iterator[bytes]:
             yield block
 
 
-def records(blocks: Iterable[bytes], separator: str, name: str, line: int) -> Iterator[Records]:
+def records(blocks: Iterable[bytes], separator: str, name: str, line: int) -> Iterator[CsvRows]:
     """`line` is the number of the first line in `blocks`."""
     rest = b""
     for block in blocks:
@@ -73,7 +73,7 @@ def records(blocks: Iterable[bytes], separator: str, name: str, line: int) -> It
         raise ConfigError(f'{name}, line {line}, opens a quote (") that is never closed. {QUOTES_HINT}')
 
 
-def split(data: bytes, separator: str, line: int) -> tuple[Records, bytes]:
+def split(data: bytes, separator: str, line: int) -> tuple[CsvRows, bytes]:
     """The whole rows of `data`, and the start of one whose quotes are still open."""
     mark = ord(separator)
     if separator == " ":
@@ -90,7 +90,7 @@ def split(data: bytes, separator: str, line: int) -> tuple[Records, bytes]:
     starts, lines = np.r_[0, stops][:-1], line + np.r_[0, ends + 1][:-1]
     cut = int(stops[-1]) if len(stops) else 0
     widths = np.diff(np.searchsorted(np.flatnonzero(marks), stops), prepend=0) + 1
-    found = Records(data[:cut], starts, stops, lines, widths)
+    found = CsvRows(data[:cut], starts, stops, lines, widths)
     if cut:
         filled = ~marks & (array > 32) & (array != _QUOTE)
         # In a table of one column, "" is how a missing value differs from a blank line.

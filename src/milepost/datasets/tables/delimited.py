@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from milepost.datasets.tables.cells import BLOCK_CELLS, Block, polars, stripped
-from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, QUOTES_HINT, Records, after_line, records
+from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, QUOTES_HINT, CsvRows, after_line, records
 from milepost.datasets.tables.decoding import line_blocks
 from milepost.datasets.tables.headers import cells_of, is_total, shape_of
 from milepost.datasets.tables.names import Names
@@ -49,7 +49,7 @@ class Delimited:
             for start in range(0, len(rows), step):
                 yield self._parsed(rows[start : start + step], columns)
 
-    def _without_headers(self, rows: Records) -> Records:
+    def _without_headers(self, rows: CsvRows) -> CsvRows:
         """Files that were joined repeat their header."""
         header = self._shape.header
         if header is None or len(self._shape.names) == 1 or header not in rows.data:
@@ -57,9 +57,9 @@ class Delimited:
         repeats = [found.start() for found in re.finditer(re.escape(header), rows.data)]
         return rows[~np.isin(rows.starts, repeats)]
 
-    def _without_footer(self, blocks: Iterable[Records]) -> Iterator[Records]:
+    def _without_footer(self, blocks: Iterable[CsvRows]) -> Iterator[CsvRows]:
         count = self._options.skip_footer
-        held: list[Records] = []
+        held: list[CsvRows] = []
         for block in blocks:
             held += [block] if len(block) else []
             while len(held) > 1 and sum(map(len, held[1:])) >= (count or 0):
@@ -68,7 +68,7 @@ class Delimited:
             dropped = int(self._ends_in_footer(held[-1])) if count is None else count
             yield held[0][: max(0, sum(map(len, held)) - dropped)]
 
-    def _ends_in_footer(self, rows: Records) -> bool:
+    def _ends_in_footer(self, rows: CsvRows) -> bool:
         if rows.row(-1).strip() == b"```":
             return True
         cells = cells_of(rows, -1, self._shape.separator)
@@ -82,7 +82,7 @@ class Delimited:
             warn(f"{self._place(rows.lines[-1])}, is taken for totals and left out. `skip_footer: 0` keeps it.")
         return True
 
-    def _check_quotes(self, rows: Records) -> None:
+    def _check_quotes(self, rows: CsvRows) -> None:
         """Two stray quotes join the rows between them into one field, and leave the count of fields right."""
         mark, width = self._shape.separator.encode(), len(self._shape.names)
         # In a narrow table, prose with commas fits the same pattern by chance.
@@ -96,7 +96,7 @@ class Delimited:
                     f"looks like a row. {QUOTES_HINT} If they are one row, set `quotes: true`."
                 )
 
-    def _parsed(self, rows: Records, columns: Sequence[str]) -> Block:
+    def _parsed(self, rows: CsvRows, columns: Sequence[str]) -> Block:
         pl, names = polars(), self._shape.names
         if len(ragged := np.flatnonzero(rows.widths != len(names))):
             raise self._ragged(rows, int(ragged[0]))
@@ -120,7 +120,7 @@ class Delimited:
                 )
         return Block({name: series[position[name]] for name in columns}, rows.lines, self._place)
 
-    def _ragged(self, rows: Records, index: int) -> ConfigError:
+    def _ragged(self, rows: CsvRows, index: int) -> ConfigError:
         width, wanted = int(rows.widths[index]), len(self._shape.names)
         if width > wanted:
             hint = f"Put quotes around a value that holds {self.separator!r}, or set `separator` if that is not it."

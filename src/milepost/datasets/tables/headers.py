@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from milepost.datasets.tables.cells import tidy
-from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, Records, split
+from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, CsvRows, split
 from milepost.datasets.tables.names import check_width, loose
 from milepost.datasets.tables.options import MARKERS, TableOptions
 from milepost.errors import ConfigError, some
@@ -90,7 +90,7 @@ def shape_of(
     return Shape(separator, names, last.line + last.data.count(b"\n"), top.data)
 
 
-def cells_of(found: Records, index: int, separator: str) -> list[str]:
+def cells_of(found: CsvRows, index: int, separator: str) -> list[str]:
     return [tidy(field).replace(HIDDEN_QUOTE, '"') for field in found.fields(index, separator)]
 
 
@@ -120,7 +120,7 @@ def _separator(head: bytes, wanted: int) -> str:
     return ","
 
 
-def _opens_with_names(found: Records, mark: str) -> bool:
+def _opens_with_names(found: CsvRows, mark: str) -> bool:
     return not any(other in field for field in found.fields(0, mark) for other in _SEPARATORS)
 
 

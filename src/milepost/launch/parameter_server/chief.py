@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.launch.parameter_server.client import Client
 from milepost.launch.parameter_server.coordinator import Coordinator
 from milepost.launch.parameter_server.servers import Servers, spread
@@ -104,7 +104,7 @@ class ChiefLearner(Client):
         if self._held and self._coordinator.commit(self._held[0]):
             self._held.clear()
 
-    def _update(self, pieces: Sequence[Piece]) -> None:
+    def _update(self, pieces: Sequence[MicroBatch]) -> None:
         self._held = [self._stage(pieces)]
         self._commit()
         self._coordinator.shut()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.errors import ConfigError, some
 from milepost.launch.parameter_server.servers import Servers
 from milepost.spec.optimizers import sparse_embeddings
@@ -93,7 +93,7 @@ class Client(Learner):
             )
         return True
 
-    def _stage(self, pieces: Sequence[Piece]) -> str | None:
+    def _stage(self, pieces: Sequence[MicroBatch]) -> str | None:
         """Leave this batch's gradients with the servers. Returns what to commit, or None for a skipped update."""
         updates = self._updates = []
         try:

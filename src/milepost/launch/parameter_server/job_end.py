@@ -30,7 +30,7 @@ def reach_chief(place: Placement, config: RunConfig, check: Callable[[], None]) 
         deadline.wait_for(f"{place.trainers[0]} to start training")
 
 
-class News:
+class JobEnd:
     """Keeps a question open with the chief, who answers it about once a second. Silence means that it is lost."""
 
     def __init__(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.launch.parameter_server.job_end import News, reach_chief
+from milepost.launch.parameter_server.job_end import JobEnd, reach_chief
 from milepost.launch.parameter_server.link import Listener
 from milepost.notices import say, size_text
 from milepost.runtime import codec
@@ -112,7 +112,7 @@ def _new(now: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:
 def serve(task: Task, config: RunConfig, spec: TrainSpec, place: Placement) -> None:
     listener = Listener(place.servers[place.index], place.name, Server(task, spec, place.name))
     with contextlib.closing(listener), StopSignals() as signals:
-        news = News(place, reach_chief(place, config, signals.check), signals, listener.close)
+        news = JobEnd(place, reach_chief(place, config, signals.check), signals, listener.close)
         while not news.over.wait(0.2):
             pass
         news.conclude()

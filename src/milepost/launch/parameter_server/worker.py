@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from milepost.data.base import Piece
+from milepost.data.base import MicroBatch
 from milepost.errors import ConfigError, NonFiniteError, PeerError, some
 from milepost.launch.parameter_server.client import Client
-from milepost.launch.parameter_server.job_end import News, reach_chief
+from milepost.launch.parameter_server.job_end import JobEnd, reach_chief
 from milepost.launch.parameter_server.link import Link
 from milepost.launch.parameter_server.servers import Servers
 from milepost.notices import say
@@ -26,7 +26,7 @@ class _Over(Exception):
 
 
 class _WorkerLearner(Client):
-    def __init__(self, task: Task, config: RunConfig, spec: TrainSpec, place: Placement, news: News) -> None:
+    def __init__(self, task: Task, config: RunConfig, spec: TrainSpec, place: Placement, news: JobEnd) -> None:
         super().__init__(task, config, spec)
         self._place, self._news = place, news
         self.ctx.rank, self.ctx.ranks = place.index, len(place.trainers)
@@ -59,7 +59,7 @@ class _WorkerLearner(Client):
         randomness.seed_all(randomness.derive(self.config.seed, self._place.index, self.step), self.device)
         self.start()
 
-    def _update(self, pieces: Sequence[Piece]) -> None:
+    def _update(self, pieces: Sequence[MicroBatch]) -> None:
         self.ctx.step = self._insist("commit", self._stage(pieces), self.ctx.stop_request)
         self.ctx.logged.clear()
         self.source.settle(self.step - self._first)
@@ -76,7 +76,7 @@ def work(task: Task, config: RunConfig, spec: TrainSpec, place: Placement, finis
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(StopSignals())
         try:
-            news = News(place, reach_chief(place, config, check), signals)
+            news = JobEnd(place, reach_chief(place, config, check), signals)
             chief = stack.enter_context(contextlib.closing(reach_chief(place, config, check)))
         except _Over:
             say(f"the run has finished, so {place.name} has nothing to do")
@@ -96,7 +96,7 @@ def work(task: Task, config: RunConfig, spec: TrainSpec, place: Placement, finis
             hook.end(learner.ctx)
 
 
-def _train(learner: _WorkerLearner, chief: Link, news: News, signals: StopSignals) -> None:
+def _train(learner: _WorkerLearner, chief: Link, news: JobEnd, signals: StopSignals) -> None:
     learner.join(chief)
     with contextlib.closing(learner.servers):
         while not news.over.is_set() and not learner.out_of_data():

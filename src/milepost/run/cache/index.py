@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from milepost.run.checkpoints import Checkpoint
-from milepost.run.ledger import Ledger, Scope, Standing, State, Terms, ledger_of, standings_of, superseded_in
+from milepost.run.ledger import EvalStatus, Ledger, RunPolicy, Scope, State, ledger_of, statuses_of, superseded_in
 from milepost.run.records import Record, Result
 from milepost.run.rules import KeepBest
 
@@ -59,20 +59,20 @@ class _Column:
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
-        self.standings: ByStep[Standing] = ByStep()
+        self.statuses: ByStep[EvalStatus] = ByStep()
         self.results: ByStep[Result] = ByStep()
         self.superseded: list[Result] = []
         self._superseded: dict[int, list[Result]] = {}
-        self._groups: dict[tuple[State, frozenset[str]], ByStep[Standing]] = defaultdict(ByStep)
+        self._groups: dict[tuple[State, frozenset[str]], ByStep[EvalStatus]] = defaultdict(ByStep)
         """The checkpoints on disk, by their state and the exporters that have seen them."""
         self._folds: dict[Hashable, tuple[int, Any]] = {}
         self._best: dict[KeepBest, list[Result]] = {}
 
     def update(self, step: int, checkpoint: Checkpoint | None, records: list[Record]) -> None:
         digest, until = self.scope
-        old, old_results = self.standings.get(step), self._ranked_at(step)
-        new = standings_of(records, digest, {step: checkpoint} if checkpoint else {}, until).get(step)
-        self.standings.put(step, new)
+        old, old_results = self.statuses.get(step), self._ranked_at(step)
+        new = statuses_of(records, digest, {step: checkpoint} if checkpoint else {}, until).get(step)
+        self.statuses.put(step, new)
         if old:
             self._groups[old.state, frozenset(old.exported)].put(step, None)
         if new and checkpoint:
@@ -128,7 +128,7 @@ class Index:
         self._columns: dict[str, dict[Scope, _Column]] = defaultdict(dict)
         self._doubtful: ByStep[Checkpoint] = ByStep()
         """Checkpoints that are not known to be owed or periodic. One that is stays so until something changes."""
-        self._judged_by: Terms | None = None
+        self._judged_by: RunPolicy | None = None
 
     def __len__(self) -> int:
         return len(self.checkpoints) + sum(map(len, self.records.values()))
@@ -174,53 +174,55 @@ class Index:
             self._columns[name][scope] = column
         return self._columns[name][scope]
 
-    def view(self, terms: Terms) -> "View":
+    def view(self, policy: RunPolicy) -> "View":
         """It holds until the next change."""
-        columns = {name: self._column(name, scope) for name, scope in terms.scopes.items()}
+        columns = {name: self._column(name, scope) for name, scope in policy.scopes.items()}
         return View(
             checkpoints=self.checkpoints,
-            standings={name: column.standings for name, column in columns.items()},
-            declared=terms.declared,
-            retention=terms.retention,
-            ending=terms.ending,
+            statuses={name: column.statuses for name, column in columns.items()},
+            declared=policy.declared,
+            retention=policy.retention,
+            ending=policy.ending,
             superseded={name: column.superseded for name, column in columns.items()},
             index=self,
-            terms=terms,
+            policy=policy,
             columns=columns,
         )
 
-    def _best(self, terms: Terms) -> set[int]:
-        rules = {name: rule for name, declaration in terms.declared.items() if (rule := declaration.keep_best)}
-        return {best.step for name, rule in rules.items() for best in self._column(name, terms.scopes[name]).best(rule)}
+    def _best(self, policy: RunPolicy) -> set[int]:
+        rules = {name: rule for name, declaration in policy.declared.items() if (rule := declaration.keep_best)}
+        return {
+            best.step for name, rule in rules.items() for best in self._column(name, policy.scopes[name]).best(rule)
+        }
 
-    def grounds(self, terms: Terms, steps: list[int]) -> tuple[set[int], set[int]]:
+    def grounds(self, policy: RunPolicy, steps: list[int]) -> tuple[set[int], set[int]]:
         """All that the deletion of `steps` rests on: the steps whose checkpoints matter, and those whose records do.
 
         A ledger of no more than these lets go of nothing that the whole one keeps, as each rule keeps the first few of
         something, and so keeps more for knowing of fewer rivals.
         """
-        retention, scored = terms.retention, {*steps, *self._best(terms)}
+        retention, scored = policy.retention, {*steps, *self._best(policy)}
         saved = {*scored, *self._sound.steps[-(retention.newest or 1) :]}
         if retention.every_steps or retention.every_hours:
             saved.update(*(self.checkpoints.before(step) + self._sound.before(step) for step in steps))
         return saved, scored
 
-    def deletable(self, terms: Terms) -> list[int]:
-        newest = terms.retention.newest
+    def deletable(self, policy: RunPolicy) -> list[int]:
+        newest = policy.retention.newest
         if not newest or len(self._sound) <= newest:
             return []
-        if terms != self._judged_by:
-            self._judged_by = terms
+        if policy != self._judged_by:
+            self._judged_by = policy
             for step, checkpoint in self._sound.items():
                 self._doubtful.put(step, checkpoint)
-        best = self._best(terms)
+        best = self._best(policy)
         steps = [old.step for old in self._doubtful.between(-1, self._sound.steps[-newest]) if old.step not in best]
         if not steps:
             return []
-        saved, scored = self.grounds(terms, steps)
+        saved, scored = self.grounds(policy, steps)
         checkpoints = {step: self.checkpoints[step] for step in sorted(saved) if step in self.checkpoints}
-        records = {name: [item for step in scored for item in self._records_at(name, step)] for name in terms.declared}
-        free = set(ledger_of(terms, checkpoints, records).deletable())
+        records = {name: [item for step in scored for item in self._records_at(name, step)] for name in policy.declared}
+        free = set(ledger_of(policy, checkpoints, records).deletable())
         for step in steps:
             if step not in free:
                 self._doubtful.put(step, None)
@@ -233,7 +235,7 @@ class View(Ledger):
 
     checkpoints: ByStep[Checkpoint]
     index: Index
-    terms: Terms
+    policy: RunPolicy
     columns: Mapping[str, _Column]
 
     def _of(self, name: str) -> _Column:
@@ -257,4 +259,4 @@ class View(Ledger):
         return sorted(step for seen, steps in self._of(name).groups("scored") if not wanted <= seen for step in steps)
 
     def deletable(self) -> list[int]:
-        return self.index.deletable(self.terms)
+        return self.index.deletable(self.policy)

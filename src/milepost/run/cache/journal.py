@@ -45,7 +45,7 @@ class Journal:
             self._news[path] = False
         self._note(path, coming=False)
 
-    def news(self, *, rejoin: bool = False) -> tuple[dict[str, bool], bool]:
+    def changes(self, *, rejoin: bool = False) -> tuple[dict[str, bool], bool]:
         """The paths noted since the last call, each with whether it is yet to come, and whether those are all.
 
         `rejoin` is for a caller who is about to list the run. It finds the journal's end anew, or starts a journal.

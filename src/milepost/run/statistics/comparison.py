@@ -87,7 +87,7 @@ def _step(item: Named) -> int | str:
 def _evaluation(name: str | None, ledgers: dict[str, Ledger]) -> str:
     """By default the first that both runs have scored, and of those the first with a rule for the best."""
     scored = {
-        path: [key for key in ledger.standings if any(result.metrics for result in ledger.results(key))]
+        path: [key for key in ledger.statuses if any(result.metrics for result in ledger.results(key))]
         for path, ledger in ledgers.items()
     }
     for path, names in scored.items():

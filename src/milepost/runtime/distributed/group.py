@@ -43,7 +43,7 @@ class Group:
         self.background = self
         """The same ranks on a channel of their own, for the threads that write checkpoints."""
         self.jobs: dict[str, Callable[..., Any]] = {}
-        """What the chief may ask for with `together`."""
+        """What the chief may ask for with `call_on_all`."""
 
     def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
         try:
@@ -51,7 +51,7 @@ class Group:
         except RuntimeError as error:
             raise PeerError(f"{self.names[self.rank]} lost touch with the other ranks: {error}") from error
 
-    def most(self, *numbers: float) -> list[float]:
+    def all_max(self, *numbers: float) -> list[float]:
         """The largest of each number over the ranks."""
         if self.size == 1:
             return list(numbers)
@@ -64,7 +64,7 @@ class Group:
         return rows
 
     def barrier(self) -> None:
-        self.most(0)
+        self.all_max(0)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -82,7 +82,7 @@ class Group:
         if self.size == 1:
             return [value]
         data = b"" if self.chief else b"".join(wire.pack(value))
-        own = _padded(data, int(self.most(len(data))[0]))
+        own = _padded(data, int(self.all_max(len(data))[0]))
         rows = [torch.empty_like(own) for _ in range(self.size)] if self.chief else []
         self._run(dist.gather, own, rows or None, 0)
         return [value, *(wire.unpack(row.numpy().data) for row in rows[1:])] if self.chief else []
@@ -100,11 +100,11 @@ class Group:
 
     def hear(self, signals: StopSignals) -> None:
         """A stop signal that has reached one rank reaches them all."""
-        if number := int(self.most(signals.received or 0)[0]):
+        if number := int(self.all_max(signals.received or 0)[0]):
             signals.received = number
 
-    def lead(self, work: Callable[[], T]) -> T:
-        """The chief does the work, and all get its outcome. Meanwhile the others do what it asks with `together`."""
+    def run_on_chief(self, work: Callable[[], T]) -> T:
+        """The chief does the work, and all get its outcome. Meanwhile the others do what it asks with `call_on_all`."""
         if self.chief:
             outcome = work()
             self.broadcast((None, outcome))
@@ -119,8 +119,8 @@ class Group:
             message = self.broadcast(None)
         return message[1]  # type: ignore[no-any-return]
 
-    def together(self, job: str, *arguments: Any) -> Any:
-        """For the chief, inside `lead`: run one of `jobs` on every rank."""
+    def call_on_all(self, job: str, *arguments: Any) -> Any:
+        """For the chief, inside `run_on_chief`: run one of `jobs` on every rank."""
         self.broadcast((job, arguments))
         try:
             return self.jobs[job](*arguments)

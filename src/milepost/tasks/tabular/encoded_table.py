@@ -28,7 +28,7 @@ def _fields(encoded: Encoded) -> list[Array]:
     return [*encoded[0].values(), *encoded[1:]]
 
 
-class Records:
+class EncodedTable:
     def __init__(self, name: str, chunks: Callable[[], Iterable[Encoded]]) -> None:
         self._shapes: list[tuple[int, ...]] = []
         try:

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, default_collate
 
 from milepost.data.batches import Batches, adopt
 from milepost.errors import ConfigError
-from milepost.tasks.tabular.encoded_table import Records
+from milepost.tasks.tabular.encoded_table import EncodedTable
 
 
 def _is_table(value: Any) -> bool:
@@ -31,13 +31,15 @@ def columns_of(table: Any) -> dict[str, Any]:
     return {str(name): table[name] for name in (table if isinstance(table, Mapping) else table.columns)}
 
 
-def as_batches(data: Any, whole: Callable[[Any, Any], Records], one: Callable[[Any, Any], Any], **batching: Any) -> Any:
+def as_batches(
+    data: Any, whole: Callable[[Any, Any], EncodedTable], one: Callable[[Any, Any], Any], **batching: Any
+) -> Any:
     """`whole` encodes a table and `one` a batch. `batching` is for a table that comes without `Batches` around it."""
     batches = data if isinstance(data, Batches) else adopt(data)
     dataset = data if batches is None else batches.dataset
     inner = dataset.dataset if isinstance(dataset, Subset) else dataset
-    if isinstance(inner, Records) or (pair := split_pair(dataset)):
-        records = dataset if isinstance(inner, Records) else whole(*pair or ())
+    if isinstance(inner, EncodedTable) or (pair := split_pair(dataset)):
+        records = dataset if isinstance(inner, EncodedTable) else whole(*pair or ())
         in_pairs = batching.pop("in_pairs")  # BatchNorm cannot train on a last batch of one row.
         batches = Batches(records, **batching) if batches is None else batches
         size = batches.batch_size or len(records)

@@ -24,7 +24,7 @@ from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
 from milepost.spec.task import EvalOutput, Loss, Role, Task
 from milepost.tasks.tabular import columns, inference, inputs, labels
-from milepost.tasks.tabular.encoded_table import Encoded, Records, as_batch
+from milepost.tasks.tabular.encoded_table import Encoded, EncodedTable, as_batch
 from milepost.tasks.tabular.features import NUMBERS, Features, Strangers
 from milepost.tasks.tabular.network import ACTIVATIONS, Deep, Network, Wide
 from milepost.tasks.tabular.recipe import Recipe
@@ -203,7 +203,7 @@ class Tabular(Settings, Task):
             return {"scores": metrics.Values(self.label_mean, self.label_dimension)}
         return {"scores": metrics.TwoClasses() if len(self.classes) == 2 else metrics.Classes()}
 
-    def read_data(self, path: Any, role: Role, label_map: Any = None, **options: Any) -> Records:
+    def read_data(self, path: Any, role: Role, label_map: Any = None, **options: Any) -> EncodedTable:
         """`path` may also be a DataFrame or a dictionary of arrays."""
         read = functools.partial(self._records, path, None, role, labels.checked_map(label_map))
         given = (self.reading or {}) | options
@@ -226,9 +226,9 @@ class Tabular(Settings, Task):
 
     def _records(
         self, features: Any, given: Any, role: Role, label_map: Mapping[str, str], options: TableOptions | None = None
-    ) -> Records:
+    ) -> EncodedTable:
         table, label = self._table(features, given, role, options)
-        return Records(table.name, lambda: self._encoded(table, label, label_map, report=True))
+        return EncodedTable(table.name, lambda: self._encoded(table, label, label_map, report=True))
 
     def _table(
         self, source: Any, given: Any, role: Role, options: TableOptions | None = None
