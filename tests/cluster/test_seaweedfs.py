@@ -15,7 +15,7 @@ import torch
 
 import milepost as mp
 from milepost.run.leases import LIFETIME_SECS
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from jobs import free_address
 from support import Noisy, at_step, estimator, eval_data, exported, final, on_disk, scores, train, wait_until

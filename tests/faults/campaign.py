@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import milepost as mp
 from milepost.run.cache import refresh
 from milepost.run.leases import Leases
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from support import Augmented, Noisy, estimator, eval_data, train, wait_until
 

@@ -8,7 +8,7 @@ import pytest
 import milepost as mp
 from milepost.run import checkpoints, documents
 from milepost.run.directory import Run
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from support import estimator, eval_data, scores, train
 

@@ -7,7 +7,7 @@ import milepost as mp
 from milepost.run import checkpoints
 from milepost.run.directory import Run
 from milepost.run.leases import LIFETIME_SECS, RENEW_SECS, WATCH_SECS, Leases
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from support import Scripted, StillClock, at_step, estimator, eval_data, on_disk, scored, train, tree
 

@@ -19,7 +19,7 @@ from milepost.run.leases import LIFETIME_SECS, Leases
 from milepost.run.records import Result
 from milepost.storage import remote as remote_module
 from milepost.storage import retries
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from support import StillClock
 

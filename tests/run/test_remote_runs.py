@@ -13,7 +13,7 @@ from milepost.run import checkpoints
 from milepost.run.directory import Run
 from milepost.run.ledger import Ending
 from milepost.run.logs import events
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from support import (
     Noisy,

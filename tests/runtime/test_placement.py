@@ -3,7 +3,8 @@ import json
 import pytest
 
 import milepost as mp
-from milepost.runtime.distributed.placement import Placement, find_placement
+from milepost.runtime.distributed.environment import find_placement
+from milepost.runtime.distributed.placement import Placement
 
 from support import Plain, train
 

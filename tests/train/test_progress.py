@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import milepost as mp
 from milepost.run.logs.attempts import read_attempts
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 from support import (
     Call,

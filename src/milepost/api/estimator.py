@@ -30,14 +30,15 @@ from milepost.run.locate import Which, choose
 from milepost.run.records import Failure, Result
 from milepost.runtime import randomness
 from milepost.runtime.distributed import joining
-from milepost.runtime.distributed.placement import Placement, find_placement
+from milepost.runtime.distributed.environment import find_placement
+from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.settings import Count, Location, validate
 from milepost.spec.hooks import Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, prepared
 from milepost.state import preserve
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 from milepost.storage.retries import without_secrets
 
 

@@ -13,7 +13,8 @@ from milepost.export.write import OWN_FILES, SCORES, write_export
 from milepost.run.checkpoints import MANIFEST, Checkpoint, open_checkpoint
 from milepost.run.exports import FORMATS, metadata_of, task_facts
 from milepost.run.records import Result
-from milepost.storage.files import Files, LocalFiles, open_files
+from milepost.storage.files import Files, LocalFiles
+from milepost.storage.opening import open_files
 
 
 def export(

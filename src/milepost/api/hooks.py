@@ -6,7 +6,7 @@ from milepost.settings import Location
 from milepost.spec.hooks import Context, Hook
 from milepost.state.tensor_files import serialize
 from milepost.state.weights import weights_of
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 
 class DumpParameters(Hook):

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from milepost.errors import ConfigError
-from milepost.runtime.distributed.placement import find_placement
+from milepost.runtime.distributed.environment import find_placement
 
 ProcessesOption = Annotated[
     int | None, typer.Option(min=1, max=1024, metavar="N", help="Share the work among this many ranks.")

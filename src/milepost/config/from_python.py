@@ -16,7 +16,7 @@ from milepost.evaluate.running import listed
 from milepost.settings import Settings, hints
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 
 def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:

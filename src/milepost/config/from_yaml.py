@@ -17,7 +17,7 @@ from milepost.config.slim_files import slimmed_by
 from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.notices import say
-from milepost.runtime.distributed.placement import find_placement
+from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Settings, hints, validate
 from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
 from milepost.spec.optimizers import Decay

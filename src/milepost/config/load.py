@@ -16,7 +16,7 @@ from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import CONFIG, Run
-from milepost.runtime.distributed.placement import find_placement
+from milepost.runtime.distributed.environment import find_placement
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
 
 

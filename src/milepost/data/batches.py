@@ -1,143 +1,24 @@
 """`Batches`: how a dataset becomes batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils import data as torch_data
-
-from milepost.errors import SettingError
-from milepost.settings import Count, Settings, Whole
+from milepost.data.batching import Batching
+from milepost.data.opening import open_source
 
 
 @dataclass(frozen=True, eq=False)
-class Batches(Settings):
+class Batches(Batching):
     """A dataset in batches whose order and augmentation depend only on the seed and the position.
 
     `dataset` is anything with a length and integer indices, a tuple or dictionary of equally long arrays, or an
     iterable of examples. With `batch_size=None` it is an iterable of ready batches.
     """
 
-    dataset: Any = field(repr=False)
-    batch_size: Count | None = 32
-    """Examples per update, over all ranks."""
-    _: KW_ONLY
-    shuffle: bool = False
-    workers: Whole = 0
-    """Processes that read and augment. Their number never changes what is read."""
-    micro_batches: Count = 1
-    """Split each batch into this many forward and backward passes. The update is that of the whole batch."""
-    collate_fn: Callable[..., Any] | None = None
-    drop_last: bool = False
-    """Leave out an epoch's short last batch in training. Evaluation never leaves anything out."""
-    weights: Any = field(default=None, repr=False)
-    """One sampling weight per example. Training then draws each epoch with replacement."""
-    seed: Whole | None = None
-    """By default, the run's."""
-    worker_init_fn: Callable[..., Any] | None = None
-    per_rank: bool = False
-    """The stream is this rank's own share of the data. Otherwise every rank has all of it, and takes its part."""
-
-    def check(self) -> None:
-        if self.batch_size and self.micro_batches > self.batch_size:
-            raise SettingError("micro_batches", f"must not exceed batch_size, which is {self.batch_size}")
-        if not self.indexable:
-            if not hasattr(self.dataset, "__iter__") or isinstance(self.dataset, str | bytes):
-                raise SettingError("dataset", f"must be indexable or iterable, not {type(self.dataset).__name__}")
-            for name in ("shuffle", "workers", "weights"):
-                if getattr(self, name) is not None and np.any(getattr(self, name)):
-                    raise SettingError(name, "needs an indexable dataset and a batch_size", "A stream orders itself.")
-        elif self.per_rank:
-            raise SettingError("per_rank", "is for streams", "An indexable dataset is divided among the ranks for you.")
-        elif (found := self.columns()) is not None:
-            lengths = [len(column) for column in (found.values() if isinstance(found, dict) else found)]
-            if len(set(lengths)) > 1:
-                raise SettingError("dataset", f"has columns of unequal lengths: {lengths}")
-        if self.weights is not None:
-            weights = np.asarray(self.weights, dtype=np.float64)
-            if weights.shape != (self.examples,):
-                raise SettingError("weights", f"must hold one number for each of the {self.examples} examples")
-            if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.sum() > 0):
-                raise SettingError("weights", "must be finite, not negative, and not all zero")
-
-    @property
-    def indexable(self) -> bool:
-        sized = hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")
-        return bool(self.batch_size) and sized and not isinstance(self.dataset, torch_data.IterableDataset | str)
-
-    @property
-    def examples(self) -> int:
-        found = self.columns()
-        return len(
-            self.dataset if found is None else next(iter(found.values())) if isinstance(found, dict) else found[0]
-        )
-
-    def columns(self) -> Sequence[Any] | dict[Any, Any] | None:
-        """The arrays, where the dataset is a tuple or dictionary of them."""
-        dataset = self.dataset
-        if type(dataset) is torch_data.TensorDataset:
-            return dataset.tensors
-        if not isinstance(dataset, tuple | Mapping) or not dataset:
-            return None
-        arrays = dataset.values() if isinstance(dataset, Mapping) else dataset
-        if all(isinstance(array, torch.Tensor | np.ndarray) and array.ndim for array in arrays):
-            return dict(dataset) if isinstance(dataset, Mapping) else dataset
-        return None
-
-    def __len__(self) -> int:
-        """Batches per epoch."""
-        if not self.indexable or not self.batch_size:
-            raise TypeError("a stream has no known number of batches")
-        return self.examples // self.batch_size if self.drop_last else -(-self.examples // self.batch_size)
-
     def __iter__(self) -> Iterator[Any]:
         """The first epoch, for a look at what training will get."""
-        from milepost.data.opening import open_source
-
-        source = open_source(lambda: self, seed=0, role="the dataset")
-        try:
+        with contextlib.closing(open_source(lambda: self, seed=0, role="the dataset")) as source:
             while source.epoch == 0 and (pieces := source.next()):
                 yield from (piece.batch for piece in pieces)
-        finally:
-            source.close()
-
-
-def adopt(loader: Any) -> Batches | None:
-    """A `DataLoader` with a standard sampler as `Batches`, which can seek. None for anything else."""
-    if type(loader) is not torch_data.DataLoader or type(loader.batch_sampler) is not torch_data.BatchSampler:
-        return None
-    batching, dataset = loader.batch_sampler, loader.dataset
-    sampler: Any = batching.sampler
-    weights, replicas = None, 1
-    if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
-        return None
-    if hasattr(dataset, "__getitems__") and len(dataset) and not isinstance(dataset.__getitems__([0]), list):
-        return None  # It makes whole batches by itself.
-    dataset = list(dataset) if isinstance(dataset, tuple) else dataset  # Here a tuple holds examples, not columns.
-    whole = hasattr(sampler, "__len__") and len(sampler) == len(dataset)
-    if type(sampler) is torch_data.SequentialSampler and whole:
-        shuffle = False
-    elif type(sampler) is torch_data.RandomSampler and whole and not sampler.replacement:
-        shuffle = True
-    elif type(sampler) is torch_data.WeightedRandomSampler and whole and sampler.replacement:
-        shuffle, weights = True, sampler.weights
-    elif type(sampler) is torch_data.DistributedSampler:
-        shuffle, replicas = sampler.shuffle, sampler.num_replicas  # Its batch size is one rank's.
-    elif type(sampler) is torch_data.SubsetRandomSampler:
-        shuffle, dataset = True, torch_data.Subset(dataset, sampler.indices)
-    else:
-        return None
-    generator = getattr(sampler, "generator", None)
-    return Batches(
-        dataset,
-        batching.batch_size * replicas,
-        shuffle=shuffle,
-        workers=loader.num_workers,
-        collate_fn=None if loader.collate_fn is torch_data.default_collate else loader.collate_fn,
-        drop_last=batching.drop_last,
-        weights=weights,
-        seed=generator.initial_seed() if generator is not None else None,
-        worker_init_fn=loader.worker_init_fn,
-    )

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data as torch_data
 
 from milepost.data.base import MicroBatch, Source, shares
-from milepost.data.batches import Batches
+from milepost.data.batching import Batching
 from milepost.data.cache import BatchCache
 from milepost.data.identity import digest_data
 from milepost.data.reader import BatchIndices, Reader
@@ -48,7 +48,7 @@ def _start_worker(user_init: Callable[[int], Any] | None, worker: int) -> None:
 class Indexed(Source):
     seeks = True
 
-    def __init__(self, batches: Batches, seed: int, role: str, pin: bool, group: Group) -> None:
+    def __init__(self, batches: Batching, seed: int, role: str, pin: bool, group: Group) -> None:
         assert batches.batch_size
         self._batches, self._batch_size, self._size = batches, batches.batch_size, batches.examples
         self._seed, self._pin, self._role = seed if batches.seed is None else batches.seed, pin, role

@@ -7,7 +7,7 @@ import torch
 from torch.utils import data as torch_data
 
 from milepost.data.base import Source
-from milepost.data.batches import Batches, adopt
+from milepost.data.batching import Batching, adopt
 from milepost.data.indexed import Indexed
 from milepost.data.streams import Stream
 from milepost.errors import ConfigError
@@ -20,7 +20,7 @@ def open_source(
 ) -> Source:
     """`role` names the data in messages."""
 
-    def call() -> Batches:
+    def call() -> Batching:
         # Every process and every input_fn sees the same seed, so a random split comes out the same in all of them.
         with randomness.borrowed(seed):
             return _as_batches(input_fn(), role)
@@ -29,16 +29,16 @@ def open_source(
     return Indexed(batches, seed, role, pin, group) if batches.indexable else Stream(batches, call, seed, role, group)
 
 
-def _as_batches(data: Any, role: str) -> Batches:
-    if isinstance(data, Batches):
+def _as_batches(data: Any, role: str) -> Batching:
+    if isinstance(data, Batching):
         return data
     if (adopted := adopt(data)) is not None:
         return adopted
     examples = isinstance(data, torch_data.Dataset) and not isinstance(data, torch_data.IterableDataset)
-    examples = examples or (isinstance(data, tuple) and Batches(data).columns() is not None)
+    examples = examples or (isinstance(data, tuple) and Batching(data).columns() is not None)
     if examples or not isinstance(data, Iterable) or isinstance(data, str | dict | torch.Tensor):
         raise ConfigError(
             f"the input_fn of {role} returned {type(data).__name__}. It must return mp.Batches(dataset, batch_size), "
             "a DataLoader, or an iterable of batches."
         )
-    return Batches(data, None)
+    return Batching(data, None)

@@ -9,7 +9,7 @@ from torch.utils import data as torch_data
 
 from milepost.data import nested
 from milepost.data.base import MicroBatch
-from milepost.data.batches import Batches
+from milepost.data.batching import Batching
 from milepost.runtime import randomness
 
 _BATCHES_AT_ONCE = 256
@@ -28,7 +28,7 @@ class BatchIndices(NamedTuple):
 class Reader:
     """Turns an `BatchIndices` into pieces, in the trainer or in a worker, with the same outcome."""
 
-    def __init__(self, batches: Batches, seed: int) -> None:
+    def __init__(self, batches: Batching, seed: int) -> None:
         self._batches, self._seed = batches, seed
         self._columns = batches.columns()
         self.tensors = None if batches.collate_fn else _as_tensors(batches)
@@ -86,13 +86,13 @@ def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return tensor.index_select(0, rows if tensor.is_cpu else nested.to_device(rows, tensor.device))
 
 
-def _as_tensors(batches: Batches) -> tuple[Any, np.ndarray[Any, Any] | None] | None:
+def _as_tensors(batches: Batching) -> tuple[Any, np.ndarray[Any, Any] | None] | None:
     """The tensors behind a dataset, and the rows of them that a `Subset` keeps."""
     dataset, subset = batches.dataset, None
     while type(dataset) is torch_data.Subset:
         rows = np.asarray(dataset.indices, dtype=np.int64) % max(len(dataset.dataset), 1)  # type: ignore[arg-type]
         dataset, subset = dataset.dataset, rows if subset is None else rows[subset]
-    columns = dataset if isinstance(dataset, torch.Tensor | np.ndarray) else Batches(dataset).columns()
+    columns = dataset if isinstance(dataset, torch.Tensor | np.ndarray) else Batching(dataset).columns()
     if columns is None or any(
         isinstance(column, np.ndarray) and (column.dtype.kind not in "biuf" or not column.flags.writeable)
         for _, column in nested.leaves(columns)

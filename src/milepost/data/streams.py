@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from milepost.data import nested
 from milepost.data.base import MicroBatch, Source, shares
-from milepost.data.batches import Batches
+from milepost.data.batching import Batching
 from milepost.data.identity import DataDigest, digest_data
 from milepost.errors import ConfigError
 from milepost.notices import say, warn
@@ -26,7 +26,7 @@ _DIFFERS = (
 class Stream(Source):
     _filler: MicroBatch
 
-    def __init__(self, batches: Batches, again: Callable[[], Batches], seed: int, role: str, group: Group) -> None:
+    def __init__(self, batches: Batching, again: Callable[[], Batching], seed: int, role: str, group: Group) -> None:
         self._batches, self._again, self._role, self._group = batches, again, role, group
         self._seed = seed if batches.seed is None else batches.seed
         self.batch_size = batches.batch_size

@@ -18,7 +18,8 @@ import xxhash
 from milepost.errors import ConfigError, DamagedError, StoreError
 from milepost.run import documents
 from milepost.run.cache.journal import Journal
-from milepost.storage.files import Chunk, Files, numbered, open_files
+from milepost.storage.files import Chunk, Files, numbered
+from milepost.storage.opening import open_files
 
 MANIFEST = "manifest.json"
 MODEL = "model.safetensors"

@@ -19,7 +19,8 @@ from milepost.run.leases import LIFETIME_SECS, Clock, Lease, Leases
 from milepost.run.ledger import Ending, Ledger, RunPolicy, Scope, ledger_of
 from milepost.run.records import Failure, Records, Skip
 from milepost.run.rules import Declaration, Retention
-from milepost.storage.files import Files, open_files
+from milepost.storage.files import Files
+from milepost.storage.opening import open_files
 
 TRAINER = "trainer"
 WATCHER = "watcher."

@@ -7,7 +7,7 @@ from typing import Any
 from milepost.errors import MilepostError
 from milepost.run.checkpoints import MODEL, Checkpoint, open_checkpoint
 from milepost.run.directory import Run
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 METADATA = "metadata.json"
 FORMATS = {"onnx": "model.onnx", "pt2": "model.pt2"}

@@ -6,7 +6,7 @@ from typing import Literal
 from milepost.errors import ConfigError, some
 from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 Which = int | str | os.PathLike[str]
 """A step, `"best"`, `"latest"`, or the path of a checkpoint, an export or a run."""

@@ -33,7 +33,7 @@ from milepost.spec.task import Step, Task, overrides
 from milepost.state import proof, weights
 from milepost.state.pretrained import read_weights
 from milepost.state.warm_start import warm_start
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 from milepost.tasks import saved_task
 
 T = TypeVar("T", bound=Task)

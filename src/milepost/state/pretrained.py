@@ -15,7 +15,7 @@ from milepost.run.checkpoints import MANIFEST, Checkpoint
 from milepost.run.locate import locate
 from milepost.state import weights
 from milepost.state.tensor_files import read_file, read_tensors
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 WeightsLike = str | os.PathLike[str] | nn.Module | Mapping[str, Any] | Checkpoint
 

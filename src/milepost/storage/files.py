@@ -4,7 +4,6 @@ import abc
 import contextlib
 import errno
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from milepost.errors import ConfigError, RequestError, StoreError
+from milepost.errors import RequestError, StoreError
 
 Chunk = bytes | memoryview
 
@@ -224,16 +223,3 @@ def numbered(store: Files, folder: str, suffix: str = "") -> list[int]:
     """The numbers that name what is in a folder, lowest first."""
     stems = (name.removesuffix(suffix) for name in store.list(folder))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
-
-
-def open_files(location: str | os.PathLike[str]) -> Files:
-    url = os.fspath(location).removeprefix("file://")
-    if "://" in url:
-        from milepost.storage.remote import RemoteFiles
-
-        return RemoteFiles(url)
-    if mangled := re.match(r"(s3a?|gc?s|abfs|az|sftp|hdfs|memory):/", url):
-        raise ConfigError(
-            f"{mangled[0]}... is a URL that has lost a slash. Give it as text, and not as a pathlib.Path."
-        )
-    return LocalFiles(url)

@@ -12,7 +12,7 @@ from typing import Any
 
 from milepost.errors import ConfigError
 from milepost.report.page.reading import Location, Reader
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 _SCRIPTS = ("elements.js", "charts.js", "curves.js", "details.js", "checkpoints.js", "runs.js", "page.js")
 

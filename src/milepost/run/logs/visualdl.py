@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.errors import ConfigError, require
-from milepost.storage.files import open_files
+from milepost.storage.opening import open_files
 
 _LENGTH = struct.Struct("<Q")
 

@@ -16,9 +16,10 @@ import torch.distributed as dist
 from milepost import notices
 from milepost.errors import PeerError, some
 from milepost.runtime.distributed import sockets
+from milepost.runtime.distributed.environment import find_placement
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.distributed.heartbeat import Heartbeat
-from milepost.runtime.distributed.placement import Address, Placement, find_placement, rank_names
+from milepost.runtime.distributed.placement import Address, Placement, rank_names
 
 _FOREVER = timedelta(days=20)
 """The heartbeat decides when a wait is in vain."""

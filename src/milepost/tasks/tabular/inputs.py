@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
 
-from milepost.data.batches import Batches, adopt
+from milepost.data.batches import Batches
+from milepost.data.batching import adopt
 from milepost.errors import ConfigError
 from milepost.tasks.tabular.encoded_table import EncodedTable
 
