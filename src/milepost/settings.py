@@ -5,23 +5,19 @@ Python and YAML go through the same check, so a setting has one name, one type a
 
 import dataclasses
 import functools
-import math
 import numbers
-import operator
 import os
 import re
-import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from annotated_types import Ge, Gt, Le, Lt
+from annotated_types import Ge, Gt
 
 from milepost.errors import SettingError, did_you_mean
 
 IS_PATH = "path"
-_BOUNDS = {Gt: "gt", Ge: "ge", Lt: "lt", Le: "le"}
 
 Count = Annotated[int, Gt(0)]
 Whole = Annotated[int, Ge(0)]
@@ -99,41 +95,7 @@ def validate(key: str, hint: Any, value: Any) -> Any:
         return value
     if (group := group_in(hint)) and value is not None:
         return _nested(key, group, value)
-    if _plainly_fits(hint, value):
-        return list(value) if type(value) is list else value
-    return _judged(key, hint, value)
-
-
-def _plainly_fits(hint: Any, value: Any) -> bool:
-    """Whether pydantic is sure to take `value` as it is. Importing it to ask would be a third of what a start costs."""
-    origin, arguments, kind = typing.get_origin(hint), typing.get_args(hint), type(value)
-    if origin is Annotated:
-        return _plainly_fits(arguments[0], value) and all(_within(rule, value) for rule in arguments[1:])
-    if origin in (typing.Union, types.UnionType):  # A whole float would become an int, where it may.
-        return not (kind is float and int in parts(hint)) and any(_plainly_fits(item, value) for item in arguments)
-    if origin is typing.Literal:
-        return any(kind is type(item) and value == item for item in arguments)
-    if origin is Callable:
-        return callable(value)
-    if origin in (Sequence, list):
-        return (kind is list or (kind is tuple and origin is Sequence)) and all(
-            type(item) is not list and _plainly_fits(arguments[0], item) for item in value
-        )
-    if hint in (types.NoneType, bool, int, float, str):
-        return kind is hint and (kind is not float or math.isfinite(value))
-    own = origin is None and isinstance(hint, type) and hint.__module__.startswith(("milepost.", "pathlib"))
-    return own and isinstance(value, hint)
-
-
-def _within(rule: Any, value: Any) -> bool:
-    for kind, field in _BOUNDS.items():
-        if type(rule) is kind:
-            return bool(getattr(operator, field)(value, getattr(rule, field)))
-    return rule is IS_PATH
-
-
-def _judged(key: str, hint: Any, value: Any) -> Any:
-    from pydantic import ValidationError
+    from pydantic import ValidationError  # Only here, since many commands have no setting to check.
 
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         value = int(float(value)) if isinstance(value, float) and value.is_integer() else value
