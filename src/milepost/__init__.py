@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from milepost.loading import load as load
     from milepost.report.page.serving import serve_report as serve_report
     from milepost.report.page.writing import write_report as write_report
+    from milepost.run.best import best as best
     from milepost.run.checkpoints import Checkpoint as Checkpoint
+    from milepost.run.locate import checkpoints as checkpoints
     from milepost.run.records import Result as Result
     from milepost.run.rules import EarlyStopping as EarlyStopping
     from milepost.run.rules import KeepBest as KeepBest
@@ -86,7 +88,9 @@ _NAMES = {
     "spec.task": "EvalOutput Loss Step Task",
     "state.diff": "diff",
     "state.weights": "fingerprint",
+    "run.best": "best",
     "run.checkpoints": "Checkpoint",
+    "run.locate": "checkpoints",
     "run.statistics.comparison": "compare",
     "run.records": "Result",
     "run.rules": "EarlyStopping KeepBest",

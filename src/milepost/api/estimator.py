@@ -172,7 +172,7 @@ class Estimator:
         Where the task predicts a dictionary, `keys` chooses among its entries.
         """
         shop = Workshop(self.task, self.config)
-        found = choose(shop.run, "best" if checkpoint is None else checkpoint)
+        found = choose(shop.run, checkpoint)
         loader, proof = shop.load(found.preferring(found.resolve(weights)), self.config.device)
         source = open_source(
             prepared(self.task, input_fn, "predict"), seed=self.config.seed, role="the data to predict on"
@@ -220,9 +220,7 @@ class Estimator:
             raise ConfigError("give a checkpoint or an average, not both")
         shop = Workshop(self.task, self.config, input_fn, eval_spec, validate("batches", Count, batches))
         request, run = shop.request(formats, tolerance, int8=int8), shop.run
-        found = (
-            [choose(run, "best" if checkpoint is None else checkpoint)] if average is None else members_of(run, average)
-        )
+        found = [choose(run, checkpoint)] if average is None else members_of(run, average)
         sources, facts = [item.preferring(item.resolve(weights)) for item in found], {}
         with contextlib.ExitStack() as stack:
             source = sources[0]

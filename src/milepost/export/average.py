@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from milepost.errors import ConfigError, some
-from milepost.run import checkpoints
+from milepost.run import best, checkpoints
 from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
-from milepost.run.rules import Goal
 from milepost.state import proof, weights
 from milepost.state.tensor_files import json_file, read_tensors, serialize
 from milepost.storage.files import Files
@@ -22,24 +21,11 @@ def members_of(run: Run, which: str | int) -> list[Checkpoint]:
     if not (match := re.fullmatch(r"(?:(best|last)[:=]?)?(\d{1,9})", str(which))) or int(match[2]) < 2:
         raise ConfigError(f"average must be best:K or last:K, with K at least 2, not {which!r:.80}")
     ledger, count = run.ledger(), int(match[2])
-    exports = {
-        step: export
-        for declaration in ledger.declared.values()
-        for exporter in declaration.exporters or ()
-        for step, export in run.exports(exporter).all().items()
-    }
     if match[1] == "last":
         ranked, advice = [item for item in ledger.checkpoints.values() if not item.damage][::-1], "keep_checkpoint_max"
     else:
-        goals = {name: declaration.best for name, declaration in ledger.declared.items()}
-        name = next((name for name, goal in goals.items() if goal), next(iter(ledger.statuses), ""))
-        at_hand, advice = {**exports, **ledger.checkpoints}, "keep_best"
-        results = (goals.get(name) or Goal()).ranked(ledger.results(name))
-        ranked = [
-            at_hand[item.step].preferring(item.weights)
-            for item in results
-            if item.step in at_hand and item.fingerprint in at_hand[item.step].fingerprints.values()
-        ]
+        name, advice = next(iter(best.by_precedence(ledger)), ""), "keep_best"
+        ranked = list(best.ranked_on_disk(run, ledger, name))
     if len(ranked) < count:
         raise ConfigError(
             f"{run} has {len(ranked)} {'' if match[1] == 'last' else 'scored '}checkpoints on disk "

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.records import Exported, Failure, Record, Result, Skip
-from milepost.run.rules import Declaration, Goal, PatienceState, Retention
+from milepost.run.rules import Declaration, PatienceState, Retention
 
 T = TypeVar("T")
 State = Literal["waiting", "deferred", "scored", "skipped", "failed"]
@@ -147,11 +147,6 @@ class Ledger:
             and (verdict := self.fold(name, rule, rule.advance, PatienceState()).verdict)
         ]
         return min(verdicts)[1] if verdicts and min(verdicts)[0] <= step else None
-
-    def best(self, name: str) -> Result | None:
-        """By the evaluation's declared goal, or by the lowest loss."""
-        goal = self.declared[name].best if name in self.declared else None
-        return next(iter((goal or Goal()).ranked(self.results(name))), None)
 
     def deletable(self) -> list[int]:
         """Checkpoints that no rule wants, oldest first."""

@@ -4,6 +4,8 @@ import os
 from typing import Literal
 
 from milepost.errors import ConfigError, some
+from milepost.notices import say
+from milepost.run import best
 from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
 from milepost.storage.opening import open_files
@@ -12,8 +14,8 @@ Which = int | str | os.PathLike[str]
 """A step, `"best"`, `"latest"`, or the path of a checkpoint, an export or a run."""
 
 
-def locate(location: str | os.PathLike[str], default: Literal["best", "latest"] = "best") -> Checkpoint:
-    """`location` is a checkpoint, an export, an exporter's folder (its newest export), or a run (its `default`)."""
+def locate(location: str | os.PathLike[str], default: Literal["latest"] | None = None) -> Checkpoint:
+    """`location` is a checkpoint, an export, an exporter's folder (its newest export), or a run (see `choose`)."""
     store = open_files(location)
     parent, _, last = store.url().rpartition("/")
     if last.isdecimal() and parent.endswith("/checkpoints"):
@@ -34,14 +36,14 @@ def locate(location: str | os.PathLike[str], default: Literal["best", "latest"] 
     raise ConfigError(f"{store.url()} is not a Milepost run, checkpoint or export: it has no run.json or manifest.json")
 
 
-def choose(run: Run, which: Which) -> Checkpoint:
-    """A checkpoint of this run, or whatever a path names."""
-    if not isinstance(which, int) and which not in ("best", "latest"):
+def choose(run: Run, which: Which | None = None) -> Checkpoint:
+    """A checkpoint of this run, or whatever a path names. By default the best, if the run has a rule for that."""
+    if not isinstance(which, int) and which not in (None, "best", "latest"):
         return locate(which)
     run.refuse_watched()
-    if which == "best" and (found := best(run)):
-        return found
     on_disk = run.checkpoints.all()
+    if which in (None, "best") and (found := _best(run, asked=which == "best")):
+        return found
     if not on_disk:
         raise ConfigError(f"{run} has no checkpoint. Train first: an untrained model is never scored or served.")
     if not isinstance(which, int):
@@ -51,18 +53,22 @@ def choose(run: Run, which: Which) -> Checkpoint:
     return on_disk[which]
 
 
-def best(run: Run) -> Checkpoint | None:
-    """The best model that is still on disk, by the first evaluation that says what best means."""
+def _best(run: Run, *, asked: bool) -> Checkpoint | None:
+    """None stands for the latest. Whatever is not the one that `status` marks is taken aloud."""
     ledger = run.ledger()
-    for name, declaration in ledger.declared.items():
-        if declaration.best is None and declaration.best_exporter is None:
+    for name in best.by_precedence(ledger):
+        if not (results := best.ranked(run, ledger, name)):
             continue
-        exporters = (declaration.exporters or []) if declaration.best else [str(declaration.best_exporter)]
-        exports = {step: export for exporter in exporters for step, export in run.exports(exporter).all().items()}
-        results = ledger.results(name)
-        for result in declaration.best.ranked(results) if declaration.best else reversed(results):
-            if declaration.best or result.step in exports:
-                for found in (ledger.checkpoints.get(result.step), exports.get(result.step)):
-                    if found and result.fingerprint in found.fingerprints.values():
-                        return found.preferring(result.weights)
+        ruled = asked or best.has_rule(ledger, name)
+        found = next(best.ranked_on_disk(run, ledger, name), None) if ruled else None
+        if (step := found.step if found else ledger.newest()) != results[0].step:
+            why = "it is no longer on disk" if ruled else "the run has no best exporter, keep_best or early_stopping"
+            say(f"step {step} is used, and not {results[0].step}, the best by {name}: {why}")
+        return found
     return None
+
+
+def checkpoints(run: str | os.PathLike[str]) -> list[Checkpoint]:
+    """The sound checkpoints that a run has on disk, oldest first."""
+    (opened := Run(run)).require()
+    return [checkpoint for checkpoint in opened.checkpoints.all().values() if not checkpoint.damage]

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from milepost.run import documents
+from milepost.run.best import goal_of, ranked
 from milepost.run.directory import TRAINER, WATCHER, Run, claim_name
 from milepost.run.leases import Holder
 from milepost.run.ledger import Ledger
@@ -64,21 +65,11 @@ def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:
     ]
 
 
-def best_of(run: Run, ledger: Ledger, name: str) -> tuple[int, str | None] | None:
-    """The best step, and the metric that says so. There is none where a comparison function decides."""
-    declaration = ledger.declared.get(name)
-    if declaration and declaration.best_exporter and not declaration.best:
-        exports = run.exports(declaration.best_exporter).all()
-        return (max(exports), None) if exports else None
-    result = ledger.best(name)
-    return (result.step, declaration.best.metric if declaration and declaration.best else "loss") if result else None
-
-
 def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for name in ledger.statuses:
-        if best := best_of(run, ledger, name):
-            step, metric = best
+        if results := ranked(run, ledger, name):
+            step, metric = results[0].step, goal.metric if (goal := goal_of(ledger, name)) else None
             found[name] = {"step": step, "metric": metric, **ties(run.store, ledger.results(name), step, metric)}
     return found
 

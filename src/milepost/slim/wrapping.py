@@ -206,7 +206,7 @@ class _Slimmed(Supervising, Task):
             return
         scoring = next((item for item in plan.eval_specs if not item.save_prediction_only), None)
         shop = Workshop(self, plan.config, plan.spec.input_fn, scoring, *([spec.ptq.batches] if spec.ptq else []))
-        source, others = choose(run, "best"), {}
+        source, others = choose(run), {}
         if spec.original:
             try:
                 found = find(self, spec.original, "original")

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.run import documents
+from milepost.run.best import by_precedence, goal_of, ranked
 from milepost.run.directory import Run
 from milepost.run.ledger import Ledger
 from milepost.run.records import Result
 from milepost.run.rules import Goal, Mode
 from milepost.run.statistics.values import Values, paired
-from milepost.run.status import best_of
 
 Named = Run | str | os.PathLike[str] | int
 _USAGE = "compare takes RUN STEP STEP, RUN RUN, or RUN STEP RUN STEP. A step is a number, best or latest"
@@ -46,7 +46,7 @@ def compare(*what: Named, name: str | None = None, metric: str | None = None, ex
     a, b = _side(run_a, ledger_a, name, step_a), _side(run_b, ledger_b, name, step_b)
     first, second = a.values(), b.values()
     notes = _check_examples(a, b, first, second)
-    declared = ledger_a.declared[name].best if name in ledger_a.declared else None
+    declared = goal_of(ledger_a, name)
     names = _metrics(a.result, b.result, metric, declared.metric if declared else "loss")
     modes = {key: _mode(key, declared) for key in names}
     rows = {key: _row(a.result, b.result, key, modes[key], first, second) for key in names}
@@ -87,7 +87,7 @@ def _step(item: Named) -> int | str:
 def _evaluation(name: str | None, ledgers: dict[str, Ledger]) -> str:
     """By default the first that both runs have scored, and of those the first with a rule for the best."""
     scored = {
-        path: [key for key in ledger.statuses if any(result.metrics for result in ledger.results(key))]
+        path: [key for key in by_precedence(ledger) if any(result.metrics for result in ledger.results(key))]
         for path, ledger in ledgers.items()
     }
     for path, names in scored.items():
@@ -100,8 +100,7 @@ def _evaluation(name: str | None, ledgers: dict[str, Ledger]) -> str:
     if not common:
         each = ", and ".join(f"{path} has {some(names)}" for path, names in scored.items())
         raise ConfigError(f"the runs have no evaluation in common: {each}. {_SCORE_BOTH}")
-    ruled = [key for key, declaration in ledgers[path].declared.items() if key in common and declaration.best]
-    return name or (ruled or common)[0]
+    return name or common[0]
 
 
 _SCORE_BOTH = "Score both on one set, with milepost evaluate RUN --name NAME --data PATH."
@@ -109,14 +108,14 @@ _SCORE_BOTH = "Score both on one set, with milepost evaluate RUN --name NAME --d
 
 def _side(run: Run, ledger: Ledger, name: str, step: int | str) -> _Side:
     results = {result.step: result for result in ledger.results(name)}
-    best = best_of(run, ledger, name)
+    best = ranked(run, ledger, name)
     if step == "best" and not best:
         raise ConfigError(f"no checkpoint of {run} is the best by {name}. Name the steps: RUN STEP RUN STEP.")
-    chosen = best[0] if best and step == "best" else max(results) if step == "latest" else int(step)
+    chosen = best[0].step if best and step == "best" else max(results) if step == "latest" else int(step)
     if chosen not in results:
         nearest = sorted(sorted(results, key=lambda other: abs(other - chosen))[:6])
         raise ConfigError(f"{run} has no result of {name} at step {chosen}. The nearest are at {some(nearest, 6)}.")
-    return _Side(run, results[chosen], len(results) if best and best[0] == chosen else None)
+    return _Side(run, results[chosen], len(results) if best and best[0].step == chosen else None)
 
 
 def _check_examples(a: _Side, b: _Side, first: Values | None, second: Values | None) -> list[str]:
