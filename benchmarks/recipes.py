@@ -21,7 +21,9 @@ SMALL_BCCD = "task.size=108 task.max_size=144 task.scales=[96] task.pretrained=f
 
 
 def with_milepost(experiment, folder):
-    metrics, _ = mp.train_and_evaluate(experiment.estimator, experiment.train_spec, experiment.eval_specs)
+    metrics, _ = mp.train_and_evaluate(
+        mp.Estimator(experiment.task, experiment.config), experiment.train_spec, experiment.eval_specs
+    )
     return next(iter(metrics.values()))
 
 

@@ -62,9 +62,9 @@ def _loader(batches, tuned, cuda):
 
 def run(experiment, folder, tuned):
     """It saves and validates as often as Milepost does: after each epoch, or else once at the end."""
-    spec, (evaluation,), config = experiment.train_spec, experiment.eval_specs, experiment.estimator.config
+    spec, (evaluation,), config = experiment.train_spec, experiment.eval_specs, experiment.config
     lightning.seed_everything(config.seed)
-    module = Recipe(experiment.estimator.task, spec, tuned)
+    module = Recipe(experiment.task, spec, tuned)
     limits = {"max_epochs": spec.max_epochs}
     if spec.max_steps:
         limits = {"max_steps": spec.max_steps, "val_check_interval": spec.max_steps, "check_val_every_n_epoch": None}

@@ -129,7 +129,7 @@ def test_what_is_printed_is_what_trains(cli, project):
 def test_flags_reach_the_settings(project):
     flags = Flags(amp=True, enable_ce=True, use_vdl=True, record_summaries=False, sample_1_of_n_eval_examples=2)
     experiment = load_experiment(Path("paddle.yml"), ["run.seed=3"], flags=flags)
-    config = experiment.estimator.config
+    config = experiment.config
     assert (config.seed, config.save_summary_steps, config.vdl_log_dir) == (0, 0, str(project / "vdl_log_dir/scalar"))
     assert (experiment.train_spec.precision, experiment.eval_specs[0].when) == ("fp16", "external")
     assert experiment.eval_sets["eval"].options["every"] == 2
@@ -141,13 +141,13 @@ def test_a_stand_in_that_cannot_be_fetched_gives_way_for_good(project, monkeypat
 
     monkeypatch.setattr(offline, "_can_fetch", lambda name: name == "resnet18")
     first = load()
-    assert first.estimator.task.backbone == "resnet18" and "could not be fetched" in first.resolved
-    assert load("task.backbone=mobilenetv2_100").estimator.task.backbone == "mobilenetv2_100"
+    assert first.task.backbone == "resnet18" and "could not be fetched" in first.resolved
+    assert load("task.backbone=mobilenetv2_100").task.backbone == "mobilenetv2_100"
     monkeypatch.setattr(offline, "_can_fetch", lambda name: True)
-    assert load().estimator.task.backbone == "mobilenetv2_100"
+    assert load().task.backbone == "mobilenetv2_100"
     (project / "runs/pipeline").mkdir(parents=True)
     (project / "runs/pipeline/resolved.yaml").write_text(first.resolved)
-    assert load().estimator.task.backbone == "resnet18"
+    assert load().task.backbone == "resnet18"
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ needs_paddle = pytest.mark.skipif(not PADDLE.is_dir(), reason="MILEPOST_DATA doe
 
 @pytest.fixture(autouse=True)
 def no_table(monkeypatch):
-    monkeypatch.setattr(wrapping._Slimmed, "conclude", lambda self, plan: None)
+    monkeypatch.setattr(wrapping._Slimmed, "finish_run", lambda self, experiment: None)
 
 
 def size(model):

@@ -68,10 +68,7 @@ def test_values_follow_the_settings_types(load):
         head="",
     )
     spec = experiment.train_spec
-    assert (
-        experiment.estimator.task.classes == ["no", "010", "1e3", "true", "1.10"]
-        and experiment.eval_specs[0].name == "007"
-    )
+    assert experiment.task.classes == ["no", "010", "1e3", "true", "1.10"] and experiment.eval_specs[0].name == "007"
     assert (spec.optimizer.lr, spec.max_steps, spec.compile, spec.ema_warmup) == (0.001, 1000, False, False)
 
 
@@ -87,7 +84,7 @@ def test_bases_and_overrides_each_take_effect_and_paths_are_relative_to_where_th
     experiment = load(
         text, "train.optimizer.lr=5e-2", "train.ema_decay=null", "run.save_checkpoints_secs=9", "train.resume=a #b"
     )
-    config, spec = experiment.estimator.config, experiment.train_spec
+    config, spec = experiment.config, experiment.train_spec
     assert (config.model_dir, config.seed) == (str(tmp_path / "shared" / "out"), 2)
     assert (config.save_checkpoints_steps, config.save_checkpoints_secs) == (None, 9)
     assert (spec.optimizer, spec.clip_norm, spec.ema_decay) == (mp.OptimizerSpec("sgd", lr=0.05), 3, None)
@@ -98,11 +95,11 @@ def test_bases_and_overrides_each_take_effect_and_paths_are_relative_to_where_th
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_as_windows_saves_it_works(load, encoding):
-    assert load("# Café\r\nrun:\r\n  seed: 3\r\n", encoding=encoding).estimator.config.seed == 3
+    assert load("# Café\r\nrun:\r\n  seed: 3\r\n", encoding=encoding).config.seed == 3
 
 
 def test_text_pasted_from_a_web_page_works(load):
-    assert load("run:\n\xa0\xa0seed:\xa03\n").estimator.config.seed == 3
+    assert load("run:\n\xa0\xa0seed:\xa03\n").config.seed == 3
 
 
 def test_several_sets_share_settings_and_the_first_gets_the_exporter(load):
@@ -121,7 +118,7 @@ def test_the_resolved_config_gives_itself_again(load):
     text += "eval: {keep_best: accuracy, exporters: [final, {kind: latest, exports_to_keep: 2}]}"
     first = load(text, head=head)
     again = load(first.resolved, head="")
-    assert again.resolved == first.resolved and again.estimator.task.classes == ["a", "010", "${X}", "None", "é"]
+    assert again.resolved == first.resolved and again.task.classes == ["a", "010", "${X}", "None", "é"]
 
 
 def test_an_escaped_character_is_joined_and_half_of_one_is_refused(tmp_path):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import milepost as mp
-from milepost.api.models import Workshop
+from milepost.export.models import ModelExporter
 from milepost.run.checkpoints import Draft
 from milepost.run.locate import locate
 
@@ -229,8 +229,10 @@ def test_an_unknown_format_is_refused_at_once():
 
 
 def test_a_live_run_keeps_the_checkpoint_that_is_being_exported(run):
-    shop, stack = Workshop(Plain(), mp.RunConfig(run)), contextlib.ExitStack()
-    hook = at_step(7, lambda ctx: stack.enter_context(shop.holding(wait_until(lambda: shop.run.checkpoints.get(5)))))
+    models, stack = ModelExporter(Plain(), mp.RunConfig(run)), contextlib.ExitStack()
+    hook = at_step(
+        7, lambda ctx: stack.enter_context(models.holding(wait_until(lambda: models.run.checkpoints.get(5))))
+    )
     with stack:
         train(run, steps=20, hooks=[hook], config={"keep_checkpoint_max": 1})
         assert on_disk(run) == [5, 20]

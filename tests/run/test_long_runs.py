@@ -16,8 +16,8 @@ import milepost as mp
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import follow
 from milepost.export import publish
-from milepost.run import checkpoints
-from milepost.run.cache import journal, refresh
+from milepost.run import checkpoints, journal
+from milepost.run.cache import refresh
 from milepost.run.directory import Run
 from milepost.run.ledger import Ending
 from milepost.run.records import Exported, Failure, Result, Skip
@@ -272,10 +272,7 @@ class Pair:
                 if retention.newest and not retention.every_steps and step <= count - retention.newest:
                     del self.store.files[f"{checkpoint.folder}/manifest.json"]
                     del self.store.files[f"{checkpoint.folder}/model"]
-        exporters = [mp.BestExporter(), mp.LatestExporter()]
-        self.evaluator = Evaluator(
-            self.run, [self], lambda *_: publish.publish(self.run, "a", "one", exporters, lambda *_: {}), lambda: None
-        )
+        self.evaluator = Evaluator(self.run, [self], lambda: None)
         self.trainer.claim_training()
         self.run.poll_secs = 0
 
@@ -286,6 +283,20 @@ class Pair:
         self.scored.append(checkpoint.step)
         self.run.records.add(found := result(checkpoint, 1 / checkpoint.step))
         return found
+
+    def export(self, digest):
+        if self.exporters:
+            publish.publish(self.run, "a", digest, [mp.BestExporter(), mp.LatestExporter()], self)
+
+    @contextlib.contextmanager
+    def staged(self, source, request):
+        """In place of a `ModelExporter`: exports without any file."""
+
+        def commit(store, folder, found, fence):
+            facts = {"step": source.step, "fingerprints": source.fingerprints, "evaluation_digest": found.digest}
+            return checkpoints.commit(store, folder, {}, **facts)
+
+        yield types.SimpleNamespace(commit=commit)
 
     def save(self):
         self.step += 1
@@ -322,16 +333,6 @@ class Pair:
         return costs
 
 
-@pytest.fixture
-def _empty_exports(monkeypatch):
-    def write(store, folder, source, kind, found, *_, **__):
-        facts = {"step": source.step, "fingerprints": source.fingerprints, "evaluation_digest": found.digest}
-        return checkpoints.commit(store, folder, {}, **facts)
-
-    monkeypatch.setattr(publish, "write_export", write)
-
-
-@pytest.mark.usefixtures("_empty_exports")
 @pytest.mark.parametrize(
     ("retention", "backlog"),
     [({}, False), ({"newest": 5}, False), ({"newest": 5, "every_steps": 1}, False), ({"newest": 5}, True)],
@@ -393,7 +394,7 @@ def test_no_deletion_rests_on_a_file_that_was_removed_by_hand(rarely_listed, los
 
 def test_a_checkpoint_is_not_scored_again_for_want_of_a_note(rarely_listed):
     pair = Pair(3, Retention(), backlog=True)
-    pair.exporters, pair.evaluator._export = (), lambda *_: None
+    pair.exporters = ()
     for _ in range(2):
         with pair.evaluator.look() as ledger:
             second = ledger.checkpoints[2]

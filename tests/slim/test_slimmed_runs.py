@@ -59,7 +59,7 @@ def original(tmp_path_factory):
 @pytest.fixture
 def no_table(monkeypatch):
     """The table costs seconds of exporting, and has tests of its own."""
-    monkeypatch.setattr(wrapping._Slimmed, "conclude", lambda self, plan: None)
+    monkeypatch.setattr(wrapping._Slimmed, "finish_run", lambda self, experiment: None)
 
 
 def ways(original):
@@ -246,7 +246,7 @@ def test_a_missing_extra_and_a_name_that_slimming_needs_are_refused_before_train
 
 def test_two_ranks_prune_alike_and_sharding_is_refused(run, other, original, jobs):
     def work():
-        wrapping._Slimmed.conclude = lambda self, plan: None
+        wrapping._Slimmed.finish_run = lambda self, experiment: None
         seen, task = [], mp.slimmed(Pictures(), original=original, **ways(original)["pruned and taught"])
         go(run, task, 3, hooks=[Call(end=lambda ctx: seen.append(mp.fingerprint(dict(ctx.model.named_parameters()))))])
         with pytest.raises(mp.ConfigError, match="need the whole model"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -11,33 +12,36 @@ import torch
 from torch import nn
 
 from milepost.api import exporting
-from milepost.api.models import CALIBRATION_BATCHES, Workshop
 from milepost.data import nested
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError, MismatchError, did_you_mean, some
-from milepost.evaluate import running
-from milepost.evaluate.evaluation import Evaluation
-from milepost.evaluate.running import Metrics
-from milepost.evaluate.scorer import EvaluationContext, Scorer
+from milepost.evaluate import running, served
+from milepost.evaluate.evaluation import Evaluation, open_scorer
+from milepost.evaluate.running import Metrics, shaped_like
+from milepost.evaluate.scorer import EvaluationContext
 from milepost.export.average import members_of
-from milepost.launch import job, roles
-from milepost.launch.training import Plan
+from milepost.export.models import CALIBRATION_BATCHES, ModelExporter
+from milepost.launch import job
+from milepost.launch.dispatch import run_experiment
 from milepost.notices import say
 from milepost.run.checkpoints import Checkpoint, open_checkpoint
 from milepost.run.directory import Run, claim_name
 from milepost.run.exports import FORMATS, export_at
 from milepost.run.locate import Which, choose
 from milepost.run.records import Failure, Result
+from milepost.run.waiting import await_run
 from milepost.runtime import randomness
 from milepost.runtime.distributed import joining
 from milepost.runtime.distributed.environment import find_placement
 from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.settings import Count, Location, validate
+from milepost.spec.experiment import Experiment, listed
 from milepost.spec.hooks import Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, prepared
 from milepost.state import preserve
+from milepost.state.plain_model import ModelTask, copier_of, device_of
 from milepost.storage.opening import open_files
 from milepost.storage.retries import without_secrets
 
@@ -83,12 +87,12 @@ class Estimator:
                 raise ConfigError("give steps or max_steps, not both")
             max_steps = max(Run(self.model_dir).checkpoints.all(), default=0) + validate("steps", Count, steps)
         spec = TrainSpec.from_mapping({"input_fn": input_fn, "max_steps": max_steps, "hooks": hooks, **settings})
-        roles.play(Plan(self.task, self.config, spec))
+        run_experiment(Experiment(self.task, self.config, spec))
         return self
 
     def evaluate(
         self,
-        input_fn: Callable[[], Any],
+        input_fn: Callable[[], Any] | None = None,
         steps: int | None = None,
         checkpoint: Which | None = None,
         name: str | None = None,
@@ -108,15 +112,16 @@ class Estimator:
         if model is None and str(checkpoint).endswith(tuple(FORMATS.values())):
             if (found := export_at(str(checkpoint))) is None:
                 raise ConfigError(f"{checkpoint} is not a file of a Milepost export")
-            return Metrics.of(Workshop(self.task, self.config, eval_spec=spec).score_file(found[0], str(found[1])))
+            return Metrics.of(
+                served.score_file(ModelExporter(self.task, self.config, eval_spec=spec), found[0], str(found[1]))
+            )
         if model is None:
             return Metrics.of(self._evaluate_checkpoint(spec, "latest" if checkpoint is None else checkpoint))
         if checkpoint is not None:
             raise ConfigError("give a model or a checkpoint, not both")
-        device = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), randomness.CPU)
         spec = dataclasses.replace(spec, per_example_limit=0)  # There is no result to keep them with.
-        scorer = Scorer(self.task, spec, device, self.config.seed, lambda: None)
-        with contextlib.closing(scorer.source), scorer.isolated(model):
+        scorer = open_scorer(self.task, spec, device_of(model), self.config.seed, lambda: None)
+        with contextlib.closing(scorer), scorer.isolated(model):
             return Metrics(scorer.score(EvaluationContext(spec.label, 0, model, self.model_dir)).metrics)
 
     def _evaluate_checkpoint(self, spec: EvalSpec, which: Which) -> Result:
@@ -127,7 +132,7 @@ class Estimator:
             with contextlib.ExitStack() as stack:
                 evaluations = running.open_evaluations(run, self.task, config, [spec], group, guest=True)
                 for evaluation in evaluations:
-                    stack.callback(evaluation.scorer.source.close)
+                    stack.callback(evaluation.scorer.close)
                     evaluation.loader.place()
                 fields = group.run_on_chief(lambda: checkpoint and vars(self._score(run, evaluations[0], checkpoint)))
         return Result(**fields or {})
@@ -171,9 +176,9 @@ class Estimator:
 
         Where the task predicts a dictionary, `keys` chooses among its entries.
         """
-        shop = Workshop(self.task, self.config)
-        found = choose(shop.run, checkpoint)
-        loader, proof = shop.load(found.preferring(found.resolve(weights)), self.config.device)
+        models = ModelExporter(self.task, self.config)
+        found = choose(models.run, checkpoint)
+        loader, proof = models.load(found.preferring(found.resolve(weights)), self.config.device)
         source = open_source(
             prepared(self.task, input_fn, "predict"), seed=self.config.seed, role="the data to predict on"
         )
@@ -218,25 +223,25 @@ class Estimator:
         """
         if average is not None and checkpoint is not None:
             raise ConfigError("give a checkpoint or an average, not both")
-        shop = Workshop(self.task, self.config, input_fn, eval_spec, validate("batches", Count, batches))
-        request, run = shop.request(formats, tolerance, int8=int8), shop.run
+        models = ModelExporter(self.task, self.config, input_fn, eval_spec, validate("batches", Count, batches))
+        request, run = models.request(formats, tolerance, int8=int8), models.run
         found = [choose(run, checkpoint)] if average is None else members_of(run, average)
         sources, facts = [item.preferring(item.resolve(weights)) for item in found], {}
         with contextlib.ExitStack() as stack:
             source = sources[0]
             for held in sources:
-                stack.enter_context(shop.holding(held))
+                stack.enter_context(models.holding(held))
             if average is not None:
                 facts["average_of"] = [member.step for member in sources]
                 say(f"averaging the checkpoints {some(facts['average_of'], 10)}")
-                source = stack.enter_context(shop.averaged(sources))
+                source = stack.enter_context(models.averaged(sources))
             shelf = "average" if facts else "int8" if int8 else "manual"
             target = open_files(output or f"{self.model_dir}/export/{shelf}/{source.step}")
             if find_placement().source:  # Every process of a job may come here at once.
                 stack.enter_context(run.turn("manual-export"))
                 if (there := open_checkpoint(target, "")) and request.is_met_by(there, source):
                     return there.path
-            return exporting.export(shop, source, target, request, own=not output, facts=facts).path
+            return exporting.export(models, source, target, request, own=not output, facts=facts).path
 
 
 def _chosen(output: Any, keys: Sequence[str] | None) -> Any:
@@ -266,16 +271,36 @@ def train_and_evaluate(
     """
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"estimator must be an Estimator, not {type(estimator).__name__}")
-    outcome = roles.play(Plan(estimator.task, estimator.config, train_spec, running.listed(eval_spec), overwrite))
-    if isinstance(eval_spec, EvalSpec):
-        return outcome.metrics.get(eval_spec.label, Metrics()), outcome.exports
-    return outcome.metrics, outcome.exports
+    outcome = run_experiment(
+        Experiment(estimator.task, estimator.config, train_spec, listed(eval_spec), overwrite=overwrite)
+    )
+    return shaped_like(eval_spec, outcome.metrics), outcome.exports
+
+
+def estimator_for(target: Estimator | Location, model: nn.Module | None) -> Estimator:
+    """`target` itself, or one for the run at that path, which loads checkpoints into copies of `model`."""
+    if isinstance(target, Estimator):
+        if model is not None:
+            raise ConfigError("an Estimator builds its own model. With model=, give the path of the run.")
+        return target
+    if not isinstance(target, str | os.PathLike) or not isinstance(model, nn.Module):
+        raise ConfigError(
+            "give an Estimator, or the path of a run together with model=, an nn.Module like the trained one"
+        )
+    recorded = (Run(target).header() or {}).get("settings", {}).get("run", {})
+    config = RunConfig(
+        target,
+        device=str(device_of(model)),
+        **{key: recorded[key] for key in ("seed", "on_mismatch") if key in recorded},
+    )
+    return Estimator(ModelTask(type(model).__name__, copier_of(model)), config)
 
 
 def evaluate_run(
-    estimator: Estimator,
+    estimator: Estimator | Location,
     eval_spec: EvalSpec | Sequence[EvalSpec],
     *,
+    model: nn.Module | None = None,
     follow: bool = False,
     step: int | None = None,
     timeout_secs: float | None = None,
@@ -284,10 +309,14 @@ def evaluate_run(
     """Score every checkpoint that has no result yet, as `milepost evaluate` does. Returns all results by name.
 
     With `follow` it goes on until the run has ended. `retry` gives evaluations that failed earlier one more attempt,
-    and is on unless following.
+    and is on unless following. In place of an estimator it takes the path of a run, and a `model` like the trained one.
     """
+    if follow and model is not None and not isinstance(estimator, Estimator):  # The run says under which seed.
+        waits = [spec.timeout_secs for spec in listed(eval_spec)] if timeout_secs is None else [timeout_secs]
+        await_run(Run(estimator), max(waits, default=0))
+    estimator = estimator_for(estimator, model)
     run, place = Run(estimator.model_dir), joining.placement()
-    config, specs = job.localized(estimator.config, running.listed(eval_spec), place)
+    config, specs = job.localized(estimator.config, listed(eval_spec), place)
     with job.ranks_of(run, config, place) as group, StopSignals() as signals:
         return running.evaluate_run(
             run,

@@ -5,20 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from milepost.api.models import Workshop
-from milepost.api.size_table import Others, compared, show
+from milepost.api.size_table import Others, compared, is_calibrated, scored, show
 from milepost.errors import ConfigError
+from milepost.evaluate import served
 from milepost.export.formats import Request, check_installed
-from milepost.export.write import OWN_FILES, SCORES, write_export
+from milepost.export.models import ModelExporter
+from milepost.export.write import OWN_FILES, SCORES
 from milepost.run.checkpoints import MANIFEST, Checkpoint, open_checkpoint
-from milepost.run.exports import FORMATS, metadata_of, task_facts
+from milepost.run.exports import FORMATS, metadata_of
 from milepost.run.records import Result
 from milepost.storage.files import Files, LocalFiles
 from milepost.storage.opening import open_files
 
 
 def export(
-    shop: Workshop,
+    models: ModelExporter,
     source: Checkpoint,
     target: Files,
     request: Request,
@@ -26,16 +27,15 @@ def export(
     own: bool,
     facts: Mapping[str, Any] | None = None,
     others: Others | None = None,
+    label: str = "",
 ) -> Checkpoint:
     """A folder that is not the run's `own` must be empty, or an export of this model, which then gains the formats.
 
-    With `others`, and for an int8 file, the export holds a table that compares the models.
+    With `others`, and for an int8 file, the export holds a table that compares the models, with this one as `label`.
     """
     check_installed(request.formats)
     if (path := target.local_path()) and path.is_file():
         raise ConfigError(f"{path} is a file. An export is a folder, which gets the name of the output.")
-    if request.calibration and task_facts(source)["description"].get("fixed", {}).get("slim.quantize"):
-        request = dataclasses.replace(request, calibration=None)  # Training has found its ranges already.
     there = open_checkpoint(target, "")
     same = there if there and Request(formats=()).is_met_by(there, source) else None
     if f"{target.url()}/".startswith(f"{source.path}/"):  # As by default, for an export whose run is gone.
@@ -44,41 +44,42 @@ def export(
     if not own and set(target.list()) - ours:
         raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
 
-    result = _result(shop, source)
+    result = _result(models, source)
     # An export that is exported again may be all that is left of its run.
     lasting = ("average_of", *(() if result else SCORES))
     known = {key: value for key, value in metadata_of(source).items() if key in lasting}
 
-    def more(folder: Path) -> dict[str, Any]:
-        made = shop.write_formats(source, request, folder)
-        if others is not None or request.calibration:
-            made["table"] = compared(shop, source, request, others or {}, folder, made)
-            show(shop.run, made["table"])
-        made = _with_earlier(same, made, folder) if same else made
-        return {**known, **made, **(facts or {}), "run": str(shop.run)}
-
     parent, _, folder = target.url().rpartition("/")
     store, folder = (open_files(parent), folder) if own else (target, "")
-    return write_export(store, folder, source, source.resolve(), result, more)
+    with scored(models, source, request) as staged:
+        made = staged.facts
+        if others is not None or is_calibrated(staged):
+            made["table"] = compared(models, staged, request, others or {}, label)
+            show(models.run, made["table"])
+        made = _with_earlier(same, made, staged.folder) if same else made
+        whole = dataclasses.replace(staged, facts={**known, **made, **(facts or {}), "run": str(models.run)})
+        return whole.commit(store, folder, result)
 
 
-def export_with_table(shop: Workshop, source: Checkpoint, target: Files, request: Request, others: Others) -> str:
+def export_with_table(
+    models: ModelExporter, source: Checkpoint, target: Files, request: Request, others: Others, label: str
+) -> str:
     """Where an earlier call has done the work, its table is shown again. Returns the path."""
     there = open_checkpoint(target, "")
     if there and request.is_met_by(there, source) and (rows := metadata_of(there).get("table")):
-        show(shop.run, rows)
+        show(models.run, rows)
         return there.path
-    return export(shop, source, target, request, own=True, others=others).path
+    return export(models, source, target, request, own=True, others=others, label=label).path
 
 
-def _result(shop: Workshop, source: Checkpoint) -> Result | None:
+def _result(models: ModelExporter, source: Checkpoint) -> Result | None:
     """The one on record, by the first evaluation that was declared, or else a new one."""
-    ledger, wanted = shop.run.ledger(), (source.step, source.fingerprints[source.resolve()])
+    ledger, wanted = models.run.ledger(), (source.step, source.fingerprints[source.resolve()])
     for name in dict.fromkeys([*ledger.declared, *sorted(ledger.statuses)]):
         for result in ledger.results(name):
             if (result.step, result.fingerprint) == wanted:
                 return result
-    return shop.score(source) if shop.eval_spec else None
+    return served.score(models, source) if models.scoring else None
 
 
 def _with_earlier(export: Checkpoint, made: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -1,16 +1,17 @@
 """A smaller model beside those that it came from: each as an ONNX file, scored on one set and timed in turns."""
 
+import contextlib
 import dataclasses
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from milepost.api.models import Workshop
+from milepost.evaluate import served
 from milepost.export import formats
 from milepost.export.formats import Request
 from milepost.export.latency import median_secs
+from milepost.export.models import ModelExporter
 from milepost.export.table import table
+from milepost.export.write import StagedExport, scores_of
 from milepost.notices import say
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
@@ -24,32 +25,44 @@ Row = dict[str, Any]
 _ONNX = FORMATS["onnx"]
 
 
+@contextlib.contextmanager
+def scored(models: ModelExporter, source: Checkpoint, request: Request) -> Iterator[StagedExport]:
+    """An int8 file is another model than the checkpoint's, and so gets scores of its own."""
+    with models.staged(source, request) as staged:
+        for name, entry in staged.facts.get("files", {}).items():
+            if entry["precision"] == "int8" and models.scoring:
+                entry |= scores_of(served.score(models, source, staged.folder / name))
+        yield staged
+
+
+def is_calibrated(staged: StagedExport) -> bool:
+    """Whether its ONNX file was quantised after training, and so has a float twin to be compared with."""
+    return bool(staged.facts.get("files", {}).get(_ONNX, {}).get("calibrated"))
+
+
 def compared(
-    shop: Workshop, source: Checkpoint, request: Request, others: Others, folder: Path, made: Mapping[str, Any]
+    models: ModelExporter, staged: StagedExport, request: Request, others: Others, own_label: str
 ) -> list[Row]:
-    """`folder` holds the files of `source`, and `made` describes them. Without ONNX, nothing is timed."""
-    batch, plain = shop.examples(source), Request(formats=["onnx"] if "onnx" in request.formats else [])
-    before = {**others, "float": (shop.task, source)} if request.calibration else others
+    """The last row is the staged model's. Without ONNX, nothing is timed."""
+    batch, plain = models.examples(staged.source), Request(formats=["onnx"] if "onnx" in request.formats else [])
+    before = {**others, "float": (models.task, staged.source)} if is_calibrated(staged) else others
     measured = {}
-    with tempfile.TemporaryDirectory(prefix="milepost-table-") as scratch:
-        for label, (task, found) in before.items():
-            theirs, place = dataclasses.replace(shop, task=task), Path(scratch, label)
-            place.mkdir()
-            measured[label] = _measured(theirs, found, batch, place, theirs.write_formats(found, plain, place))
-    measured["int8" if request.calibration else "slimmed"] = _measured(shop, source, batch, folder, made)
+    for label, (task, found) in before.items():
+        with scored(theirs := dataclasses.replace(models, task=task), found, plain) as other:
+            measured[label] = _measured(theirs, other, batch)
+    measured["int8" if is_calibrated(staged) else own_label] = _measured(models, staged, batch)
     calls = [call for _, call in measured.values() if call]
     times = [1000 * secs for secs in median_secs(calls)] if calls else [None] * len(measured)
     rows = zip(measured.items(), times, strict=True)
     return [{"model": label, **row, "latency_ms": time} for (label, (row, _)), time in rows]
 
 
-def _measured(
-    shop: Workshop, source: Checkpoint, batch: Any, folder: Path, made: Mapping[str, Any]
-) -> tuple[Row, Callable[[], object] | None]:
-    entry = made.get("files", {}).get(_ONNX)
+def _measured(models: ModelExporter, staged: StagedExport, batch: Any) -> tuple[Row, Callable[[], object] | None]:
+    source, folder = staged.source, staged.folder
+    entry = staged.facts.get("files", {}).get(_ONNX)
     file = folder / _ONNX if entry else None
-    metrics = (entry or {}).get("metrics") or (shop.score(source, file).metrics if shop.eval_spec else {})
-    loader, proof = shop.load(source)
+    metrics = (entry or {}).get("metrics") or (served.score(models, source, file).metrics if models.scoring else {})
+    loader, proof = models.load(source)
     parameters = list(loader.model.parameters())
     stored = sum(tensor.nbytes for tensor in proof.tensors.values())
     row = {

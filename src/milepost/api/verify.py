@@ -1,6 +1,5 @@
 """Checking a whole run: every checkpoint and export, and optionally the training between them."""
 
-import contextlib
 import itertools
 import json
 from collections.abc import Sequence
@@ -9,20 +8,26 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from milepost.api.estimator import Estimator
+from milepost import notices
+from milepost.api.estimator import Estimator, estimator_for
 from milepost.errors import ConfigError, MilepostError, explain, some
-from milepost.evaluate.running import listed
 from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
 from milepost.run.locate import choose
 from milepost.runtime import codec, devices, randomness, resources
+from milepost.session.facts import changes
+from milepost.session.state import TRAINING
+from milepost.session.training import deliver, undelivered
+from milepost.settings import Location
+from milepost.spec.experiment import Experiment, listed
 from milepost.spec.specs import EvalSpec, TrainSpec
 from milepost.state import weights
 from milepost.state.diff import diff
 from milepost.state.proof import CheckpointLoader
 from milepost.state.tensor_files import read_state, read_tensors
-from milepost.train.facts import changes
-from milepost.train.learner import TRAINING, Learner
+from milepost.train import building
+from milepost.train.step import Stepper
+from milepost.train.strategy import Strategy
 
 
 @dataclass(kw_only=True)
@@ -49,13 +54,18 @@ class Verification:
 
 
 def verify(
-    estimator: Estimator,
+    estimator: Estimator | Location,
     train_spec: TrainSpec | None = None,
     eval_spec: EvalSpec | Sequence[EvalSpec] | None = None,
     *,
     replay: bool = False,
+    model: nn.Module | None = None,
 ) -> Verification:
-    """Prove every checkpoint and export, and write nothing. `replay` needs the specs that the run was trained with."""
+    """Prove every checkpoint and export, and write nothing. `replay` needs the specs that the run was trained with.
+
+    In place of an estimator it takes the path of a run, and a `model` like the trained one.
+    """
+    estimator = estimator_for(estimator, model)
     if replay and train_spec is None:
         raise ConfigError("replay needs the train_spec")
     run, config = Run(estimator.model_dir), estimator.config
@@ -111,23 +121,25 @@ def _replay(
     target = read_state(end, TRAINING)
     device = devices.choose_device(estimator.config.device)
     with resources.allotted(device, target["facts"]["stack"]["threads"], None):
-        learner = Learner(estimator.task, estimator.config, spec, eval_specs)
-        with contextlib.closing(learner.source):
-            if learner.facts["stack"] != target["facts"]["stack"]:
+        experiment = Experiment(estimator.task, estimator.config, spec, eval_specs)
+        with building.opened_parts(experiment, Strategy()) as parts:
+            if parts.facts["stack"] != target["facts"]["stack"]:
                 verdict.notes.append("not replayed: it was trained on another device, version or number of ranks")
                 return
-            learner.restore(start)
-            learner.start()
-            ledger = Run(estimator.model_dir).ledger()
-            while learner.step < end.step and not learner.source.exhausted:
-                learner.feedback.deliver(learner.feedback.undelivered(ledger))
-                learner.advance()
+            with notices.muted(True):
+                state = building.restored(parts, start)
+            stepper, ledger = Stepper(state), experiment.run().ledger()
+            while state.step < end.step and not state.source.exhausted:
+                deliver(state, undelivered(state, eval_specs, ledger))
+                stepper.advance()
+    with state.as_saved():
+        replayed = {kind: {name: item.clone() for name, item in own.items()} for kind, own in state.weights().items()}
     verdict.checks.append("replay")
-    for kind, tensors in learner.weights().items():
+    for kind, tensors in replayed.items():
         if kind in end.fingerprints and weights.fingerprint(tensors) != end.fingerprints[kind]:
             worst = str(diff(tensors, end, weights=kind)).partition("\n")[0]
-            causes = changes(target["facts"], learner.facts)
-            if not codec.same(target["schedule"]["built"], learner.schedule.built):
+            causes = changes(target["facts"], state.facts)
+            if not codec.same(target["schedule"]["built"], state.optimizers.built):
                 causes.append("the optimizer's or the schedule's settings changed")
             cause = (
                 f"Since then, {'; '.join(causes)}" if causes else "Look for unsaved state, or randomness without a seed"

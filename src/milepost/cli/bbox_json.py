@@ -11,7 +11,7 @@ from milepost.run.directory import Run
 
 if TYPE_CHECKING:
     from milepost.api.estimator import Estimator
-    from milepost.config.experiment import Experiment
+    from milepost.spec.experiment import Experiment
     from milepost.spec.specs import EvalSpec
 
 _FILE = "bbox.json"
@@ -20,9 +20,9 @@ _FILE = "bbox.json"
 def require_detection(experiment: "Experiment", flag: str) -> Any:
     from milepost.tasks.detection.task import Detection
 
-    if not isinstance(experiment.estimator.task, Detection):
+    if not isinstance(experiment.task, Detection):
         raise ConfigError(f"{flag} is for the detection task")
-    return experiment.estimator.task
+    return experiment.task
 
 
 def save(estimator: "Estimator", spec: "EvalSpec", step: int | None, folder: Path) -> None:

@@ -70,6 +70,7 @@ def evaluate(
 
     from milepost.api.estimator import evaluate_run
     from milepost.cli.evaluations import chosen_evaluations
+    from milepost.config.experiment import estimator_of
     from milepost.config.foreign.flags import Flags
     from milepost.config.load import experiment_of, load_experiment
 
@@ -84,7 +85,7 @@ def evaluate(
     if json_eval:
         bbox_json.score_saved(experiment, output_eval or Path(), name, data, as_json)
         return
-    estimator, run = experiment.estimator, Run(experiment.estimator.model_dir)
+    estimator, run = estimator_of(experiment), experiment.run()
     if output_eval:
         bbox_json.require_detection(experiment, "--output_eval")
     with stdout_kept_clean(as_json):
@@ -111,8 +112,9 @@ def follow_run(
 ) -> dict[str, list[Result]]:
     """What `train --checkpoint_dir` does."""
     from milepost.api.estimator import evaluate_run
+    from milepost.config.experiment import estimator_of
     from milepost.config.load import experiment_of
 
     experiment = experiment_of(run, config, overrides, flags=flags)
     specs = predicting_only(experiment.eval_specs) if predictions_only else experiment.eval_specs
-    return evaluate_run(experiment.estimator, specs, follow=True, timeout_secs=timeout)
+    return evaluate_run(estimator_of(experiment), specs, follow=True, timeout_secs=timeout)

@@ -4,17 +4,21 @@ import dataclasses
 
 from milepost.cli.results import without_rules
 from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
-from milepost.config.experiment import Experiment
 from milepost.errors import ConfigError, did_you_mean
+from milepost.spec.experiment import Experiment
 from milepost.spec.specs import EvalSpec
 
 
 def chosen_evaluations(experiment: Experiment, name: str | None, data: str | None, unlabelled: bool) -> list[EvalSpec]:
-    specs, task = list(experiment.eval_specs), experiment.estimator.task
+    specs, task = list(experiment.eval_specs), experiment.task
     if data:
         read = DataSet(data).reader(task, "predict" if unlabelled else "eval")
         like = without_rules(specs[0]) if specs else EvalSpec(read)
-        return [dataclasses.replace(like, input_fn=input_fn(read, {"batch_size": eval_batch_size(task)}), name=name)]
+        return [
+            dataclasses.replace(
+                like, input_fn=input_fn(read, {"batch_size": eval_batch_size(task)}), score=None, name=name
+            )
+        ]
     known = [spec.label for spec in specs]
     if name and name not in known:
         raise ConfigError(f"there is no evaluation {name!r}. {did_you_mean(name, known)}")

@@ -1,6 +1,5 @@
 """`export`, and `evaluate` where it is given an export."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,7 +16,7 @@ from milepost.run.exports import FORMATS, metadata_of, run_of
 from milepost.run.locate import choose, locate
 
 if TYPE_CHECKING:
-    from milepost.config.experiment import Experiment
+    from milepost.spec.experiment import Experiment
     from milepost.spec.specs import EvalSpec
 
 _WEIGHTS_ONLY = "safetensors"
@@ -58,7 +57,8 @@ def export(
         raise ConfigError("--average and --step both choose the weights. Keep one.")
     source = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
-    from milepost.api.models import CALIBRATION_BATCHES
+    from milepost.config.experiment import estimator_of
+    from milepost.export.models import CALIBRATION_BATCHES
     from milepost.slim.wrapping import calibration_of
 
     with stdout_kept_clean(as_json):
@@ -70,7 +70,7 @@ def export(
             batches, int8 = batches or planned, True
         experiment = _experiment(source, config, overrides or (), training=bool(int8 or average))
         train_spec = experiment.train_spec
-        path = experiment.estimator.export(
+        path = estimator_of(experiment).export(
             output,
             None if average else source.path,
             weights=weights if average else source.resolve(weights),
@@ -125,18 +125,20 @@ def evaluate_export(
     as_json: bool,
 ) -> None:
     """Score one file of an export, or each that is served. Nothing is recorded, since they are no checkpoints."""
-    from milepost.api.models import Workshop
     from milepost.cli.evaluations import chosen_evaluations
+    from milepost.evaluate import served
+    from milepost.export.models import ModelExporter
 
     with stdout_kept_clean(as_json):
         experiment = _experiment(made, config, overrides, training=False)
         specs: Sequence[EvalSpec] = chosen_evaluations(experiment, name or (data and "eval"), data, False)
         if not specs:
             raise ConfigError(f"there is no data to score {made.path} on. Name some with --data, or with --config.")
-        shop = Workshop(experiment.estimator.task, experiment.estimator.config)
         files = [file] if file else [each for each in FORMATS.values() if each in made.files] or [MODEL]
         results = [
-            (each, dataclasses.replace(shop, eval_spec=spec).score_file(made, each)) for spec in specs for each in files
+            (each, served.score_file(ModelExporter(experiment.task, experiment.config, eval_spec=spec), made, each))
+            for spec in specs
+            for each in files
         ]
     if as_json:
         print_json({"evaluations": [{**result.shown(made.store), "file": each} for each, result in results]})

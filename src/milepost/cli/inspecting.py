@@ -67,11 +67,12 @@ def verify(
     run.require()
 
     from milepost.api.verify import verify as verify_run
+    from milepost.config.experiment import estimator_of
     from milepost.config.load import experiment_of
 
     with stdout_kept_clean(as_json):
         experiment = experiment_of(run, config, overrides or (), training=replay)
-        found = verify_run(experiment.estimator, experiment.train_spec, experiment.eval_specs, replay=replay)
+        found = verify_run(estimator_of(experiment), experiment.train_spec, experiment.eval_specs, replay=replay)
     if as_json:
         print_json({"ok": found.ok, **dataclasses.asdict(found)})
     else:

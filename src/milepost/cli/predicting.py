@@ -47,17 +47,17 @@ def predict(
     checkpoint = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
     from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
-    from milepost.config.experiment import saved_experiment
+    from milepost.config.experiment import estimator_of, saved_experiment
     from milepost.config.load import experiment_of
     from milepost.data.nested import to_plain
     from milepost.tasks.detection.outputs import BoxOutputs
 
     stdout = sys.stdout
     with stdout_kept_clean(True):
-        if config:
-            estimator = experiment_of(Run(run_dir), config, like=checkpoint).estimator
-        else:
-            estimator = saved_experiment(checkpoint, run_dir).estimator
+        experiment = (
+            experiment_of(Run(run_dir), config, like=checkpoint) if config else saved_experiment(checkpoint, run_dir)
+        )
+        estimator = estimator_of(experiment)
         detects, wanted = isinstance(estimator.task, BoxOutputs), keys.split(",") if keys else None
         if not detects and (draw or threshold is not None):
             raise ConfigError(f"--threshold and --draw are for detectors, not for {type(estimator.task).__name__}")

@@ -92,31 +92,25 @@ def train(
         return
 
     from milepost.config.load import load_experiment
-    from milepost.evaluate.running import listed
-    from milepost.launch import roles
-    from milepost.launch.training import Plan
+    from milepost.launch.dispatch import run_experiment
     from milepost.runtime.distributed.joining import placement
 
     with stdout_kept_clean(as_json):
         experiment = load_experiment(
             config, overrides or (), model_dir=model_dir, resume=resume, flags=flags, slim=slim_config
         )
-        estimator, specs = experiment.estimator, listed(experiment.eval_specs)
-        specs = predicting_only(specs) if save_prediction_only else specs
-        assert experiment.train_spec
-        settings = dataclasses.replace(estimator.config, remote_cluster=cluster or estimator.config.remote_cluster)
+        specs = predicting_only(experiment.eval_specs) if save_prediction_only else experiment.eval_specs
+        settings = dataclasses.replace(experiment.config, remote_cluster=cluster or experiment.config.remote_cluster)
         if settings.remote_cluster and processes:
             settings, processes = dataclasses.replace(settings, remote_trainers=processes), None
         if (fleet or (num_workers or 1) > 1) and not (processes or settings.remote_cluster or placement().source):
             flag = "--fleet" if fleet else "--num_workers"
             say(f"{flag} finds no cluster in the environment, so one process trains. See --processes.")
         with as_ranks(processes, context.obj):
-            outcome = roles.play(
-                Plan(estimator.task, settings, experiment.train_spec, specs, overwrite, experiment.resolved)
-            )
+            outcome = run_experiment(experiment.replace(config=settings, eval_specs=specs, overwrite=overwrite))
     metrics, exports = outcome.metrics, outcome.exports
     if as_json and outcome.step is not None:
-        print_json({"path": estimator.model_dir, "step": outcome.step, "metrics": metrics, "exports": exports})
+        print_json({"path": str(settings.model_dir), "step": outcome.step, "metrics": metrics, "exports": exports})
         return
     for name, values in metrics.items():
         if values:

@@ -20,7 +20,7 @@ class DataSet:
     path: Any
     """A file or folder for the task to read, or `file.py:function`, which returns a dataset.
 
-    Or a list of files, for a task that has `several_paths`.
+    Or a list of files, for a task whose `config_data` allows that.
     """
     options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -40,12 +40,12 @@ class DataSet:
 def data_set(node: Node, key: str, task: type[Task]) -> DataSet:
     entries = node.entries(key) if isinstance(node.value, dict) else {"path": node}
     where = entries.pop("path", node)
-    several = isinstance(where.value, list) and getattr(task, "several_paths", False)
+    several = isinstance(where.value, list) and task.config_data.several_paths
     paths = [item.as_path() for item in (where.value if several else [where])]
     path = paths if several else paths[0]
     if not paths or not all(isinstance(item, str) and item for item in paths):
         raise ConfigError(f"{key} must be a path, or a mapping with a `path` ({node.place})")
-    known: Mapping[str, Any] | None = getattr(task, "data_options", None)
+    known = task.config_data.options
     if known is None and not user_code.names_code(path) and task.read_data is Task.read_data:
         known = {}
     for name in entries:
@@ -57,7 +57,7 @@ def data_set(node: Node, key: str, task: type[Task]) -> DataSet:
 
 
 def eval_batch_size(task: Task) -> int:
-    return int((task.defaults() if hasattr(task, "defaults") else {}).get("eval_batch_size", 256))
+    return int(task.config_defaults().get("eval_batch_size", 256))
 
 
 def input_fn(

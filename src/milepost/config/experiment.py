@@ -1,35 +1,27 @@
-"""What a config comes to."""
+"""What YAML and Python configs share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 from milepost.api.estimator import Estimator
-from milepost.config.data_sets import DataSet
 from milepost.config.nodes import Node
 from milepost.errors import ConfigError
 from milepost.loading import task_of
 from milepost.run.checkpoints import Checkpoint
-from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
+from milepost.spec.experiment import Experiment
+from milepost.spec.specs import RunConfig
 from milepost.spec.task import Task, overrides
 from milepost.state.proof import seed_of
-
-
-@dataclass(frozen=True)
-class Experiment:
-    estimator: Estimator
-    train_spec: TrainSpec | None
-    eval_specs: Sequence[EvalSpec]
-    resolved: str | None = None
-    """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
-    eval_sets: Mapping[str, DataSet] = field(default_factory=dict)
-    """For a YAML config: what each evaluation reads."""
 
 
 def saved_experiment(checkpoint: Checkpoint, model_dir: str) -> Experiment:
     """With no config: from what a built-in task has saved of itself, which names no data."""
     task = task_of(checkpoint, "Name its config with --config.")
-    return Experiment(Estimator(task, RunConfig(model_dir, seed=seed_of(checkpoint))), None, [])
+    return Experiment(task, RunConfig(model_dir, seed=seed_of(checkpoint)))
+
+
+def estimator_of(experiment: Experiment) -> Estimator:
+    return Estimator(experiment.task, experiment.config)
 
 
 def check_replacements(task: Task, entries: Mapping[str, Node], settings: Mapping[str, Any]) -> None:

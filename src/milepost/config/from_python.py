@@ -1,6 +1,5 @@
 """A Python file as a config: its `experiment()` returns the estimator and the specs, which `-o` can change."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import Any
 
 from milepost.api.estimator import Estimator
 from milepost.config import user_code
-from milepost.config.experiment import Experiment, check_replacements
+from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed_entries
 from milepost.config.slim_files import slimmed_by
 from milepost.errors import ConfigError, SettingError
-from milepost.evaluate.running import listed
 from milepost.settings import Settings, hints
+from milepost.spec.experiment import Experiment, listed
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
 from milepost.storage.opening import open_files
@@ -38,15 +37,11 @@ def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:
             raise ConfigError(
                 f"only run, train, eval and slim settings of a Python config can be overridden ({node.place})"
             )
-    estimator = copy.copy(made[0])
-    if slim := overrides.get("slim"):
-        estimator.task = slimmed_by(estimator.task, slim)
-    config = _changed(estimator.task, estimator.config, overrides, "run")
-    estimator.config = dataclasses.replace(config, model_dir=open_files(config.model_dir).url())
-    eval_specs = [
-        _changed(estimator.task, spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)
-    ]
-    return Experiment(estimator, _changed(estimator.task, made[1], overrides, "train"), eval_specs)
+    task = slimmed_by(made[0].task, slim) if (slim := overrides.get("slim")) else made[0].task
+    config = _changed(task, made[0].config, overrides, "run")
+    config = dataclasses.replace(config, model_dir=open_files(config.model_dir).url())
+    eval_specs = [_changed(task, spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)]
+    return Experiment(task, config, _changed(task, made[1], overrides, "train"), eval_specs)
 
 
 def _changed(task: Task, settings: Settings, overrides: Node, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""From a YAML config to an estimator and its specs."""
+"""From a YAML config to an experiment."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from milepost.api.estimator import Estimator
 from milepost.api.hooks import DumpParameters
 from milepost.config import user_code, yaml_files
 from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_fn
-from milepost.config.experiment import Experiment, check_replacements
+from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
 from milepost.config.slim_files import slimmed_by
 from milepost.data.batches import Batches
@@ -19,6 +19,7 @@ from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.notices import say
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Settings, hints, validate
+from milepost.spec.experiment import Experiment
 from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
 from milepost.spec.optimizers import Decay
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
@@ -59,7 +60,7 @@ class Builder:
         with self._section("train") as entries:  # Misspelt keys first: reading the data may take a while.
             _check_keys(entries, [*hints(TrainSpec).keys() - {"input_fn"}, *_TRAIN_BATCHING])
         with self._section("eval") as entries:
-            _check_keys(entries, [*hints(EvalSpec).keys() - {"input_fn"}, *_EVAL_BATCHING, "sets"])
+            _check_keys(entries, [*hints(EvalSpec).keys() - {"input_fn", "score"}, *_EVAL_BATCHING, "sets"])
         with self._section("run") as entries:
             config = RunConfig.from_mapping(typed_entries(entries, hints(RunConfig)))
         task_class = self._task_class()
@@ -68,7 +69,7 @@ class Builder:
         if slim := self._config.get("slim"):
             task = slimmed_by(task, slim)
             self._resolved["slim"] = task.describe()["slim"]
-        defaults = task.defaults() if hasattr(task, "defaults") else {}
+        defaults = task.config_defaults()
         train_spec = self._train(task, train_set, defaults) if training else None
         eval_specs = [
             self._eval(task, name, source, index == 0, defaults)
@@ -81,7 +82,9 @@ class Builder:
         config = dataclasses.replace(config, model_dir=model_dir)
         self._resolved["run"] = config.plain()
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
-        return Experiment(Estimator(task, config), train_spec, eval_specs, resolved, eval_sets)
+        return Experiment(
+            task, Estimator(task, config).config, train_spec, eval_specs, resolved=resolved, eval_sets=eval_sets
+        )
 
     def _code(self, node: Node, key: str) -> Any:
         self._allow(node.as_path(), key)
@@ -119,17 +122,18 @@ class Builder:
             del entries["kind"]
             if issubclass(cls, Settings):
                 _check_keys(entries, hints(cls))
-                settings = typed_entries(entries, hints(cls))
-                # A run's own config is complete, and inferring could fetch what it names.
-                if self._trusted and hasattr(cls, "infer") and not user_code.names_code(train_set.path):
-                    settings = cls.infer(settings, train_set.path, **train_set.options)
-                task: Any = cls.from_mapping(settings)
+                task: Any = cls.from_mapping(self._completed(cls, typed_entries(entries, hints(cls)), train_set))
                 settings = task.plain()
             else:
-                settings = user_code.arguments_for(cls, entries)
+                settings = self._completed(cls, user_code.arguments_for(cls, entries), train_set)
                 task = user_code.call(cls, f"building {cls.__name__}", **settings)
         self._resolved["task"] = {"kind": self._kind, **settings}
         return task  # type: ignore[no-any-return]
+
+    def _completed(self, cls: Any, given: Mapping[str, Any], train_set: DataSet) -> Any:
+        # A run's own config is complete, and reading the data could fetch what it names.
+        reads = self._trusted and not user_code.names_code(train_set.path)
+        return cls.config_settings(given, train_set.path, **train_set.options) if reads else given
 
     def _data(self, task: type[Task]) -> tuple[DataSet, dict[str, DataSet]]:
         with self._section("data") as entries:
@@ -166,11 +170,11 @@ class Builder:
         self, entries: Mapping[str, Node], task: type[Task], whole: DataSet, *, named: bool
     ) -> tuple[DataSet, DataSet] | None:
         """The training set in two parts, where `eval_fraction` or the task's default asks for that."""
-        splits = "split" in getattr(task, "data_options", ()) and "split" not in whole.options
+        splits = "split" in (task.config_data.options or ()) and "split" not in whole.options
         splits = splits and not user_code.names_code(whole.path)
         if (node := entries.get("eval_fraction")) is None or node.value is None:
             by_default = splits and not named and self._trusted and "eval" not in entries
-            if not (share := getattr(task, "eval_fraction", 0) * by_default):
+            if not (share := task.config_data.eval_fraction * by_default):
                 return None
             say(f"data names no eval set, so {share:.0%} of the rows are held out for one (data.eval_fraction)")
         elif not (share := validate("eval_fraction", Decay, node.value)):
@@ -231,7 +235,7 @@ class Builder:
             spec = EvalSpec.from_mapping(
                 {**settings, "input_fn": data, "name": name, "hooks": hooks, "exporters": exporters}
             )
-        plain = spec.plain("input_fn", "name", "hooks", "exporters") | {
+        plain = spec.plain("name", *spec.CODE) | {
             "exporters": exporter_settings,
             "hooks": hook_settings,
         }

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.config import slim_files, yaml_files
-from milepost.config.experiment import Experiment
 from milepost.config.foreign import conversion, offline
 from milepost.config.foreign.flags import Flags
 from milepost.config.from_python import from_python
@@ -18,6 +17,7 @@ from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import CONFIG, Run
 from milepost.runtime.distributed.environment import find_placement
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
+from milepost.spec.experiment import Experiment
 
 
 def _overridden(config: Node, overrides: Sequence[str], **literal: str | None) -> Node:
@@ -67,9 +67,10 @@ def load_experiment(
     else:
         config = chosen.applied(changed(yaml_files.read_config(path), overrides), training=training)
         experiment = Builder(config, path.stem, trusted=True).build(training=training)
-    estimator = experiment.estimator
-    if training and (teacher := teacher_config_of(estimator.task)):
-        estimator.task = with_teacher_task(estimator.task, load_experiment(teacher, training=False).estimator.task)
+    if training and (teacher := teacher_config_of(experiment.task)):
+        experiment = experiment.replace(
+            task=with_teacher_task(experiment.task, load_experiment(teacher, training=False).task)
+        )
     return replace(experiment, resolved=experiment.resolved and comments + experiment.resolved)
 
 
@@ -119,14 +120,15 @@ def experiment_of(
         sound = (item for item in reversed(run.checkpoints.all().values()) if not item.damage)
         with contextlib.suppress(DamagedError):  # Whoever reads that checkpoint reports it.
             if like := like or next(sound, None):
-                experiment.estimator.task = as_trained(experiment.estimator.task, like)
+                return experiment.replace(task=as_trained(experiment.task, like))
         return experiment
     run.require()
     try:
         text = yaml_files.decode(run.store.read(CONFIG), CONFIG)
     except FileNotFoundError:
         raise ConfigError(
-            f"{run} was trained from Python. Name the file that has its experiment() with --config."
+            f"{run} was trained from Python. Name the file that has its experiment() with --config. For a loop of "
+            "your own, call mp.evaluate_run or mp.verify with model=."
         ) from None
     saved = yaml_files.parse(text, CONFIG, Path.cwd())
     given = _overridden(Node({}, "", Path.cwd()), overrides).get("data", "eval")

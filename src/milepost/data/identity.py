@@ -1,14 +1,21 @@
 """Digests of data and of code, so that a change in either is noticed."""
 
+import contextlib
+import dis
+import functools
+import inspect
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sized
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from milepost.data import nested
+from milepost.data.batching import Batching
 from milepost.runtime.wire import raw_bytes
 
 
@@ -77,6 +84,59 @@ def digest_function(member: object) -> str | None:
     if isinstance(function, types.FunctionType) and str(function.__module__).partition(".")[0] not in _LIBRARIES:
         return xxhash.xxh3_64_hexdigest(_constant(function.__code__).encode())
     return None
+
+
+def digest_callable(function: Callable[..., Any]) -> str:
+    """Of a function's code and defaults, and of the constants, arrays, data sets and own functions that it refers to.
+
+    Lists, dictionaries and other objects count only by their class: they are where people keep logs and counters.
+    """
+    return xxhash.xxh3_128_hexdigest(repr(_referred(function, set())).encode())
+
+
+def _referred(value: Any, seen: set[int]) -> Any:
+    if value is None or isinstance(value, int | float | str | bytes | PurePath):
+        return repr(value)
+    if isinstance(value, tuple):
+        return [_referred(item, seen) for item in value]
+    if isinstance(value, np.ndarray) or (type(value) is torch.Tensor and value.layout == torch.strided):
+        return digest_data([value])
+    if id(value) in seen:
+        return None
+    seen.add(id(value))
+    if isinstance(value, functools.partial):
+        return _referred((value.func, value.args, *sorted(value.keywords.items())), seen)
+    if isinstance(value, types.MethodType):
+        return _referred((value.__func__, value.__self__), seen)
+    if isinstance(value, types.FunctionType):
+        value = inspect.unwrap(value)
+        return [code, _referred(_inputs(value), seen)] if (code := digest_function(value)) else value.__name__
+    if isinstance(value, DataLoader | Batching):
+        return _referred(value.dataset, seen)
+    if isinstance(value, Dataset):
+        own = _referred(value.tensors, seen) if isinstance(value, TensorDataset) else None
+        return [type(value).__name__, len(value) if isinstance(value, Sized) else None, own]
+    own_code = callable(value) and not isinstance(value, torch.nn.Module | type)
+    return [type(value).__name__, digest_code([value]) if own_code else None]
+
+
+def _inputs(function: types.FunctionType) -> tuple[Any, ...]:
+    """Its defaults, and the outer variables that it reads and never assigns."""
+    used = list(_instructions(function.__code__))
+    assigned = {item.argval for item in used if item.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    outer = {item.argval: function.__globals__.get(item.argval) for item in used if item.opname == "LOAD_GLOBAL"}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is not yet bound.
+            outer[name] = cell.cell_contents
+    named = {**outer, **(function.__kwdefaults__ or {})}
+    return function.__defaults__, *((name, named[name]) for name in sorted(named.keys() - assigned))
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _instructions(inner)
 
 
 def _constant(value: Any) -> str:

@@ -37,6 +37,9 @@ class EvaluationLike(Protocol):
     def score(self, checkpoint: Checkpoint) -> Result:
         """Score one checkpoint, and record the result."""
 
+    def export(self, digest: str) -> None:
+        """Bring the exports into line with the results that have this digest."""
+
     def diagnose(self, error: Exception) -> tuple[Cause, str]:
         """For an error that `score` raised: its cause, and the detail that goes on record, such as a traceback."""
 

@@ -6,11 +6,17 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import nn
 
 from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, explain
+from milepost.evaluate.batch_scorer import BatchScorer
+from milepost.evaluate.distributed_scorer import DistributedScorer
+from milepost.evaluate.function_scorer import FunctionScorer
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
+from milepost.export.models import ModelExporter
+from milepost.export.publish import publish
 from milepost.notices import alarm, metrics_text, say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run, events_folder
@@ -25,9 +31,15 @@ from milepost.spec.task import Task, overrides
 from milepost.state.proof import CheckpointLoader, Proof
 
 
-class Evaluation:
-    scorer_class: type[Scorer] = Scorer
+def open_scorer(
+    task: Task, spec: EvalSpec, device: torch.device, seed: int, interrupt: Callable[[], None], group: Group = ALONE
+) -> Scorer:
+    if spec.score:
+        return FunctionScorer(task, spec, device, seed)
+    return (DistributedScorer if group.size > 1 else BatchScorer)(task, spec, device, seed, interrupt, group)
 
+
+class Evaluation:
     def __init__(
         self,
         run: Run,
@@ -51,10 +63,11 @@ class Evaluation:
             resources.check_memory_limit(self.device, self._memory)
         self._group = group
         self._sharded = group.size > 1 and (config.eval_distribute or config.train_distribute) == "fsdp"
-        self.scorer = self.scorer_class(task, spec, self.device, config.seed, interrupt, group)
+        self.scorer = open_scorer(task, spec, self.device, config.seed, interrupt, group)
         self.loader = CheckpointLoader(task, self.device, config.seed, live, group if self._sharded else ALONE)
         self._events: EventLog | None = None
         self.exporters = [exporter.name for exporter in spec.all_exporters]
+        self._models = ModelExporter(task, config, eval_spec=spec, live=live, probed=True)
 
     @functools.cached_property
     def _weights(self) -> str:
@@ -67,6 +80,9 @@ class Evaluation:
 
     def score(self, checkpoint: Checkpoint) -> Result:
         return self.evaluate(checkpoint, self._weights)
+
+    def export(self, digest: str) -> None:
+        publish(self._run, self.name, digest, self.spec.all_exporters, self._models)
 
     def diagnose(self, error: Exception) -> tuple[Cause, str]:
         trace = "".join(traceback.format_exception(error))
@@ -95,19 +111,22 @@ class Evaluation:
 
     def cache_data(self, wanted: bool) -> None:
         limited = self.device.type == "cpu" and bool(self.spec.memory_bytes or self._config.memory_bytes)
-        self.scorer.source.cache(self.spec.cache_bytes(limited=limited) if wanted else 0)
+        self.scorer.cache(self.spec.cache_bytes(limited=limited) if wanted else 0)
 
     def trial(self) -> None:
         self.loader.check_names()
         try:
             with self.working():
-                self.scorer.trial(self.loader.place())
+                self.scorer.trial(self.loader.place(), self._earlier_results)
         except MilepostError:
             raise
         except Exception as error:
             if not resources.out_of_memory(error):
                 raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}") from error
             warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
+
+    def _earlier_results(self) -> list[Result]:
+        return [record for record in self._run.records.of(self.name) if isinstance(record, Result)]
 
     def evaluate(self, checkpoint: Checkpoint, weights: str, *, record: bool = True) -> Result:
         """Load, prove and score one checkpoint. `weights` is the set that the evaluation's digest names."""
@@ -163,7 +182,9 @@ class Evaluation:
     ) -> tuple[Proof, EvaluationContext, Score]:
         with self.working():
             proof = self._prove(checkpoint, weights)
-            ctx = EvaluationContext(self.name, checkpoint.step, self.loader.model, str(self._run))
+            ctx = EvaluationContext(
+                self.name, checkpoint.step, self.loader.model, str(self._run), checkpoint.preferring(proof.weights)
+            )
             with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state):
                 return proof, ctx, self.scorer.score(ctx, file)
 
@@ -194,7 +215,7 @@ class Evaluation:
 
 
 def summary(result: Result) -> str:
-    facts = [f"{result.examples} examples"]
+    facts = [f"{result.examples} examples"] * bool(result.examples)
     facts += ["partial"] * result.partial + ["EMA weights"] * (result.weights == "ema")
     facts.append("MISMATCH" if result.mismatch else "proved" if "probe" in result.checks else "no probe")
     scores = metrics_text(result.metrics) or "predictions saved"

@@ -24,15 +24,8 @@ E = TypeVar("E", bound=EvaluationLike)
 
 
 class Evaluator(Generic[E]):
-    def __init__(
-        self,
-        run: Run,
-        evaluations: Sequence[E],
-        export: Callable[[E, str], object],
-        interrupt: Callable[[], None],
-    ) -> None:
-        """`export` is given an evaluation and its digest whenever it may have something new for its exporters."""
-        self.run, self.evaluations, self._export, self._interrupt = run, evaluations, export, interrupt
+    def __init__(self, run: Run, evaluations: Sequence[E], interrupt: Callable[[], None]) -> None:
+        self.run, self.evaluations, self._interrupt = run, evaluations, interrupt
         self._digests: dict[str, str] = {}
         self._not_before = {
             evaluation.name: time.monotonic() + evaluation.spec.start_delay_secs for evaluation in evaluations
@@ -125,13 +118,13 @@ class Evaluator(Generic[E]):
                 if ledger.unexported(evaluation.name, evaluation.exporters):
                     unexported.append(evaluation)
         for evaluation in unexported:
-            self._export(evaluation, self.digest(evaluation))
+            evaluation.export(self.digest(evaluation))
         self._cache_data(behind, True)
         for step, index, checkpoint in sorted(work):
             evaluation = evaluations[index]
             self._interrupt()
             if self._skip_if_stale(evaluation, checkpoint) or self._take(evaluation, step, deferred):
-                self._export(evaluation, self.digest(evaluation))
+                evaluation.export(self.digest(evaluation))
                 self.run.clean_up(keep=self._still_wanted)
         self._cache_data(behind, False)
 

@@ -1,9 +1,8 @@
-"""Evaluators wired to their exporters, and the verdict on a run's evaluations."""
+"""Opening an experiment's evaluator, running it over a run, and the verdict on its evaluations."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -14,21 +13,17 @@ from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import admitted, drain, follow, shortfall
 from milepost.export import formats
+from milepost.export.models import ModelExporter
 from milepost.export.publish import newest_export, publish
-from milepost.export.write import examples_for
 from milepost.notices import say
-from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import TRAINER, Run
 from milepost.run.locate import choose
 from milepost.run.records import Result
 from milepost.run.waiting import await_run
-from milepost.runtime import randomness
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.signals import StopSignals
-from milepost.spec.exporters import Exporter
 from milepost.spec.specs import EvalSpec, RunConfig
-from milepost.spec.task import Task, overrides
-from milepost.state.proof import CheckpointLoader, Proof
+from milepost.spec.task import Task
 
 CLUSTER_EVALUATOR = "cluster-evaluator."
 
@@ -53,6 +48,11 @@ class Outcome:
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
+def shaped_like(eval_spec: object, metrics: Mapping[str, Metrics]) -> dict[str, Any]:
+    """One evaluation's own metrics, or for a list, each one's by name."""
+    return metrics.get(eval_spec.label, Metrics()) if isinstance(eval_spec, EvalSpec) else dict(metrics)
+
+
 def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
     ledger, metrics, exports = run.ledger(), {}, {}
     for spec in specs:
@@ -73,43 +73,6 @@ def signalled(group: Group, signals: StopSignals) -> bool:
     if group.size > 1:
         group.call_on_all("hear")
     return signals.pending()
-
-
-def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
-    specs: list[Any] = (
-        list(eval_spec) if isinstance(eval_spec, list | tuple) else [] if eval_spec is None else [eval_spec]
-    )
-    if wrong := [type(spec).__name__ for spec in specs if not isinstance(spec, EvalSpec)]:
-        raise ConfigError(f"eval_spec must be an EvalSpec or a list of them, not {some(wrong)}")
-    exporters = [exporter.name for spec in specs for exporter in spec.all_exporters]
-    for what, names in (("evaluations", [spec.label for spec in specs]), ("exporters", exporters)):
-        # Some file systems do not tell `Val` from `val`.
-        if repeated := {name for name in names if [other.lower() for other in names].count(name.lower()) > 1}:
-            raise ConfigError(f"two {what} have the name {some(sorted(repeated))}. Give each its own.")
-    return specs
-
-
-def export_all(
-    run: Run, spec: EvalSpec, digest: str, loader: Callable[[], CheckpointLoader], *, final: bool = False
-) -> list[str]:
-    def write_files(exporter: Exporter, source: Checkpoint, result: Result, folder: Path) -> dict[str, Any]:
-        def loaded() -> tuple[CheckpointLoader, Proof]:
-            own = loader()  # A new one each time, since exporting may alter the model.
-            (proof := own.load(source, result.weights, with_probe=False)).judge()
-            return own, proof
-
-        facts: dict[str, Any] = {}
-        if exporter.formats:
-            own, proof = loaded()
-            batch = examples_for(run, source, own.task, spec.input_fn, "eval")
-            request = formats.Request(formats=exporter.formats, tolerance=exporter.tolerance)
-            facts = formats.write_formats(own, proof, batch, request, folder)
-        if overrides(exporter, "export", Exporter):
-            exporter.export(loaded()[0].model, folder, result)
-        return facts
-
-    with randomness.borrowed():
-        return publish(run, spec.label, digest, spec.all_exporters, write_files, final=final)
 
 
 def open_evaluator(
@@ -133,19 +96,21 @@ def open_evaluator(
     for evaluation in evaluations:
         formats.check_installed(form for exporter in evaluation.spec.all_exporters for form in exporter.formats)
         evaluation.trial()
-
-    def export(evaluation: Evaluation, digest: str) -> None:
-        export_all(run, evaluation.spec, digest, evaluation.loader.fresh)
-
-    return Evaluator(run, evaluations, export, functools.partial(check_signals, group, signals))
+    return Evaluator(run, evaluations, functools.partial(check_signals, group, signals))
 
 
 def open_evaluations(
     run: Run, task: Task, config: RunConfig, specs: Sequence[EvalSpec], group: Group, **settings: Any
 ) -> list[Evaluation]:
-    if group.size > 1 and config.eval_distribute != "chief":
-        return [DistributedEvaluation(run, task, config, spec, group=group, **settings) for spec in specs]
-    return [Evaluation(run, task, config, spec, **settings) for spec in specs if group.chief]
+    """A score function knows nothing of ranks, so rank 0 runs it alone."""
+    shared = group.size > 1 and config.eval_distribute != "chief"
+    opened: list[Evaluation] = []
+    for spec in specs:
+        if shared and not spec.score:
+            opened.append(DistributedEvaluation(run, task, config, spec, group=group, **settings))
+        elif group.chief:
+            opened.append(Evaluation(run, task, config, spec, **settings))
+    return opened
 
 
 def check_signals(group: Group, signals: StopSignals) -> None:
@@ -155,17 +120,24 @@ def check_signals(group: Group, signals: StopSignals) -> None:
 
 def close(evaluator: Evaluator[Evaluation]) -> None:
     for evaluation in evaluator.evaluations:
-        evaluation.scorer.source.close()
+        evaluation.scorer.close()
 
 
 def conclude(
-    run: Run, specs: Sequence[EvalSpec], loader: Callable[[EvalSpec], CheckpointLoader], only: int | None = None
+    run: Run,
+    task: Task,
+    config: RunConfig,
+    specs: Sequence[EvalSpec],
+    *,
+    live: nn.Module | None = None,
+    only: int | None = None,
 ) -> None:
     """Finish the exports and the clean-up, and then raise if any evaluation or export has failed."""
     problems = []
     for spec in specs:
         if digest := run.records.current(spec.label):
-            problems += export_all(run, spec, digest, lambda spec=spec: loader(spec), final=True)  # type: ignore[misc]
+            models = ModelExporter(task, config, eval_spec=spec, live=live, probed=True)
+            problems += publish(run, spec.label, digest, spec.all_exporters, models, final=True)
     run.tidy()
     ledger = run.ledger()
     problems += [problem for spec in specs if (problem := shortfall(ledger, spec.label, only))]
@@ -226,8 +198,7 @@ def evaluate_run(
         close(evaluator)
     if not group.chief:
         return {}
-    loaders = {evaluation.name: evaluation.loader for evaluation in evaluator.evaluations}
-    conclude(run, specs, lambda spec: loaders[spec.label].fresh(), step)
+    conclude(run, task, config, specs, only=step)
     with evaluator.look() as ledger:
         found = {spec.label: ledger.results(spec.label) for spec in specs}
     return {name: [item for item in results if step in (None, item.step)] for name, results in found.items()}

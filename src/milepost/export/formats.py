@@ -77,6 +77,7 @@ def _write(task: Task, model: nn.Module, batch: Any, request: Request, folder: P
         files[path.name] = {
             "format": form,
             "precision": "int8" if rounds else "float",
+            **({"calibrated": True} if rounds and not serving.int8 else {}),
             "check": {**check, "runtime": f"{library} {metadata.version(library)}"},
         }
     inputs = [_described(name, [feed[name] for feed in feeds], axes[name]) for name in feeds[0]]

@@ -3,13 +3,11 @@
 Nothing here remembers anything. After a crash, or with results that came out of order, it is simply done again.
 """
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from milepost.errors import DamagedError, explain
-from milepost.export.write import write_export
+from milepost.export.formats import Request
+from milepost.export.models import ModelExporter
 from milepost.notices import alarm, say, warn
 from milepost.run import checkpoints
 from milepost.run.checkpoints import Checkpoint
@@ -18,14 +16,13 @@ from milepost.run.exports import FORMATS
 from milepost.run.leases import Lease
 from milepost.run.ledger import Ledger
 from milepost.run.records import Exported, Result
+from milepost.runtime import randomness
 from milepost.spec.exporters import Exporter, selects_in_parts
-
-FilesOf = Callable[[Exporter, Checkpoint, Result, Path], Mapping[str, Any]]
-"""Writes an exporter's files into a folder, and returns more for the metadata."""
+from milepost.spec.task import overrides
 
 
 def publish(
-    run: Run, name: str, digest: str, exporters: Sequence[Exporter], files_of: FilesOf, *, final: bool = False
+    run: Run, name: str, digest: str, exporters: Sequence[Exporter], models: ModelExporter, *, final: bool = False
 ) -> list[str]:
     """Returns what failed. A failed export keeps its checkpoint, and is tried again the next time.
 
@@ -35,13 +32,13 @@ def publish(
         return []
     if (lease := (run.turn if final else run.leases.acquire)(f"export.{name}")) is None:
         return []
-    with lease, run.look({name: digest}, thorough=final) as ledger:
+    with lease, randomness.borrowed(), run.look({name: digest}, thorough=final) as ledger:
         if (last := ledger.last_settled(name)) is None:
             return []
         problems = []
         for exporter in exporters:
             try:
-                _reconcile(run, ledger, exporter, last, files_of, final, lease)
+                _reconcile(run, ledger, exporter, last, models, final, lease)
             except Exception as error:  # noqa: BLE001  # A failed export must not stop training or evaluation.
                 problems.append(f"the exporter `{exporter.name}` failed: {explain(error)}")
                 alarm(problems[-1])
@@ -93,18 +90,20 @@ def _sound(export: Checkpoint) -> bool:
 
 
 def _reconcile(
-    run: Run, ledger: Ledger, exporter: Exporter, last: Result, files_of: FilesOf, thorough: bool, lease: Lease
+    run: Run, ledger: Ledger, exporter: Exporter, last: Result, models: ModelExporter, thorough: bool, lease: Lease
 ) -> None:
     """`last` is the newest settled result."""
-    shelf = run.exports(exporter.name)
-    present = shelf.all()
+    folders = run.exports(exporter.name)
+    present = folders.all()
     wanted = {result.step: result for result in _selected(ledger, last.name, exporter, present)}
     for step, result in wanted.items():
         there, source = present.get(step), ledger.checkpoints.get(step)
         if source and not (there and _is_whole(there, exporter, result) and (not thorough or _sound(there))):
-            more = functools.partial(files_of, exporter, source, result)
-            folder = shelf.folder_of(step)
-            present[step] = write_export(run.store, folder, source, result.weights, result, more, lease.fence)
+            chosen = source.preferring(result.weights)
+            with models.staged(chosen, Request(formats=exporter.formats, tolerance=exporter.tolerance)) as staged:
+                if overrides(exporter, "export", Exporter):
+                    exporter.export(models.load(chosen, models.device)[0].model, staged.folder, result)
+                present[step] = staged.commit(run.store, folders.folder_of(step), result, lease.fence)
             say(f"exported step {step} to {present[step].path}")
     # Only once the newest choice is safely there. An export chosen on other data is that data's best, and stays.
     if wanted and max(wanted) in present:
@@ -113,4 +112,4 @@ def _reconcile(
             judged = thorough or (status and status.result)  # Or its result may be one that has yet to be seen.
             if judged and step not in wanted and step <= last.step and export.evaluation_digest == last.digest:
                 checkpoints.delete(export)
-        shelf.sweep()
+        folders.sweep()

@@ -11,12 +11,12 @@ from milepost.errors import ConfigError, Interrupted, MilepostError, explain, re
 from milepost.evaluate import pickling
 from milepost.evaluate.running import Outcome
 from milepost.launch import roles
-from milepost.launch.training import Plan
 from milepost.notices import logger
 from milepost.run.directory import Run
 from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.placement import Address, Placement
 from milepost.runtime.signals import StopSignals
+from milepost.spec.experiment import Experiment
 
 
 class Actor:
@@ -40,7 +40,7 @@ class Actor:
     def play(self, payload: bytes, place: Placement) -> bytes:
         """For `unpack_ending`. Ray would wrap an error in a class of its own, and take a `SystemExit` for a death."""
         try:
-            return bytes(cloudpickle.dumps(roles.play(_unpack_plan(payload), place, self._signals)))
+            return bytes(cloudpickle.dumps(roles.play(_unpack_experiment(payload), place, self._signals)))
         except Interrupted as stop:
             return bytes(cloudpickle.dumps(int(stop.signal)))
         except (Exception, SystemExit) as error:  # noqa: BLE001  # The client raises it.
@@ -53,9 +53,9 @@ class Actor:
         return [(record.levelno, record.getMessage()) for record in records]
 
 
-def pack_plan(plan: Plan) -> bytes:
+def pack_experiment(experiment: Experiment) -> bytes:
     try:
-        return pickling.packed((plan, pickling.switches()))
+        return pickling.packed((experiment, pickling.switches()))
     except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
         raise ConfigError(
             f"the task or the specs cannot be sent to the cluster: {explain(error)}. "
@@ -63,17 +63,17 @@ def pack_plan(plan: Plan) -> bytes:
         ) from error
 
 
-def _unpack_plan(payload: bytes) -> Plan:
-    plan: Plan
+def _unpack_experiment(payload: bytes) -> Experiment:
+    experiment: Experiment
     try:
-        plan, switches = cloudpickle.loads(payload)
+        experiment, switches = cloudpickle.loads(payload)
     except ImportError as error:
         raise ConfigError(
             f"the cluster cannot import what the task or the specs use: {error}. Install it on every node, "
             "or call ray.init with a runtime_env first."
         ) from error
     pickling.set_switches(*switches)
-    return plan
+    return experiment
 
 
 def _pack_error(error: BaseException, who: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Running a plan on a Ray cluster. This process only starts the roles there, and relays what they say."""
+"""Running an experiment on a Ray cluster. This process only starts the roles there, and relays what they say."""
 
 import contextlib
 import dataclasses
@@ -13,12 +13,12 @@ from typing import Any
 
 from milepost.errors import ConfigError, Interrupted, LockstepError, PeerError, require
 from milepost.evaluate.running import Outcome
-from milepost.launch.ray_actor import Actor, pack_plan, unpack_ending
-from milepost.launch.training import Plan
+from milepost.launch.ray_actor import Actor, pack_experiment, unpack_ending
 from milepost.notices import logger, say, warn
 from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.placement import Address, Placement, rank_names
 from milepost.runtime.signals import StopSignals
+from milepost.spec.experiment import Experiment
 from milepost.spec.specs import RunConfig
 
 _MOST_RESTARTS = 3
@@ -29,21 +29,21 @@ _ECHO_SECS = 10.0
 """How long the other ranks get to end after one has failed. They never hear of an error from before they met."""
 
 
-def run_remotely(plan: Plan, place: Placement) -> Outcome:
+def run_remotely(experiment: Experiment, place: Placement) -> Outcome:
     if place.source:
         raise ConfigError(f"remote_cluster starts a job of its own, and this process is part of one ({place.source})")
-    config, ray = plan.config, require("ray", "ray")
-    plan = dataclasses.replace(plan, config=dataclasses.replace(config, remote_cluster=None))
-    pack_plan(plan)  # What cannot be sent fails before anything is started.
-    evaluator, deaths, headers = bool(plan.eval_specs), 0, []
+    config, ray = experiment.config, require("ray", "ray")
+    experiment = dataclasses.replace(experiment, config=dataclasses.replace(config, remote_cluster=None))
+    pack_experiment(experiment)  # What cannot be sent fails before anything is started.
+    evaluator, deaths, headers = bool(experiment.eval_specs), 0, []
     with _connected(ray, config), StopSignals() as signals:
         while True:
             try:
                 with _actors(ray, config, config.remote_trainers + evaluator, signals) as (actors, addresses):
-                    if plan.overwrite:  # A restart must neither delete this job's work, nor resume the old run.
+                    if experiment.overwrite:  # A restart must neither delete this job's work, nor resume the old run.
                         headers.append(ray.get(actors[0].header.remote(str(config.model_dir))))
-                        plan = dataclasses.replace(plan, overwrite=headers[-1] == headers[0])
-                    payload, places = pack_plan(plan), _places(config, addresses)
+                        experiment = dataclasses.replace(experiment, overwrite=headers[-1] == headers[0])
+                    payload, places = pack_experiment(experiment), _places(config, addresses)
                     plays = [actor.play.remote(payload, own) for actor, own in zip(actors, places, strict=True)]
                     return _follow(ray, config, actors, plays, signals)
             except LockstepError:  # Only a trainer can tell what `build_scheduler` returns.

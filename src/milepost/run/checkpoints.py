@@ -17,7 +17,7 @@ import xxhash
 
 from milepost.errors import ConfigError, DamagedError, StoreError
 from milepost.run import documents
-from milepost.run.cache.journal import Journal
+from milepost.run.journal import Journal
 from milepost.storage.files import Chunk, Files, numbered
 from milepost.storage.opening import open_files
 

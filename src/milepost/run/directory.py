@@ -10,8 +10,7 @@ from typing import Any, NotRequired, TypedDict
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
 from milepost.notices import say
-from milepost.run import checkpoints, documents
-from milepost.run.cache import journal
+from milepost.run import checkpoints, documents, journal
 from milepost.run.cache.index import View
 from milepost.run.cache.refresh import Refresher
 from milepost.run.checkpoints import Checkpoint, StepFolders

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal, TypedDict
 from milepost.errors import DamagedError
 from milepost.notices import warn
 from milepost.run import documents
-from milepost.run.cache.journal import Journal
 from milepost.run.checkpoints import Checkpoint
+from milepost.run.journal import Journal
 from milepost.storage.files import Files
 
 CURRENT = "current.json"

@@ -1,5 +1,6 @@
 """The evaluations of a training process, wherever each of them runs."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 
@@ -8,58 +9,48 @@ from milepost.evaluate import running
 from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain
-from milepost.notices import say
-from milepost.run.directory import Run
-from milepost.runtime import devices
+from milepost.notices import say, size_text, warn
 from milepost.runtime.distributed.group import ALONE, Group
-from milepost.runtime.distributed.placement import Placement
-from milepost.runtime.signals import StopSignals
-from milepost.spec.specs import EvalSpec, RunConfig
-from milepost.spec.task import Task
-from milepost.state.proof import CheckpointLoader
-from milepost.train.learner import Learner
+from milepost.session.start import Start
+from milepost.session.state import TrainingState
+from milepost.spec.specs import EvalSpec
 
 _EVALUATOR_GRACE_SECS = 10.0
 
 
-class Evaluations:
-    """Every rank builds and tries them. The rest is for the chief, while it leads."""
+class TrainerEvaluations:
+    """Every rank builds and tries them. The rest is for rank 0, inside `run_on_chief`.
 
-    def __init__(
-        self,
-        run: Run,
-        task: Task,
-        config: RunConfig,
-        specs: Sequence[EvalSpec],
-        signals: StopSignals,
-        place: Placement,
-        group: Group,
-    ) -> None:
-        self._run, self._task, self._config, self.specs, self._signals = run, task, config, specs, signals
-        self._place, self._group = place, group
+    Results reach training only through the run directory.
+    """
+
+    def __init__(self, start: Start, state: TrainingState, stack: contextlib.ExitStack) -> None:
+        self._experiment, self._state, self._stack, self.specs = (
+            start.experiment,
+            state,
+            stack,
+            start.experiment.eval_specs,
+        )
+        self._run, self._place, self._group, self._signals = start.run, start.place, start.group, start.signals
+        self._sidecar = start.sidecar
         self._earlier: set[str] = set()
-        self._evaluators: list[Evaluator[Evaluation]] = []
-        self._sidecar = None
-        if group.chief and (beside := self._those("sidecar")):
-            from milepost.evaluate.sidecar import Sidecar
-
-            self._sidecar = Sidecar(task, config, beside)  # It starts up while the trainer does.
+        self._sized = False
+        self._own = self._open(self._those("inline", "after"), start.group)
+        self._inline = [evaluation for evaluation in self._own.evaluations if evaluation.spec.when == "inline"]
+        if self._sidecar:
+            self._sidecar.await_trial(self._signals.check)
 
     def _those(self, *when: str) -> list[EvalSpec]:
         return [spec for spec in self.specs if spec.when in when]
 
-    def _open(self, specs: Sequence[EvalSpec], learner: Learner, group: Group) -> Evaluator[Evaluation]:
-        evaluator = running.open_evaluator(
-            self._run, self._task, self._config, specs, self._signals, guest=True, live=learner.model, group=group
-        )
-        self._evaluators.append(evaluator)
+    def _open(self, specs: Sequence[EvalSpec], group: Group) -> Evaluator[Evaluation]:
+        task, config, live = self._experiment.task, self._experiment.config, self._state.model
+        with self._state.shielded():
+            evaluator = running.open_evaluator(
+                self._run, task, config, specs, self._signals, guest=True, live=live, group=group
+            )
+        self._stack.callback(running.close, evaluator)
         return evaluator
-
-    def try_out(self, learner: Learner) -> None:
-        self._own = self._open(self._those("inline", "after"), learner, self._group)
-        self._inline = [evaluation for evaluation in self._own.evaluations if evaluation.spec.when == "inline"]
-        if self._sidecar:
-            self._sidecar.await_trial(self._signals.check)
 
     def opened(self) -> None:
         self._earlier = self._run.records.setbacks()
@@ -74,26 +65,59 @@ class Evaluations:
         return self._place.evaluator != "none" and running.cluster_has_evaluator(self._run)
 
     def due(self) -> bool:
+        """Whether an inline evaluation would score the save that is under way."""
         return not self._signals.pending() and bool(self._own.due(self._inline)) and not self._relieved()
 
     def catch_up(self, *, urgent: bool = False) -> None:
         due = self._inline if urgent else self._own.due(self._inline)
         if due and not self._signals.pending() and not self._relieved():
             try:
-                self._own.round(due)
+                with self._state.shielded():
+                    self._own.round(due)
             except Interrupted:  # The loop sees the signal too, and saves before it stops.
                 return
 
-    def signalled(self) -> bool:
-        return running.signalled(self._group, self._signals)
+    def make_room(self, spec: EvalSpec) -> None:
+        """Hold an evaluation's backlog under its limit, by waiting for the evaluator or by skipping the oldest."""
+        run, paused = self._run, False
+        while spec.max_backlog and not running.signalled(self._group, self._signals) and not self._put_off(spec):
+            with run.look() as ledger:
+                waiting = [ledger.checkpoints[step] for step in ledger.steps(spec.label, "waiting")]
+            if (excess := len(waiting) + 1 - spec.max_backlog) <= 0:
+                return
+            if spec.on_backlog == "skip":
+                for checkpoint in waiting:
+                    if excess and run.skip(spec.label, checkpoint, f"max_backlog is {spec.max_backlog}"):
+                        warn(f"{spec.label} skips checkpoint {checkpoint.step}: its backlog is at max_backlog")
+                        excess -= 1
+                return
+            if not paused:
+                paused = True
+                say(f"training pauses at step {self._state.step} until {spec.label} catches up (max_backlog)")
+            self.catch_up(urgent=True)
+            if spec.when != "inline":
+                time.sleep(run.poll_secs)
+
+    def project_size(self, size: int) -> None:
+        """Say once how much disk the checkpoints will take that must wait for the end of training."""
+        names = [spec.label for spec in self.specs if self._put_off(spec)]
+        if self._sized or not names or not self._group.chief:
+            return
+        self._sized = True
+        last, steps = self._state.last_step(), list(self._run.checkpoints.all())
+        every = steps[-1] - (steps[-2] if len(steps) > 1 else 0) if steps else 0
+        count = len(steps) - (-(last - steps[-1]) // every) if last and every else None
+        total = f"about {count} of them, {size_text(count * size)}" if count else f"{size_text(size)} each"
+        say(f"checkpoints are kept until {', '.join(names)} has scored them, after training: {total}")
 
     def _interrupt(self) -> None:
         running.check_signals(self._group, self._signals)
 
-    def put_off(self, spec: EvalSpec) -> bool:
+    def _put_off(self, spec: EvalSpec) -> bool:
+        """Whether this evaluation will get no result before training has ended."""
         return spec.when == "after" or (spec.when == "sidecar" and self._sidecar is not None and self._sidecar.gave_up)
 
-    def finish(self, learner: Learner) -> None:
+    def finish(self) -> None:
         """Training is over. Score all that is left, what had to wait for this, and what failed in an earlier call."""
         self._await_cluster_evaluator()
         self._finish(self._own)
@@ -104,7 +128,7 @@ class Evaluations:
                 spec for spec in self._those("sidecar") if ledger.steps(spec.label, "waiting", "deferred", "failed")
             ]
             if left:
-                self._finish(self._open(left, learner, ALONE))
+                self._finish(self._open(left, ALONE))
 
     def _await_cluster_evaluator(self) -> None:
         """So that the chief can return the results. One that is not there is waited for only briefly."""
@@ -123,20 +147,12 @@ class Evaluations:
 
     def _finish(self, evaluator: Evaluator[Evaluation]) -> None:
         evaluator.retry = self._earlier
-        drain(evaluator, self._interrupt, deferred=False)
-        for evaluation in evaluator.evaluations:
-            evaluation.inherit_memory()
-        drain(evaluator, self._interrupt, deferred=True)
+        with self._state.shielded():
+            drain(evaluator, self._interrupt, deferred=False)
+            for evaluation in evaluator.evaluations:
+                evaluation.inherit_memory()
+            drain(evaluator, self._interrupt, deferred=True)
 
-    def conclude(self, learner: Learner) -> None:
-        def loader(spec: EvalSpec) -> CheckpointLoader:
-            device = devices.choose_device(spec.device or self._config.device)
-            return CheckpointLoader(self._task, device, self._config.seed, learner.model)
-
-        running.conclude(self._run, self._those("inline", "after", "sidecar"), loader)
-
-    def close(self) -> None:
-        for evaluator in self._evaluators:
-            running.close(evaluator)
-        if self._sidecar:
-            self._sidecar.close()
+    def conclude(self) -> None:
+        experiment, specs = self._experiment, self._those("inline", "after", "sidecar")
+        running.conclude(self._run, experiment.task, experiment.config, specs, live=self._state.model)

@@ -1,6 +1,7 @@
 """What people watch: log lines, a bar on a terminal, TensorBoard's curves, and the record of this attempt."""
 
 import contextlib
+import dataclasses
 import math
 import sys
 import time
@@ -12,8 +13,9 @@ import torch
 from milepost.notices import duration_text, say
 from milepost.run.logs.attempts import AttemptLog, Outcome
 from milepost.run.logs.events import EventLog, Picture
+from milepost.session.state import TrainingState
+from milepost.spec.specs import RunConfig
 from milepost.storage.files import Files
-from milepost.train.learner import Learner
 
 _BAR_SECS = 0.2
 _ATTEMPT_SECS = 5.0
@@ -22,24 +24,27 @@ _ATTEMPT_SECS = 5.0
 class _Window:
     """The steps since the last report. Their values are kept as they are, and read only when it is made."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+    def __init__(self, state: TrainingState) -> None:
+        self._state = state
         self.outputs: list[Mapping[str, Any]] = []
-        self._marks = (0, 0.0, 0.0)
+        self.steps = 0
+        self._mark = dataclasses.replace(state.meter)
 
     def close(self) -> dict[str, float]:
-        learner, steps = self._learner, len(self.outputs)
+        state, steps, before = self._state, self.steps, self._mark
         names = dict.fromkeys(name for outputs in self.outputs for name in outputs)
         means = {name: _mean([outputs[name] for outputs in self.outputs if name in outputs]) for name in names}
-        marks = (learner.examples, learner.step_secs, learner.data_secs)
-        examples, secs, data_secs = (now - before for now, before in zip(marks, self._marks, strict=True))
-        self.outputs, self._marks = [], marks
+        self.outputs, self.steps, self._mark = [], 0, dataclasses.replace(now := state.meter)
+        secs, groups = (
+            now.step_secs - before.step_secs,
+            [item.param_groups[0] for item in state.ctx.optimizers.values()],
+        )
         return {
             **{name: mean for name, mean in means.items() if mean is not None},
-            "learning_rate": learner.schedule.rate,
+            **({"learning_rate": float(groups[0].get("lr", math.nan))} if groups else {}),
             "time/step_secs": secs / steps,
-            "time/data_secs": data_secs / steps,
-            "time/examples_per_sec": examples / secs,
+            "time/data_secs": (now.data_secs - before.data_secs) / steps,
+            "time/examples_per_sec": (now.examples - before.examples) / secs if secs else 0.0,
         }
 
 
@@ -58,14 +63,15 @@ def _mean(values: list[Any]) -> float | None:
 class Progress:
     """On any rank but the chief it shows and writes nothing."""
 
-    def __init__(self, learner: Learner, events: EventLog, store: Files) -> None:
-        self._learner, self._events, self._chief = learner, events, learner.group.chief
-        self._line_steps = (learner.config.log_step_count_steps or 0) * self._chief
-        self._summary_steps = (learner.config.save_summary_steps or 0) * self._chief
-        self._recorded = learner.step
-        self._lines, self._summaries = _Window(learner), _Window(learner)
-        self._first_step, self._last_step, self._began = learner.step, learner.last_step(), time.monotonic()
-        self._attempt = AttemptLog(store, learner.step) if self._chief else None
+    def __init__(self, state: TrainingState, config: RunConfig, events: EventLog, store: Files) -> None:
+        self._state, self._events, self._chief = state, events, state.ctx.is_chief
+        self._line_steps = (config.log_step_count_steps or 0) * self._chief
+        self._summary_steps = (config.save_summary_steps or 0) * self._chief
+        self._recorded = state.step
+        self._lines, self._summaries = _Window(state), _Window(state)
+        self._windows = [self._lines] * bool(self._line_steps) + [self._summaries] * bool(self._summary_steps)
+        self._first_step, self._began = state.step, time.monotonic()
+        self._attempt = AttemptLog(store, state.step) if self._chief else None
         self._waits, self._noted = {"save": 0.0, "evaluation": 0.0}, self._began
         self._bar: Any = None
         self._next_draw = math.inf
@@ -83,30 +89,32 @@ class Progress:
             redirect_stdout=sys.stdout.isatty(),
             expand=True,
         )
-        self._task = self._bar.add_task("starting", total=self._last_step, completed=self._first_step)
+        self._task = self._bar.add_task("starting", total=self._state.last_step(), completed=self._first_step)
         self._bar.start()
         self._next_draw, self._latest = 0.0, dict[str, float]()
 
+    def add(self, outputs: Mapping[str, Any]) -> None:
+        for window in self._windows:
+            window.outputs.append(outputs)
+
     def record(self, now: float) -> None:
-        ctx = self._learner.ctx
-        steps, self._recorded = ctx.step - self._recorded, ctx.step  # Several, where others train asynchronously.
-        if self._summary_steps:
-            self._summaries.outputs.append(ctx.outputs)
-            if ctx.step % self._summary_steps < steps:
-                self._summarize()
-        if self._line_steps:
-            self._lines.outputs.append(ctx.outputs)
-            if ctx.step % self._line_steps < steps:
-                self._report()
+        step = self._state.ctx.step
+        steps, self._recorded = step - self._recorded, step  # Several, where others train asynchronously.
+        for window in self._windows:
+            window.steps += steps
+        if self._summary_steps and step % self._summary_steps < steps:
+            self._summarize()
+        if self._line_steps and step % self._line_steps < steps:
+            self._report()
         if now >= self._next_draw:
             self._next_draw = now + _BAR_SECS
-            if self._lines.outputs and self._learner.device.type == "cpu":  # Elsewhere, reading a loss is a wait.
+            if self._lines.steps and self._state.device.type == "cpu":  # Elsewhere, reading a loss is a wait.
                 self._latest = self._lines.close()
             self._draw()
 
     def _summarize(self) -> None:
         self._write_logged()
-        self._events.scalars(self._learner.step, self._summaries.close())
+        self._events.scalars(self._state.step, self._summaries.close())
 
     def _report(self) -> None:
         self._write_logged()
@@ -116,17 +124,19 @@ class Progress:
             say(self._line(self._lines.close()))
 
     def _draw(self) -> None:
-        self._bar.update(self._task, completed=self._learner.step, description=self._line(self._latest))
+        self._bar.update(
+            self._task, total=self._state.last_step(), completed=self._state.step, description=self._line(self._latest)
+        )
 
     def _line(self, values: Mapping[str, float]) -> str:
-        step, last = self._learner.step, self._last_step
+        step, last = self._state.step, self._state.last_step()
         parts = [f"step {step}/{last}" if last else f"step {step}"]
         parts += [
             f"{name} {value:.4g}" for name, value in values.items() if not name.startswith(("time/", "learning_"))
         ]
         if values:
+            parts += [f"lr {values['learning_rate']:.3g}"] if "learning_rate" in values else []
             parts += [
-                f"lr {values['learning_rate']:.3g}",
                 f"{values['time/step_secs'] * 1000:.1f} ms/step",
                 f"data {values['time/data_secs'] * 1000:.1f} ms",
                 f"{values['time/examples_per_sec']:.0f} examples/s",
@@ -146,17 +156,17 @@ class Progress:
 
     def note_attempt(self, outcome: Outcome | None = None, detail: str = "") -> None:
         """Bring the attempt's record up to date: at its end, and before that every few seconds at most."""
-        learner, now = self._learner, time.monotonic()
+        meter, now = self._state.meter, time.monotonic()
         if self._attempt and (outcome or now - self._noted >= _ATTEMPT_SECS):
             self._noted = now
-            seconds = {"data": learner.data_secs, "step": learner.step_secs - learner.data_secs, **self._waits}
+            seconds = {"data": meter.data_secs, "step": meter.step_secs - meter.data_secs, **self._waits}
             seconds["other"] = max(now - self._began - sum(seconds.values()), 0.0)
-            self._attempt.update(step=learner.step, seconds=seconds, outcome=outcome, detail=detail)
+            self._attempt.update(step=self._state.step, seconds=seconds, outcome=outcome, detail=detail)
             if outcome:
                 self._attempt = None
 
     def _write_logged(self) -> None:
-        ctx = self._learner.ctx
+        ctx = self._state.ctx
         logged, ctx.logged = ctx.logged, []
         for step, name, value in logged if self._chief else ():
             if isinstance(value, Picture):
@@ -169,7 +179,7 @@ class Progress:
 
         Without `wait`, what hooks have logged on an accelerator is left for the next log line or summary.
         """
-        if wait or self._learner.device.type == "cpu" or not self._chief:
+        if wait or self._state.device.type == "cpu" or not self._chief:
             self._write_logged()
         if not self._chief:
             return {}
@@ -178,9 +188,9 @@ class Progress:
 
     def finish(self) -> None:
         """Report the steps since the last report, so that even a short run shows its loss."""
-        if self._summaries.outputs:
+        if self._summaries.steps:
             self._summarize()
-        if self._lines.outputs:
+        if self._lines.steps:
             self._report()
 
     def close(self) -> None:

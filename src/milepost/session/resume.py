@@ -1,20 +1,23 @@
 """Deciding where a run goes on from, and saying what is different this time."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from milepost.errors import ConfigError, DamagedError, explain
-from milepost.notices import say, warn
-from milepost.run.checkpoints import Checkpoint
+from torch import nn
+
+from milepost.errors import ConfigError, DamagedError, MismatchError, explain
+from milepost.notices import warn
+from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
 from milepost.run.locate import locate
 from milepost.runtime.distributed import sharding
 from milepost.runtime.distributed.group import Group
+from milepost.session.facts import changes
+from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
+from milepost.spec.task import Task
 from milepost.state import probe, proof, weights
-from milepost.state.tensor_files import read_state
-from milepost.train.facts import changes
-from milepost.train.learner import Learner
+from milepost.state.plain_model import OWN_LOOP, ModelTask
+from milepost.state.tensor_files import read_state, read_tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,31 +85,60 @@ def _newest_sound(run: Run) -> Origin:
     return Origin()
 
 
-def resume(learner: Learner, checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """Restore the learner, and report every difference from the run that saved. Returns the saved state."""
-    state, optimizer_changes = learner.restore(checkpoint)
-    say(f"resuming from step {checkpoint.step} ({checkpoint.path})")
-    if learner.spec.pretrain_weights:
-        say("pretrain_weights is not used, since the run resumes")
-    if optimizer_changes:
-        warn(f"since step {checkpoint.step}, these changed and apply from here on: {', '.join(optimizer_changes)}")
-    for change in changes(state["facts"], learner.facts):
+def load_model(
+    task: Task, model: nn.Module, checkpoint: Checkpoint, seed: int, group: Group, *, copy: bool = True
+) -> dict[str, Any]:
+    """Give the model the weights that training goes on from. Returns the training state, as this rank must take it."""
+    source = f"checkpoint {checkpoint.step}"
+    if f"{TRAINING}.json" not in checkpoint.files:
+        raise ConfigError(f"{checkpoint.path} holds only a model, and cannot be resumed. Use pretrain_weights.")
+    state, about = read_state(checkpoint, TRAINING, copy=copy), read_state(checkpoint, proof.TASK)
+    if isinstance(task, ModelTask) != (OWN_LOOP in about["description"]):
+        theirs = "a Task" if isinstance(task, ModelTask) else "a loop of your own, on a Session"
+        raise ConfigError(
+            f"{checkpoint.path} was trained by {theirs}, and only that can resume it. Use a new model_dir."
+        )
+    if (then := state["facts"]["settings"]["seed"]) != seed:
+        raise ConfigError(f"the run has the seed {then}, and cannot resume with {seed}. Start a new model_dir.")
+    try:
+        task.check_checkpoint(about["description"], source)
+        weights.load_strictly(model, read_tensors(checkpoint, MODEL), source)
+    except MismatchError as error:
+        raise ConfigError(f"cannot resume: {error}. For a changed model, start a new model_dir.") from None
+    state, others = {**state, "task": about["state"]}, state.get("ranks", ())
+    if state.get(TRAINING_WEIGHTS):
+        weights.assign(model, state[TRAINING_WEIGHTS])
+    if len(others) + 1 != group.size:
+        if state["facts"]["settings"].get("per_rank"):
+            warn("the ranks' own streams cannot be divided anew, so some examples are repeated or left out")
+        return state if group.chief else {**state, "random": None}
+    if group.chief:
+        return state
+    weights.assign(model, others[group.rank - 1]["buffers"])
+    return {**state, **others[group.rank - 1]}
+
+
+def report_resume(state: TrainingState, checkpoint: Checkpoint) -> None:
+    """Say how the restored state, and all around it, differs from what was saved."""
+    for change in changes(state.resumed["facts"], state.facts):
         warn(f"since step {checkpoint.step}, {change}")
     # Another rank has its own BatchNorm statistics back, and so is not the saved model.
-    if (learner.sharded or learner.group.chief) and (problem := _probe_problem(learner, checkpoint)):
+    if not (state.sharded or state.ctx.is_chief) or f"{probe.PART}.json" not in checkpoint.files:
+        return
+    if training := state.resumed.get(TRAINING_WEIGHTS):
+        weights.assign(state.model, weights.unflatten(read_tensors(checkpoint, MODEL)))
+    if problem := _probe_problem(state, checkpoint):
         warn(f"this resume is not exact, because the restored model is not the one that was saved: {problem}")
-    return state
+    if training:
+        weights.assign(state.model, training)
 
 
-def _probe_problem(learner: Learner, checkpoint: Checkpoint) -> str | None:
-    if f"{probe.PART}.json" not in checkpoint.files:
-        return None
-    saved = read_state(checkpoint, probe.PART)
-    fingerprint = checkpoint.fingerprint
-    if sharding.group_of(learner.model).broadcast(weights.fingerprint(learner.model)) != fingerprint:
+def _probe_problem(state: TrainingState, checkpoint: Checkpoint) -> str | None:
+    saved, fingerprint = read_state(checkpoint, probe.PART), checkpoint.fingerprint
+    if sharding.group_of(state.model).broadcast(weights.fingerprint(state.model)) != fingerprint:
         return "its tensors changed on loading"
     claim = proof.Proof(weights="raw", fingerprint=fingerprint, tensors={}, task_state=None, checks=[])
     try:
-        return proof.replay(learner.task, learner.model, learner.device, saved, claim)
+        return proof.replay(state.task, state.model, state.device, saved, claim)
     except Exception as error:  # noqa: BLE001  # Changed code may not take the old batch, which is no reason to stop.
         return f"the saved probe no longer runs ({explain(error)})"

@@ -1,10 +1,14 @@
 """A save is a copy into reused buffers and a probe, in the loop, and then a write in the background."""
 
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+from torch import nn
 
 from milepost.errors import MilepostError, NonFiniteError, StoreError, explain
 from milepost.notices import warn
@@ -12,90 +16,115 @@ from milepost.run import checkpoints
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.runtime import codec
-from milepost.runtime.distributed.group import ALONE
+from milepost.runtime.distributed.group import ALONE, Group
+from milepost.runtime.distributed.replicas import check_replicas
 from milepost.runtime.resources import out_of_memory
-from milepost.spec.task import overrides
+from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
+from milepost.spec.specs import RunConfig
+from milepost.spec.task import description_of
 from milepost.state import probe, proof, weights
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.tensor_files import check_storable
-from milepost.train.learner import TRAINING, Learner
 
 
 class Saver:
     """One write is under way at most, so saving needs one copy of the state however slow the disk is."""
 
-    def __init__(self, run: Run, learner: Learner) -> None:
+    def __init__(self, run: Run, state: TrainingState, config: RunConfig, group: Group) -> None:
         """Refuses, before any step, state that could not be saved."""
-        self._run, self._learner = run, learner
-        self._writers = learner.group if learner.sharded else ALONE
-        self._writes = learner.sharded or learner.group.chief
+        self._run, self._state, self._config, self._group = run, state, config, group
+        self._writers = group if state.sharded else ALONE
+        self._writes = state.sharded or group.chief
         self._staging = Staging(self._writers)
         self._thread = ThreadPoolExecutor(1, "milepost-save")
         self._writing: Future[Checkpoint | None] | None = None
         self._about = {
-            "class": f"{type(learner.task).__module__}:{type(learner.task).__name__}",
-            "seed": learner.config.seed,
-            "description": proof.description_of(learner.task),
+            "class": f"{type(state.task).__module__}:{type(state.task).__name__}",
+            "seed": config.seed,
+            "description": description_of(state.task),
         }
-        tensors = weights.weights_of(learner.model)
+        tensors = weights.weights_of(state.model)
         check_storable(tensors)
-        codec.Encoder({}).encode(learner.task_state(), "the task's state")
-        codec.Encoder({}).encode(learner.state_dict(), TRAINING)
+        codec.Encoder({}).encode(state.task.state_dict(), "the task's state")
+        codec.Encoder({}).encode(state.own_state() | state.shared_state(), TRAINING)
         # Masks and quantisation observers hold infinities from the start.
-        buffers = {weights.plain_name(name) for name, _ in learner.model.named_buffers(remove_duplicate=False)}
+        buffers = state.model.named_buffers(remove_duplicate=False)
+        made = {weights.plain_name(name) for name, item in buffers if not nn.parameter.is_lazy(item)}
         self._may_be_infinite = {
-            name for name in buffers & tensors.keys() if not math.isfinite(weights.norm(tensors[name]))
+            name for name in made & tensors.keys() if not math.isfinite(weights.norm(tensors[name]))
         }
-        self._recipe = self._choose_probe() if learner.config.probe_examples and self._writes else None
+        self.recipe: dict[str, Any] | None = None
 
-    def _choose_probe(self) -> dict[str, Any] | None:
-        """The fullest probe that this task can run: outputs and losses, or else losses and the modules' traces."""
-        learner, problem = self._learner, None
-        piece = learner.source.sample(learner.config.probe_examples)
-        for calls in ("probe",) if overrides(learner.task, "probe") else ("outputs", "loss"):
+    def choose_probe(self) -> None:
+        """The first of the state's recipes that can be run. A model that differentiates itself needs autograd."""
+        state, problems = self._state, []
+        if not (self._config.probe_examples and self._writes):
+            return
+        for offered, more in itertools.product(state.probes(self._config.probe_examples), ({}, {"gradients": True})):
             try:
-                recipe = {"batch": codec.copied(piece.batch, "the batch", lenient=True), "calls": calls}
-                probe.run(learner.task, learner.model, recipe, learner.device, {})
+                recipe = {**offered, **more, "batch": codec.copied(offered["batch"], "the batch", lenient=True)}
+                probe.run(state.task, state.model, recipe, state.device, {})
             except Exception as error:  # noqa: BLE001  # The user's code was not written for this batch or mode.
-                problem = explain(error)
+                problems.append(explain(error))
             else:
-                return recipe
-        if not learner.step:
-            learner.try_loss()  # It may be the loss that is broken, and not the probe.
+                self.recipe = recipe
+                return
+        if not state.step and (state.sharded or self._group.size == 1):  # A pass in train mode may need every rank.
+            state.try_loss()  # It may be the loss that is broken, and not the probe.
+        problem = problems[-1] if problems else "the model was not called in the first step"
         warn(f"checkpoints will have no probe, and are proved by checksums and fingerprints alone: {problem}")
-        return None
 
     def save(self, fence: Callable[[], None], extra: Mapping[str, Any], **facts: Any) -> None:
         """The last write must be over. `extra` joins the training state, and `facts` the manifest."""
         assert self._writing is None
-        learner, snapshot = self._learner, Snapshot(self._staging)
-        learner.updater.check()
-        state = learner.state_to_save()
+        state, snapshot = self._state, Snapshot(self._staging)
+        state.synchronize()
+        if self._group.size > 1 and not state.sharded:
+            check_replicas(state.model, self._group)
+        if state.save_switches():
+            with state.as_saved() as training:
+                self._add_model(snapshot)
+            snapshot.add_state(TRAINING, self._training_state({**extra, TRAINING_WEIGHTS: training}))
+        else:  # The optimizer's state is most of the bytes, and the probe does not touch it, so the two overlap.
+            with snapshot.adding_state(TRAINING, self._training_state(extra), self._thread):
+                self._add_model(snapshot)
+        write = functools.partial(self._write, snapshot, state.step, fence, facts) if self._writes else lambda: None
+        self._writing = self._thread.submit(write)
+
+    def _training_state(self, extra: Mapping[str, Any]) -> dict[str, Any]:
+        """Its own entries are rank 0's. Each other rank's stand beside them, for a resume on as many ranks."""
+        state, group, own = self._state, self._group, self._state.own_state()
+        ranks = {}
+        if group.size > 1:
+            entries = state.model.state_dict(keep_vars=True).items()
+            buffers = {weights.plain_name(name): item for name, item in entries if not isinstance(item, nn.Parameter)}
+            ranks["ranks"] = group.collect(own | {"task": state.task.state_dict(), "buffers": buffers})[1:]
+        return {**own, **state.shared_state(), "facts": state.facts, **ranks, **extra} if self._writes else {}
+
+    def _add_model(self, snapshot: Snapshot) -> None:
         if not self._writes:
-            self._writing = self._thread.submit(lambda: None)
             return
-        live = learner.weights()
-        # The optimizer's state is most of the bytes, and the probe does not touch it, so the two overlap.
-        with snapshot.adding_state(TRAINING, {**state, **extra}, self._thread):
-            for kind, tensors in live.items():
-                snapshot.add_weights(kind, tensors)
-            snapshot.add_state(proof.TASK, {**self._about, "state": learner.task_state()})
-            if self._recipe and (readings := self._probe(self._recipe, snapshot, live)):
-                snapshot.add_state(probe.PART, {**self._recipe, **readings}, lenient=True)
-        self._writing = self._thread.submit(self._write, snapshot, learner.step, fence, facts)
+        live = self._state.weights()
+        for kind, tensors in live.items():
+            snapshot.add_weights(kind, tensors)
+        snapshot.add_state(proof.TASK, {**self._about, "state": self._state.task.state_dict()})
+        if self.recipe and (readings := self._probe(self.recipe, snapshot, live)):
+            snapshot.add_state(probe.PART, {**self.recipe, **readings}, lenient=True)
 
     def _probe(self, recipe: Mapping[str, Any], snapshot: Snapshot, live: Mapping[str, Any]) -> dict[str, Any] | None:
-        task, model, device = self._learner.task, self._learner.model, self._learner.device
+        state = self._state
         try:
             return {
-                kind: probe.run(task, model, recipe, device, saved, None if kind == "raw" else live[kind])
+                kind: probe.run(
+                    state.task, state.model, recipe, state.device, saved, None if kind == "raw" else live[kind]
+                )
                 for kind, saved in snapshot.weights.items()
             }
         except Exception as error:  # The proof must never cost a checkpoint, unless ranks are out of step by now.
-            if self._learner.sharded:
+            if state.sharded:
                 raise
             cause = "there was no memory for it" if out_of_memory(error) else explain(error)
-            warn(f"checkpoint {self._learner.step} has no probe: {cause}")
+            warn(f"checkpoint {state.step} has no probe: {cause}")
             return None
 
     def _write(
@@ -128,7 +157,7 @@ class Saver:
 
     def collect(self, *, wait: bool) -> Checkpoint | None:
         """The checkpoint whose write has just ended. A failed write is raised here, in the loop."""
-        group = self._learner.group
+        group = self._group
         if self._writing is None or not (wait or group.broadcast(self._writing.done())):
             return None
         writing, self._writing = self._writing, None

@@ -23,7 +23,7 @@ class Lesson:
 
     def __init__(self, spec: Distill, student: Task, load: Callable[[torch.device], CheckpointLoader]) -> None:
         self._spec, self._load = spec, load
-        own = getattr(student, "feature_layers", ())
+        own = student.distilled_features()
         self._features = [(name.split("=") * 2)[:2] for name in (own if spec.features is None else spec.features)]
         self._logits = not own and spec.weight > 0
         if not self._logits and not (self._features and spec.feature_weight):

@@ -23,8 +23,6 @@ with libraries_muted():  # It warns of kernels and deprecations that have nothin
 class Rounding(nn.Module):
     """It leaves its input as it is until it has seen training data."""
 
-    starts_afresh = True
-
     def __init__(self) -> None:
         super().__init__()
         self.range = torchao.FusedMovingAvgObsFakeQuantize(quant_min=0, quant_max=255, dtype=torch.uint8, eps=2**-20)

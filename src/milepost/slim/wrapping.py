@@ -7,18 +7,17 @@ overrides thus look the same to the engine, and a slimmed run needs no other cod
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from milepost.api.exporting import export_with_table
-from milepost.api.models import Workshop
 from milepost.errors import ConfigError, ExportError, MismatchError, some
 from milepost.export.formats import check_installed
-from milepost.launch.training import Plan, Supervising
+from milepost.export.models import ModelExporter
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import task_facts
@@ -28,11 +27,12 @@ from milepost.slim import pruning, resizing, sparsity
 from milepost.slim.distillation import Lesson
 from milepost.slim.find_run import find
 from milepost.slim.settings import Slim, matching
+from milepost.spec.experiment import Experiment
 from milepost.spec.serving import Serving
-from milepost.spec.task import Step, Task, overrides
+from milepost.spec.task import WRAPPER, Step, Task, description_of, overrides
 from milepost.state import proof, weights
 from milepost.state.pretrained import read_weights
-from milepost.state.warm_start import warm_start
+from milepost.state.warm_start import UncoveredError, warm_start
 from milepost.storage.opening import open_files
 from milepost.tasks import saved_task
 
@@ -87,7 +87,7 @@ class _Hidden:
     value: Any
 
 
-class _Slimmed(Supervising, Task):
+class _Slimmed(Task):
     slim: Slim
     _unslimmed: _Hidden
     _teacher: Checkpoint | None
@@ -122,10 +122,14 @@ class _Slimmed(Supervising, Task):
         if "slim" in task_facts(original)["description"]:
             resizing.shrink_to(model, weights.unflatten(read_weights(original)))
         try:
-            warm_start(model, original)
-        except ConfigError as error:
-            reason = str(error).replace("pretrain_weights", "the weights of").partition(" If these")[0]
-            raise ConfigError(f"slim.original must be a run of this model, and {reason}") from None
+            warm_start(self, model, original)
+        except UncoveredError as error:
+            raise ConfigError(
+                f"slim.original must be a run of this model, and the weights of {error.problem}"
+            ) from None
+
+    def optional_tensors(self, model: Any) -> Sequence[str]:
+        return [*super().optional_tensors(model), *(["*round_input.*", "*round_output.*"] if self.slim.qat else [])]
 
     def adapt(self, model: Any, batch: Any) -> None:
         super().adapt(model, batch)
@@ -146,7 +150,19 @@ class _Slimmed(Supervising, Task):
         settings = self.slim.plain()
         fixed = {"slim.prune": settings["prune"], "slim.quantize": self.slim.qat and settings["quantize"]}
         teacher = {"the teacher": self._teacher.fingerprints[self._teacher.resolve()]} if self._teacher else {}
-        return {**super().describe(), "slim": settings, "fixed": fixed | teacher}
+        wrapper = {WRAPPER: "mp.slimmed"} if any(fixed.values()) else {}
+        return {**super().describe(), "slim": settings, "fixed": fixed | teacher, **wrapper}
+
+    def check_checkpoint(self, description: Mapping[str, Any], source: str) -> None:
+        fixed = description_of(self)["fixed"]
+        for key, value in description.get("fixed", dict.fromkeys(fixed)).items():  # A plain run had none of them.
+            if (wanted := fixed.get(key, value)) != value:
+                raise MismatchError(f"{source} was trained with {key} as {value}, and that is now {wanted}")
+        super().check_checkpoint(description, source)
+
+    def recorded_settings(self) -> Mapping[str, Any]:
+        own = description_of(self)["slim"]
+        return {**super().recorded_settings(), **{f"slim.{key}": item for key, item in own.items()}}
 
     @functools.cached_property
     def _lesson(self) -> Lesson:
@@ -176,11 +192,12 @@ class _Slimmed(Supervising, Task):
         loader.place().requires_grad_(False)
         return loader
 
-    def review(self, plan: Plan, place: Placement) -> Plan:
-        spec, train, begun = self.slim, plan.spec, bool(plan.run().checkpoints.all())
+    def prepare_run(self, experiment: Experiment, placement: Placement) -> Experiment:
+        experiment = cast(Experiment, super().prepare_run(experiment, placement))
+        spec, train, begun = self.slim, experiment.training, bool(experiment.run().checkpoints.all())
         check_installed(["onnx"])  # For the file that the run ends in.
-        sharded = place.servers or (
-            place.ranks > 1 and "fsdp" in (plan.config.train_distribute, plan.config.eval_distribute)
+        sharded = placement.servers or (
+            placement.ranks > 1 and "fsdp" in (experiment.config.train_distribute, experiment.config.eval_distribute)
         )
         if sharded and (spec.prune or spec.sparsify or spec.qat):
             raise ConfigError("pruning and qat need the whole model in each trainer. Use ddp, or one process.")
@@ -197,15 +214,18 @@ class _Slimmed(Supervising, Task):
             if spec.distill.teacher_config and not spec.distill.teacher_task:
                 raise ConfigError("slim.distill.teacher_config is for config files. In Python, pass teacher_task.")
             self._find_teacher()
-        return dataclasses.replace(plan, spec=train)
+        return dataclasses.replace(experiment, train_spec=train)
 
-    def conclude(self, plan: Plan) -> None:
+    def finish_run(self, experiment: Experiment) -> None:
         """Export the best checkpoint, with a table that compares it to where it came from."""
-        spec, run = self.slim, plan.run()
+        super().finish_run(experiment)
+        spec, run = self.slim, experiment.run()
         if not run.checkpoints.all():
             return
-        scoring = next((item for item in plan.eval_specs if not item.save_prediction_only), None)
-        shop = Workshop(self, plan.config, plan.spec.input_fn, scoring, *([spec.ptq.batches] if spec.ptq else []))
+        scoring = next((item for item in experiment.eval_specs if not item.save_prediction_only), None)
+        models = ModelExporter(
+            self, experiment.config, experiment.training.input_fn, scoring, *([spec.ptq.batches] if spec.ptq else [])
+        )
         source, others = choose(run), {}
         if spec.original:
             try:
@@ -217,12 +237,14 @@ class _Slimmed(Supervising, Task):
             others["teacher"] = (self._task_of(self._teacher, spec.distill.teacher_task), self._teacher)
         target = open_files(run.store.url(run.exports("slim").folder_of(source.step)))
         try:
-            path = export_with_table(shop, source, target, shop.request("onnx", int8=bool(spec.ptq)), others)
+            path = export_with_table(
+                models, source, target, models.request("onnx", int8=bool(spec.ptq)), others, "slimmed"
+            )
         except (ExportError, ConfigError) as error:
             if spec.quantize:
                 raise
             warn(f"{str(error).rstrip('.')}. The table is of the weights alone.")
-            path = export_with_table(shop, source, target, shop.request(()), others)
+            path = export_with_table(models, source, target, models.request(()), others, "slimmed")
         say(f"the slimmed model is in {path}")
 
 

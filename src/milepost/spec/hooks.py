@@ -75,6 +75,18 @@ class Hook:
     def after_step(self, ctx: Context) -> None:
         """`ctx.outputs` holds what the step gave."""
 
+    def before_optimizer_step(self, ctx: Context) -> None:
+        """An update's gradients are on the parameters: merged over the ranks and unscaled, but not yet clipped."""
+
+    def after_epoch(self, ctx: Context) -> None:
+        """Training has been through its data, in the epoch `ctx.epoch`."""
+
+    def before_save(self, ctx: Context) -> None:
+        """What this does to the weights is saved and scored. Training then goes on from the weights as they were."""
+
+    def after_save(self, ctx: Context) -> None:
+        """The weights have been copied: undo whatever else `before_save` did. The training state is taken next."""
+
     def on_checkpoint(self, ctx: Context, checkpoint: Checkpoint) -> None:
         """A checkpoint is safely on disk. Saving is in the background, so training may be some steps further."""
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from annotated_types import Ge, Lt
 
@@ -138,9 +138,12 @@ class TrainSpec(Settings):
 
 @dataclass(frozen=True)
 class EvalSpec(_Resources):
-    """One named evaluation, which scores every checkpoint."""
+    """One named evaluation, which scores every checkpoint: on the batches of `input_fn`, or by the function `score`."""
 
-    input_fn: Callable[[], Any]
+    CODE: ClassVar[tuple[str, ...]] = ("input_fn", "score", "hooks", "exporters")
+    """The settings that are no JSON values."""
+
+    input_fn: Callable[[], Any] | None = None
     steps: Count | None = None
     """Score only this many batches. The result then says that it is partial."""
     name: str | None = None
@@ -151,6 +154,10 @@ class EvalSpec(_Resources):
     """The least time between rounds. A round takes the whole backlog."""
     when: Literal["inline", "sidecar", "after", "external"] = "inline"
     _: KW_ONLY
+    score: Callable[..., Any] | None = None
+    """Takes the model, and `checkpoint` if it has that parameter. Gives, by name, numbers or one value per example."""
+    gradients: bool = False
+    """Leave autograd on, for a loss or a score that differentiates the model."""
     weights: Literal["auto", "raw", "ema"] = "auto"
     """`auto` takes the averaged weights where training keeps them."""
     precision: Precision = "fp32"
@@ -180,6 +187,11 @@ class EvalSpec(_Resources):
 
     def check(self) -> None:
         super().check()
+        if self.input_fn is None and self.score is None:
+            raise SettingError("input_fn", "is required", "Or give a function that takes the model, as score.")
+        for key in ("input_fn", "steps", "save_predictions", "save_prediction_only") if self.score else ():
+            if getattr(self, key):
+                raise SettingError(key, "cannot be set beside score, which reads its own data")
         exporters = [self.exporters] if isinstance(self.exporters, Exporter) else self.exporters or ()
         object.__setattr__(self, "exporters", tuple(exporters))
         object.__setattr__(self, "hooks", tuple(self.hooks or ()))

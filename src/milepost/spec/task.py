@@ -1,18 +1,23 @@
 """`Task`: the model, its loss and its metrics. It knows nothing of loops, devices or files."""
 
 import abc
+import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, MismatchError, some
+from milepost.run import documents
 from milepost.spec.serving import Serving
 
 Role = Literal["train", "eval", "predict"]
+WRAPPER = "wrapped by"
+"""In a description: the function without which the task would not build the model that was trained."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,24 @@ class Step(Protocol):
         """
 
 
-class Task(abc.ABC):
-    """Subclass it with `build_model` and `loss`. The rest is optional.
+@dataclass(frozen=True, kw_only=True)
+class ConfigData:
+    """What a config's `data` section may say for a task."""
 
-    A task that has state of its own, such as an annealed weight, also defines `state_dict` and `load_state_dict`.
-    """
+    options: Mapping[str, Any] | None = None
+    """The type of each option of `read_data`. With None, any option is passed on."""
+    several_paths: bool = False
+    """Whether `read_data` takes a list of paths."""
+    eval_fraction: float = 0.0
+    """What a config that names no evaluation set holds out, through the option `split`."""
+
+
+class Task(abc.ABC):
+    """Subclass it with `build_model` and `loss`. The rest is optional, and nothing else is ever asked of a task."""
+
+    scheduler_interval: ClassVar[Literal["step", "epoch"]] = "step"
+    """When the schedulers of `build_scheduler` are stepped. With `epoch`, its `total_steps` counts epochs."""
+    config_data: ClassVar[ConfigData] = ConfigData()
 
     @abc.abstractmethod
     def build_model(self) -> nn.Module:
@@ -154,6 +172,69 @@ class Task(abc.ABC):
     def describe(self) -> Mapping[str, Any]:
         """JSON facts that travel with every checkpoint and export, such as `labels` and `preprocessing`."""
         return {}
+
+    def state_dict(self) -> Any:
+        """The task's own state, such as an annealed weight. It is resumed, and evaluations get it as it was saved."""
+        return getattr(super(), "state_dict", lambda: None)()  # A later base class, such as `nn.Module`, may have it.
+
+    def load_state_dict(self, state: Any) -> Any:
+        return getattr(super(), "load_state_dict", lambda _: None)(state)
+
+    def check_checkpoint(self, description: Mapping[str, Any], source: str) -> None:
+        """Raise `MismatchError` if weights that were saved with this `describe()` mean something else to this task."""
+        own = description_of(self)
+        then, now = description.get("labels"), own.get("labels")
+        if then is not None and now is not None and then != now:
+            raise MismatchError(
+                f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
+            )
+        if (wrapper := description.get(WRAPPER)) and wrapper != own.get(WRAPPER):
+            raise MismatchError(f"{source} was trained through {wrapper}. Give the task the same settings through it.")
+
+    def recorded_settings(self) -> Mapping[str, Any]:
+        """What the report shows as the task's settings, and whose change is reported on resuming."""
+        state = self.state_dict()
+        plain = {key: value for key, value in vars(self).items() if type(value) in (bool, int, float, str)}
+        own = {key: value for key, value in plain.items() if not (isinstance(state, Mapping) and key in state)}
+        return own | dict(description_of(self).get("settings", {}))
+
+    def optional_tensors(self, model: Any) -> Sequence[str]:
+        """Patterns for the tensors that a warm start loads where they are there, and otherwise leaves as they are."""
+        return ()
+
+    def needs_sync_bn(self) -> bool:
+        """Whether BatchNorm takes its statistics over all ranks, whatever the `TrainSpec` says."""
+        return getattr(self, "sync_bn", None) is True
+
+    def distilled_features(self) -> Sequence[str]:
+        """For a task without logits: the modules at which a student is compared with its teacher."""
+        return ()
+
+    @classmethod
+    def config_settings(cls, given: Mapping[str, Any], path: Any, /, **options: Any) -> Mapping[str, Any]:
+        """The constructor's arguments: those that a config gives, and any that the training data at `path` decides."""
+        return given
+
+    def config_defaults(self) -> Mapping[str, Any]:
+        """Defaults for a config: `batch_size`, `eval_batch_size`, `max_epochs`, `optimizer`, `schedule`, `metric`."""
+        older = getattr(self, "defaults", None)  # The method's first name, which is also a common attribute's.
+        found = older() if inspect.ismethod(older) and not inspect.signature(older).parameters else None
+        return found if isinstance(found, Mapping) else {}
+
+    def prepare_run(self, experiment: Any, placement: Any) -> Any:
+        """Before anything is built for training: the `Experiment` to carry out in this one's place."""
+        return experiment
+
+    def finish_run(self, experiment: Any) -> None:
+        """On rank 0, once training and its evaluations are over."""
+        return
+
+
+def description_of(task: Task) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(documents.strict(task.describe()))))
+    except TypeError as error:
+        raise ConfigError(f"describe() must return JSON values: {error}") from None
 
 
 def prepared(task: Task, input_fn: Callable[[], Any], role: Role) -> Callable[[], Any]:

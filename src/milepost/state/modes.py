@@ -1,6 +1,7 @@
 """Which modules are in train mode and which parameters learn. Hooks change both to freeze and thaw."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
@@ -16,3 +17,13 @@ def set_modes(model: nn.Module, modes: Mapping[str, bool]) -> None:
     for name, parameter in model.named_parameters():
         if name in modes and modes[name] != parameter.requires_grad:
             parameter.requires_grad_(modes[name])
+
+
+@contextlib.contextmanager
+def kept_modes(models: Iterable[nn.Module]) -> Iterator[None]:
+    before = [(model, modes_of(model)) for model in models]
+    try:
+        yield
+    finally:
+        for model, modes in before:
+            set_modes(model, modes)

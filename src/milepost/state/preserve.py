@@ -194,6 +194,19 @@ def preserved(model: nn.Module, saved: Tensors | None = None, *, watch: bool = T
 
 
 @contextlib.contextmanager
+def gradients_aside(model: nn.Module) -> Iterator[None]:
+    """A backward pass in the block neither adds to the parameters' gradients nor leaves any."""
+    before = [(item, item.grad) for item in model.parameters()] if torch.is_grad_enabled() else []
+    for parameter, _ in before:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in before:
+            parameter.grad = gradient
+
+
+@contextlib.contextmanager
 def task_state(task: Any, state: Any = None) -> Iterator[None]:
     """For the block, give a task `state`, if there is any, and put the modules that it holds in test mode.
 
@@ -212,7 +225,7 @@ def task_state(task: Any, state: Any = None) -> Iterator[None]:
             memory.container(vars(value))
     for module in held:
         memory.module(module)
-    before = copy.deepcopy(task.state_dict()) if hasattr(task, "state_dict") else None
+    before = copy.deepcopy(task.state_dict())
     try:
         if state is not None and before is not None:
             task.load_state_dict(copy.deepcopy(state))

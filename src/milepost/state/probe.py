@@ -19,8 +19,10 @@ from torch import nn
 from milepost.data import nested
 from milepost.runtime import codec, devices, randomness
 from milepost.runtime.distributed import sharding
+from milepost.spec.serving import replaced
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
 from milepost.state import preserve
+from milepost.state.plain_model import ModelTask, plain_forward
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
 
@@ -50,19 +52,22 @@ def run(
     """
     batch = nested.to_device(codec.copied(recipe["batch"], "the probe batch", lenient=True), device)
     with (
-        torch.no_grad(),
         _swapped(model, swap),
+        torch.set_grad_enabled(recipe.get("gradients", False)),
         randomness.borrowed(_SEED, device),
         _exact_arithmetic(device),
         preserve.task_state(task),
         preserve.preserved(model, saved),
+        replaced(model, **plain_forward(model)),
         _traced(model) as trace,
     ):
         model.eval()
         own = [generator for generator in preserve.generators_in(model, task) if _reseed(generator)]
         start, own_start = randomness.get_state(device), [preserve.generator_state(generator) for generator in own]
         loss: torch.Tensor | Loss | None
-        if recipe["calls"] == "probe":
+        if recipe["calls"] == "model":
+            loss, predictions = None, [model.get_submodule(name)(*args, **kwargs) for name, args, kwargs in batch]
+        elif recipe["calls"] == "probe":
             loss, predictions = None, sharding.call(model, lambda: task.probe(model, batch))
         elif recipe["calls"] == "loss":
             loss, predictions = sharding.call(model, lambda: task.loss(model, batch)), None
@@ -78,6 +83,11 @@ def run(
     modules = [[name, len(sample)] for name, sample in trace]
     stack = devices.stack(device) | {"relaid": sharding.relaid(model)}
     return {"values": values, "modules": modules, "samples": samples, "random": drew, "stack": stack}
+
+
+def suits(task: Task, recipe: Mapping[str, Any]) -> bool:
+    """Whether the recipe's batch is one of this task's. A bare model's are calls, which no other task takes."""
+    return isinstance(task, ModelTask) is (recipe["calls"] == "model")
 
 
 def _reseed(generator: Any) -> bool:
@@ -99,7 +109,7 @@ def _swapped(model: nn.Module, swap: Tensors | None) -> Iterator[None]:
             if not swap or (other := swap.get(plain_name(name))) is None:
                 continue
             if sharding.is_sharded(tensor):  # FSDP gathers from the shard's memory, wherever `data` points.
-                rows = sharding.local(tensor)
+                rows = sharding.local(tensor).detach()
                 stack.callback(rows.copy_, rows.clone())
                 rows.copy_(sharding.local(other))
             else:
@@ -135,7 +145,9 @@ def _traced(model: nn.Module) -> Iterator[list[tuple[str, torch.Tensor]]]:
         with torch._C.DisableTorchFunction():
             for _, leaf in nested.leaves(output):
                 if _is_dense(leaf) and leaf.is_floating_point() and leaf.numel():
-                    trace.append((name, _thinned(_in_memory_order(leaf), _TRACE_VALUES).to(torch.float32, copy=True)))
+                    trace.append(
+                        (name, _thinned(_in_memory_order(leaf.detach()), _TRACE_VALUES).to(torch.float32, copy=True))
+                    )
                     return
 
     with contextlib.ExitStack() as stack:

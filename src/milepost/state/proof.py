@@ -12,7 +12,6 @@ from torch import nn
 
 from milepost.errors import ConfigError, MismatchError, some
 from milepost.notices import warn
-from milepost.run import documents
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import task_facts
 from milepost.runtime import randomness
@@ -61,7 +60,7 @@ class CheckpointLoader:
         self, task: Task, device: torch.device, seed: int, live: nn.Module | None = None, over: Group = ALONE
     ) -> None:
         """`live` is the model in training, with which these must share nothing. They are sharded `over` these ranks."""
-        self.task, self.device, self._seed, self._live = task, device, seed, live
+        self.task, self.device = task, device
         # The run's seed, as in training, so that constants drawn in a constructor come out the same.
         with randomness.borrowed(seed, device), preserve.task_state(task):
             before = dict(vars(task))
@@ -111,7 +110,7 @@ class CheckpointLoader:
             kind = checkpoint.resolve(kind)
             tensors, saved = read_tensors(checkpoint, checkpoint.weights_file(kind)), read_state(checkpoint, TASK)
             readings = read_state(checkpoint, probe.PART) if with_probe else {}
-            check_labels(self.task, saved["description"], source)
+            self.task.check_checkpoint(saved["description"], source)
             if proves:
                 weights.load_strictly(self.trained.to(self.device) if whole else self.trained, tensors, source)
         proof = Proof(
@@ -125,6 +124,8 @@ class CheckpointLoader:
         if proves:
             if weights.fingerprint(self.trained) != proof.fingerprint:
                 problem = _tensor_difference(self.trained, checkpoint, proof) or "its fingerprint differs"
+            elif with_probe and readings["calls"] != "model" and not probe.suits(self.task, readings):
+                proof.skip(f"{source} is proved by its checksums and fingerprint alone: its probe needs the task")
             elif with_probe:
                 problem = self._replay(readings, proof)
         if self.model is not self.trained:
@@ -146,9 +147,6 @@ class CheckpointLoader:
         # Its batch cannot be split without changing the last bits, and the evaluation's can.
         proof.skip("there was no memory for the probe. Raise memory_limit, or lower probe_examples")
         return None
-
-    def fresh(self) -> "CheckpointLoader":
-        return CheckpointLoader(self.task, self.device, self._seed, self._live)
 
     def park(self) -> None:
         """Leave the device to training until the next checkpoint. A shard is small, and stays."""
@@ -226,33 +224,6 @@ def _how(tensor: torch.Tensor, now: Mapping[str, Any], stored: torch.Tensor, the
 
 def seed_of(checkpoint: Checkpoint) -> int:
     return int(task_facts(checkpoint)["seed"])
-
-
-def description_of(task: Task) -> dict[str, Any]:
-    try:
-        return dict(json.loads(json.dumps(documents.strict(task.describe()))))
-    except TypeError as error:
-        raise ConfigError(f"describe() must return JSON values: {error}") from None
-
-
-def check_labels(task: Task, saved: Mapping[str, Any], source: str) -> None:
-    description = description_of(task)
-    then, now = saved.get("labels"), description.get("labels")
-    if then is not None and now is not None and then != now:
-        raise MismatchError(
-            f"{source} has {len(then)} labels ({some(then, 8)}), and the task has {len(now)} ({some(now, 8)})"
-        )
-    fixed, slim = description.get("fixed", {}), saved.get("fixed", {})
-    if not fixed and (slim.get("slim.prune") or slim.get("slim.quantize")):
-        raise MismatchError(f"{source} is of a slimmed model. Give the task the same settings, through mp.slimmed.")
-    for key, value in saved.get("fixed", dict.fromkeys(fixed)).items():  # A plain run was trained with none of them.
-        if (wanted := fixed.get(key, value)) != value:
-            raise MismatchError(f"{source} was trained with {key} as {value}, and that is now {wanted}")
-    if "fitted" in saved and description.get("fitted", saved["fitted"]) != saved["fitted"]:
-        raise MismatchError(
-            f"{source} was trained with other feature columns, vocabularies or scaling than the task has now. If the "
-            "training data has changed, the run's resolved.yaml is a config that keeps the ones that were fitted"
-        )
 
 
 def _apart(model: nn.Module, live: nn.Module | None) -> nn.Module:

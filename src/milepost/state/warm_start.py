@@ -13,11 +13,23 @@ from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import task_facts
+from milepost.spec.task import Task, description_of
 from milepost.state import weights
 from milepost.state.pretrained import WeightsLike, as_checkpoint, read_weights
 
 
-def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = (), labels: Any = None) -> None:
+class UncoveredError(ConfigError):
+    """The weights leave some of the model's tensors out. `problem` says how, without the way out."""
+
+    def __init__(self, problem: str, advice: str = "") -> None:
+        super().__init__(problem, advice)
+        self.problem, self._advice = problem, advice
+
+    def __str__(self) -> str:
+        return f"pretrain_weights {self.problem}{self._advice}"
+
+
+def warm_start(task: Task, model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()) -> None:
     """Load by name. A tensor that is missing or of another shape is an error, unless `ignore` has a pattern for it."""
     own = {weights.plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
     offered = weights.unflatten(read_weights(source, hub=True))
@@ -33,8 +45,8 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
     # Published files store a tied tensor once, and often leave out BatchNorm's counter.
     filled = {id(own[name]) for name in loaded}
     missing = [name for name in wanted if name not in state and id(own[name]) not in filled]
-    fresh = tuple(f"{name}." for name, module in model.named_modules() if getattr(module, "starts_afresh", False))
-    missing = [name for name in missing if not name.endswith("num_batches_tracked") and not name.startswith(fresh)]
+    optional = ["*num_batches_tracked", *task.optional_tensors(model)]
+    missing = [name for name in missing if not any(matches(name, pattern) for pattern in optional)]
     groups = {
         "missing": missing,
         "of another shape": [f"{name} {list(state[name].shape)} for {list(own[name].shape)}" for name in reshaped],
@@ -48,15 +60,16 @@ def warm_start(model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()
         "memory" if isinstance(source, nn.Module | dict) else source.path if isinstance(source, Checkpoint) else source
     )
     if not loaded:
-        raise ConfigError(f"pretrain_weights {label} are of another architecture: {report}")
+        raise UncoveredError(f"{label} are of another architecture: {report}")
     if missing or reshaped:
         patterns = sorted({f"{name.rpartition('.')[0]}.*" if "." in name else name for name in missing + reshaped})
-        raise ConfigError(
-            f"pretrain_weights {label} do not cover the model: {report}. If these are meant to start afresh, "
-            f"set pretrain_ignore to [{some(map(repr, patterns), 8)}]."
+        raise UncoveredError(
+            f"{label} do not cover the model: {report}",
+            f". If these are meant to start afresh, set pretrain_ignore to [{some(map(repr, patterns), 8)}].",
         )
     weights.assign(model, loaded)
     say(f"warm start from {label}: {report}")
+    labels = description_of(task).get("labels")
     if labels and not ignore and (theirs := _labels_of(source)) not in (None, labels):
         warn(
             f"{label} was trained for the classes {some(theirs)}, and its head now starts those of {some(labels)}. "

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,12 @@ from milepost.data.identity import digest_data
 from milepost.datasets.images import ImageFiles, ImageSet, natural_shape, open_images
 from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say
-from milepost.settings import Count, Location, Settings
+from milepost.settings import Count, Location
 from milepost.spec.optimizers import Decay
 from milepost.spec.per_example import Choice, Ranking
 from milepost.spec.serving import Serving
-from milepost.spec.task import EvalOutput, Task
+from milepost.spec.task import ConfigData, EvalOutput
+from milepost.tasks.base import BuiltInTask
 from milepost.tasks.published import fetch_failed, timm_facts
 
 CNN = "cnn"
@@ -26,7 +27,7 @@ _LARGEST_FOR_CNN = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ImageClassification(Settings, Task):
+class ImageClassification(BuiltInTask):
     """Its model takes pixels from 0 to 255, of the shape (batch, channels, size, size), and gives logits."""
 
     classes: Sequence[str]
@@ -41,8 +42,7 @@ class ImageClassification(Settings, Task):
     label_smoothing: Decay = 0.0
     augment: Sequence[Literal["flip", "crop"]] = ()
 
-    data_options: ClassVar[Mapping[str, Any]] = {"labels": Location}
-    """What a config may say about a set beside its path."""
+    config_data = ConfigData(options={"labels": Location})
 
     def check(self) -> None:
         if len(self.classes) < 2 or len(set(self.classes)) < len(self.classes):
@@ -73,7 +73,6 @@ class ImageClassification(Settings, Task):
         return chosen
 
     def defaults(self) -> dict[str, Any]:
-        """The recipe that a config gets where it is silent."""
         optimizer = {"name": "adamw", "lr": 1e-3 if self.pretrained else 3e-3, "weight_decay": 0.01, "fused": True}
         schedule = {"name": "cosine", "warmup_fraction": 0.1}
         return {

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +16,12 @@ from torch import nn
 from milepost.datasets.text import PADDING, Prompts, read_text, windows
 from milepost.errors import ConfigError, SettingError, some
 from milepost.notices import say, warn
-from milepost.settings import Count, NonNegative, Settings, validate
+from milepost.settings import Count, NonNegative, validate
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
-from milepost.spec.task import EvalOutput, Loss, Task
+from milepost.spec.task import ConfigData, EvalOutput, Loss
 from milepost.tasks import MAY_BE_FOLDER, hugging_face
+from milepost.tasks.base import BuiltInTask
 from milepost.tasks.characters import UNKNOWN, CharacterModel, Characters, characters_in
 from milepost.tasks.hugging_face import Subwords
 
@@ -30,7 +31,7 @@ _CACHES = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LanguageModelling(Settings, Task):
+class LanguageModelling(BuiltInTask):
     """A batch is a pair of inputs and targets, both tokens of the shape (batch, context)."""
 
     model: Annotated[str | Path | None, MAY_BE_FOLDER] = None
@@ -50,8 +51,7 @@ class LanguageModelling(Settings, Task):
     tokenizer: str | None = field(default=None, repr=False)
     """These two are taken from `model` and kept, so that reading a run needs neither the hub nor the folder."""
 
-    data_options: ClassVar[Mapping[str, Any]] = {"encoding": str, "split": Sequence[float]}
-    """What a config may say about a set beside its path."""
+    config_data = ConfigData(options={"encoding": str, "split": Sequence[float]})
 
     def check(self) -> None:
         if self.model is None:
@@ -96,7 +96,6 @@ class LanguageModelling(Settings, Task):
         return chosen
 
     def defaults(self) -> dict[str, Any]:
-        """The recipe that a config gets where it is silent."""
         shared = {"schedule": {"name": "cosine", "warmup_fraction": 0.05, "final_factor": 0.1}, "metric": "loss"}
         if self.model is None:
             assert self.width

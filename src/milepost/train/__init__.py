@@ -1,1 +1,1 @@
-"""Training: the step, the loop, saving and resuming."""
+"""Milepost's own loop, for a `Task`: its state, its step, and how ranks share it."""

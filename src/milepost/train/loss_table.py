@@ -6,18 +6,18 @@ from milepost.run.directory import Run
 from milepost.run.locate import choose
 from milepost.state.losses import per_example_losses
 from milepost.state.proof import CheckpointLoader
-from milepost.train.learner import Learner
+from milepost.train.state import TaskState
 
 
-def print_side_by_side(run: Run, learner: Learner) -> None:
+def print_loss_table(run: Run, state: TaskState, seed: int) -> None:
     """Each frozen example's loss on the live model, and on the last checkpoint as evaluation loads it."""
-    loader = CheckpointLoader(learner.task, learner.device, learner.config.seed, learner.model)
+    loader = CheckpointLoader(state.task, state.device, seed, state.model)
     loader.load(choose(run, "latest"), "raw", with_probe=False)
     columns = ("step", "example", "train mode", "training", "evaluation", "difference")
     lines, worst, counts = ["".join(f"{column:>14}" for column in columns)], 0.0, dict[int, int]()
-    for step, piece, in_train_mode, live in learner.dry_runs.frozen:
+    for step, piece, in_train_mode, live in state.dry_runs.frozen:
         with loader.bound():
-            loaded = per_example_losses(learner.task, loader.model, piece, learner.device, test_mode=True)
+            loaded = per_example_losses(state.task, loader.model, piece, state.device, test_mode=True)
         for noisy, ours, theirs in zip(in_train_mode, live, loaded, strict=True):
             counts[step] = example = counts.get(step, -1) + 1
             worst = max(worst, abs(ours - theirs))

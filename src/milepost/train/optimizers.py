@@ -1,7 +1,6 @@
 """The optimizers and their schedulers: building them, stepping them, and resuming them under changed settings."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from milepost.runtime import codec, randomness
 from milepost.runtime.distributed import sharding
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
+from milepost.state.optimizer_state import kind_of, load_optimizer, settings_of
 
 
 def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any, Optimizer]:
@@ -27,8 +27,7 @@ def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any,
         built = dict(enumerate(built if isinstance(built, list | tuple) else [built]))
     if not built or not all(isinstance(optimizer, Optimizer) for optimizer in built.values()):
         raise ConfigError("build_optimizer must return an optimizer, or a list or dictionary of them")
-    own = task.state_dict() if hasattr(task, "state_dict") else None
-    held = [item for _, item in nested.leaves([own, *model.parameters()]) if torch.is_tensor(item)]
+    held = [item for _, item in nested.leaves([task.state_dict(), *model.parameters()]) if torch.is_tensor(item)]
     saved = {sharding.local(item).data_ptr() for item in held}
     groups = [group for optimizer in built.values() for group in optimizer.param_groups]
     if any(sharding.local(item).data_ptr() not in saved for group in groups for item in group["params"]):
@@ -37,13 +36,19 @@ def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any,
 
 
 class Optimizers:
-    def __init__(self, task: Task, model: nn.Module, spec: TrainSpec, horizon: int | None) -> None:
+    def __init__(self, task: Task, model: nn.Module, spec: TrainSpec, horizon: int | None, epochs: int | None) -> None:
+        """The schedule spans `horizon` steps, which are that many `epochs`."""
         self._task, self._model, self._spec, self.horizon = task, model, spec, horizon
+        if task.scheduler_interval not in ("step", "epoch"):
+            raise ConfigError(f"scheduler_interval must be 'step' or 'epoch', not {task.scheduler_interval!r:.40}")
+        self._by_epoch = task.scheduler_interval == "epoch" and not spec.schedule
+        self._span = epochs if self._by_epoch else horizon
+        """In the unit that the schedulers count."""
         self.optimizers = build_optimizers(task, model, spec)
         settings = {key: _settings(optimizer) for key, optimizer in self.optimizers.items()}
-        self._schedulers = self._build_schedulers(self.optimizers, horizon)
+        self._schedulers = self._build_schedulers(self.optimizers, self._span)
         self.built = {
-            "kinds": {key: _kind(optimizer) for key, optimizer in self.optimizers.items()},
+            "kinds": {key: kind_of(optimizer) for key, optimizer in self.optimizers.items()},
             "settings": settings,
             "schedulers": codec.copied(_described(self._schedulers), "the scheduler's state"),
         }
@@ -69,15 +74,12 @@ class Optimizers:
             optimizer._opt_called = True  # type: ignore[attr-defined]  # A skipped first update is no mistake in order.
         return {key: scheduler for key, scheduler in built.items() if scheduler is not None}
 
-    @property
-    def rate(self) -> float:
-        return float(next(iter(self.optimizers.values())).param_groups[0].get("lr", math.nan))
-
-    def advance(self, updates: int) -> None:
-        """Set the rates for the update that follows this many."""
-        if not self._per_step or (self.horizon is not None and updates >= self.horizon and self._has_horizon):
+    def advance(self, steps: int, epochs: int) -> None:
+        """Set the rates for the update that follows this many steps and whole epochs."""
+        due = epochs if self._by_epoch else steps
+        if not self._per_step or (self._span is not None and due >= self._span and self._has_horizon):
             return
-        while self._stepped < updates:
+        while self._stepped < due:
             self._stepped += 1
             for scheduler in self._per_step:
                 if not isinstance(scheduler, OneCycleLR) or self._stepped < scheduler.total_steps:
@@ -86,14 +88,14 @@ class Optimizers:
     @functools.cached_property
     def _has_horizon(self) -> bool:
         """Whether the schedule depends on `total_steps`. A lambda can hide that, so two lengths are played through."""
-        assert self.horizon is not None
+        assert self._span is not None
         with randomness.borrowed():
             optimizers = [build_optimizers(self._task, self._model, self._spec) for _ in range(2)]
-            short = self._build_schedulers(optimizers[0], self.horizon)
-            long = self._build_schedulers(optimizers[1], self.horizon * 2 + 1)
+            short = self._build_schedulers(optimizers[0], self._span)
+            long = self._build_schedulers(optimizers[1], self._span * 2 + 1)
         depends = not codec.same(_described(short), _described(long))
         stepped = [item for item in (*short.values(), *long.values()) if not isinstance(item, ReduceLROnPlateau)]
-        for _ in range(0 if depends else self.horizon):
+        for _ in range(0 if depends else self._span):
             for scheduler in stepped:
                 scheduler.step()
             rates = [
@@ -109,6 +111,7 @@ class Optimizers:
             self._spec.schedule_steps
             or self.horizon in (None, last_step)
             or not self._per_step
+            or self._span is None
             or not self._has_horizon
         ):
             return
@@ -141,7 +144,7 @@ class Optimizers:
             "schedulers": {key: scheduler.state_dict() for key, scheduler in self._schedulers.items()},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], updates: int) -> list[str]:
+    def load_state_dict(self, state: Mapping[str, Any], steps: int, epochs: int) -> list[str]:
         """Returns the settings that have changed since the save. They are in force."""
         then, now = state["built"], self.built
         if then["kinds"] != now["kinds"]:
@@ -165,7 +168,7 @@ class Optimizers:
             self._stepped, self._scores = state["stepped"], state["scores"]
             return []
         # Loading would bring the old settings back. So the new schedule is played up to here, and its rates are kept.
-        self.advance(max(min(updates, self.horizon or updates) - 1, 0))
+        self.advance(*(max(min(done, self._span or done) - 1, 0) for done in (steps, epochs)))
         for score in state["scores"]:
             self.observe(score)
         played = {key: _settings(optimizer) for key, optimizer in self.optimizers.items()}
@@ -183,40 +186,11 @@ class Optimizers:
             parameters = dict(self._model.named_parameters())
             for names in state["added"][key]:
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
-            optimizer.load_state_dict(_divided(state["optimizers"][key], optimizer))
-            # Files are row-major. Fused kernels walk raw memory, so state must be laid out as its parameter is.
-            for parameter, own in optimizer.state.items():
-                for name, value in own.items() if isinstance(parameter, torch.Tensor) else ():
-                    alike = isinstance(value, torch.Tensor) and not value.is_sparse and value.shape == parameter.shape
-                    if alike and value.stride() != parameter.stride():
-                        own[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def _divided(state: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-    """Checkpoints hold whole tensors, whatever the number of ranks. State is sharded as its parameter is."""
-    parameters = [item for group in optimizer.param_groups for item in group["params"]]
-    numbers = [number for group in state.get("param_groups", ()) for number in group["params"]]
-    if not any(map(sharding.is_sharded, parameters)):
-        return dict(state)
-    like = dict(zip(numbers, parameters, strict=True))
-    own = {
-        number: {name: sharding.divided(value, like[number]) for name, value in entries.items()}
-        for number, entries in state["state"].items()
-    }
-    return {**state, "state": own}
-
-
-def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+            load_optimizer(optimizer, state["optimizers"][key])
 
 
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     return list(codec.copied(settings_of(optimizer), "the optimizer's settings"))
-
-
-def _kind(optimizer: Optimizer) -> str:
-    sizes = " + ".join(str(len(group["params"])) for group in optimizer.param_groups)
-    return f"{type(optimizer).__name__} over {sizes} tensors"
 
 
 def _described(schedulers: Mapping[Any, Any]) -> dict[Any, Any]:

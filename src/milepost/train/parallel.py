@@ -17,15 +17,15 @@ from milepost.runtime.distributed.group import Group
 from milepost.spec.optimizers import sparse_embeddings
 from milepost.spec.task import Loss, as_sum
 from milepost.train.buckets import Buckets
-from milepost.train.update import LossFunction, Updater, at_least_something
+from milepost.train.update import LossFunction, Updater, UpdateSetup, at_least_something
 
 _SUMS = 64
 """The count, the loss, and room for its parts."""
 
 
 class _Parallel(Updater, abc.ABC):
-    def __init__(self, group: Group, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, group: Group, setup: UpdateSetup, check_every: int) -> None:
+        super().__init__(setup, check_every)
         self._group, self._merged = group, False
         for optimizer in self.optimizers.values():
             optimizer.register_step_pre_hook(self._refuse_unmerged)
@@ -89,8 +89,8 @@ class _Parallel(Updater, abc.ABC):
 class Replicated(_Parallel):
     """Every rank holds the whole model."""
 
-    def __init__(self, group: Group, *arguments: Any) -> None:
-        super().__init__(group, *arguments)
+    def __init__(self, group: Group, setup: UpdateSetup, check_every: int) -> None:
+        super().__init__(group, setup, check_every)
         self._buckets: dict[str, Buckets] = {}
         self._sparse = {id(module.weight) for module in sparse_embeddings(self._model)}
 
@@ -126,8 +126,8 @@ class Replicated(_Parallel):
 class Sharded(_Parallel):
     """Every rank holds a shard of each parameter, and FSDP has left it the mean of the ranks' gradients for that."""
 
-    def __init__(self, group: Group, *arguments: Any) -> None:
-        super().__init__(group, *arguments)
+    def __init__(self, group: Group, setup: UpdateSetup, check_every: int) -> None:
+        super().__init__(group, setup, check_every)
         if any("adafactor" in type(optimizer).__name__.lower() for optimizer in self.optimizers.values()):
             raise ConfigError(
                 "Adafactor's state cannot be sharded as its parameters are. Use ddp, or another optimizer."
@@ -183,21 +183,3 @@ def settle_batch_norm(model: nn.Module, wanted: bool, group: Group, device: torc
                 module.__class__, vars(module)["process_group"] = nn.SyncBatchNorm, None
         if left := [name for name, module in norms.items() if not isinstance(module, nn.SyncBatchNorm)]:
             warn(f"sync_bn leaves {some(left)} as it is: convert a subclass of BatchNorm in build_model")
-
-
-def copy_from_chief(model: nn.Module, group: Group) -> None:
-    """The seed gives every rank the same start, unless the task draws on something else."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        values = tensor.detach().cpu().contiguous()
-        dist.broadcast(values, 0, group=group.channel)
-        tensor.data.copy_(values)
-
-
-def check_replicas(model: nn.Module, group: Group) -> None:
-    """A hook that changes the weights on one rank only would otherwise go unseen."""
-    named = {name: item.detach() for name, item in model.named_parameters()}
-    found = torch.stack(torch._foreach_norm(list(named.values()))).double().cpu()
-    for rank, theirs in enumerate(group.collect(found)):
-        if apart := [name for name, same in zip(named, theirs.isclose(found, 1e-4, 0, True), strict=True) if not same]:
-            warn(f"{some(apart, 3)} on {group.names[rank]} is no longer the chief's, whose weights are the ones saved")
-            return

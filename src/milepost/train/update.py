@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,21 +22,30 @@ _MOST_SKIPS_IN_A_ROW = 100
 _LEAST_LOSS_SCALE = 2.0**-14
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateSetup:
+    task: Task
+    model: nn.Module
+    optimizers: Mapping[Any, Optimizer]
+    spec: TrainSpec
+    device: torch.device
+    horizon: int | None
+    before_optimizer_step: Sequence[Callable[[], None]]
+
+
 class Updater:
     """The `Step` that `Task.train_step` is given."""
 
-    def __init__(
-        self,
-        task: Task,
-        model: nn.Module,
-        optimizers: Mapping[Any, Optimizer],
-        spec: TrainSpec,
-        device: torch.device,
-        check_every: int,
-    ) -> None:
+    def __init__(self, setup: UpdateSetup, check_every: int) -> None:
         """The host looks at losses only at each multiple of `check_every` steps: on an accelerator a look is a wait."""
-        self._task, self._model, self.optimizers, self._spec = task, model, optimizers, spec
-        self._device = device
+        self._task, self._model, self.optimizers, self.horizon = (
+            setup.task,
+            setup.model,
+            setup.optimizers,
+            setup.horizon,
+        )
+        self._spec, self._device = spec, device = setup.spec, setup.device
+        self._before_optimizer_step = setup.before_optimizer_step
         self._autocast = devices.autocast(device, spec.precision)
         self.scaler = torch.amp.GradScaler(device.type) if spec.precision == "fp16" else None
         self._skips = spec.on_non_finite == "skip"
@@ -46,7 +56,6 @@ class Updater:
         self._outputs: dict[str, Any] = {}
         self._step = self._epoch = self._skipped_step = 0
         self.skipped_in_a_row = 0
-        self.horizon: int | None = None
         self.guesses: dict[str, float] = {}
         """For several ranks: by loss, what it is divided by until its count is known."""
 
@@ -83,6 +92,8 @@ class Updater:
             optimizers = [each for each in optimizers if _has_gradients(each)]
             for each in optimizers:
                 self.scaler.unscale_(each)
+        for call in self._before_optimizer_step:
+            call()
         norms = self._clip(parameters)
         # With a scaler, an overflow in the gradients is routine: it skips the update and lowers the scale.
         self._unchecked.append((self._step, self._epoch, name, value, () if self.scaler else norms))

@@ -48,6 +48,9 @@ class CommandEvaluation:
     def digest(self) -> str:
         return documents.digest(self.settings)
 
+    def export(self, digest: str) -> None:
+        """A pin is its own export."""
+
     def diagnose(self, error: Exception) -> tuple[Cause, str]:
         if isinstance(error, ScoringError):
             return "timeout" if error.timed_out else "error", error.output

@@ -100,7 +100,7 @@ def watch(
                 raise ConfigError(opening.nothing_found(folder, pattern))
             if layouts.names_in(folder):
                 warn(f"so far, {opening.nothing_found(folder, pattern)}")
-        evaluator = Evaluator(home, [evaluation], lambda *_: None, signals.check)
+        evaluator = Evaluator(home, [evaluation], signals.check)
         evaluator.retry = home.records.setbacks() if (once if retry is None else retry) else ()
         with home.turn("header"):
             opening.check_alone(home, name, evaluation.digest())

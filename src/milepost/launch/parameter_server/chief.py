@@ -1,54 +1,69 @@
-"""The chief's learner. It trains like a worker, and the usual loop saves and stops around its steps."""
+"""The chief beside parameter servers. It trains like a worker, and the usual loop saves and stops around its steps."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from milepost.data.base import MicroBatch
-from milepost.launch.parameter_server.client import Client
+from milepost.launch.parameter_server.client import Client, OnServers, shapes_of
 from milepost.launch.parameter_server.coordinator import Coordinator
 from milepost.launch.parameter_server.servers import Servers, spread
 from milepost.notices import say
 from milepost.runtime import codec
+from milepost.spec.specs import RunConfig
 from milepost.state import weights
-from milepost.train.optimizers import settings_of
+from milepost.state.optimizer_state import settings_of
+from milepost.train.state import TaskState
 
 
-class ChiefLearner(Client):
-    def __init__(self, coordinator: Coordinator, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._coordinator, self.ctx.ranks = coordinator, len(coordinator.place.trainers)
-        self.facts = {**self.facts, "stack": {**self.facts["stack"], "distribute": "parameter servers"}}
+class ChiefStrategy(OnServers):
+    def __init__(self, coordinator: Coordinator) -> None:
+        super().__init__(coordinator.place)
+        self.coordinator = coordinator
+        self.fetch: Callable[[], None] = lambda: None
+        """Until the chief has handed the parameters over, it has them itself."""
+
+    def synchronize(self) -> None:
+        self.fetch()
+
+    def release(self) -> None:
+        self.coordinator.dismiss()
+
+
+class Chief(Client):
+    def __init__(self, strategy: ChiefStrategy, config: RunConfig, state: TaskState) -> None:
+        place, parameters = strategy.place, weights.parameters_of(state.model)
+        homes = spread({name: item.nbytes for name, item in parameters.items()}, len(place.servers))
+        connect = functools.partial(Servers, place, config, homes, config.join_timeout_secs)
+        super().__init__(state, strategy, connect)
+        say("training is asynchronous, so no two runs give the same weights, and a resume is not bit for bit")
+        self._coordinator, self._config, self._control, self._first = (
+            strategy.coordinator,
+            config,
+            connect(),
+            state.step,
+        )
         self._held: list[str | None] = []
         """The chief's own update, if the others reached the limit while it was being computed."""
         self._groups: list[int] = []
-
-    def start(self) -> None:
-        super().start()
-        coordinator, place = self._coordinator, self._coordinator.place
-        say("training is asynchronous, so no two runs give the same weights, and a resume is not bit for bit")
-        homes = spread({name: item.nbytes for name, item in self.parameters.items()}, len(place.servers))
-        self.servers, self._control = (
-            Servers(place, self.config, homes, self.config.join_timeout_secs) for _ in range(2)
-        )
         self._hand_over()
-        self._first = self.step
-        rest = {name: item for name, item in self.model.state_dict().items() if name not in self.parameters}
+        strategy.fetch = self._fetch
+        rest = {name: item for name, item in state.model.state_dict().items() if name not in parameters}
         welcome = {
-            "shapes": self.shapes(),
+            "shapes": shapes_of(state.model),
             "homes": homes,
-            "first": self.step,
-            "horizon": self.schedule.horizon,
+            "first": state.step,
+            "horizon": state.optimizers.horizon,
             "buffers": {weights.plain_name(name): item for name, item in rest.items()},
-            "data": self.source.state_dict(),
-            "task": self.task_state(),
-            "modes": self.state_dict()["modes"],
+            "data": state.source.state_dict(),
+            "task": state.task.state_dict(),
+            "modes": state.changed_modes(),
         }
-        coordinator.begin(self.step, codec.copied(welcome, "the model's state"), self._apply)
-        self.source.deal(coordinator.on_number)
+        self._coordinator.begin(state.step, codec.copied(welcome, "the model's state"), self._apply)
+        state.source.deal(self._coordinator.on_number)
 
     def _hand_over(self) -> None:
-        shapes, average, optimizers = self.shapes(), self.average, self.schedule.optimizers
+        shapes, average, optimizers = shapes_of(self.state.model), self.state.average, self.state.ctx.optimizers
         self._control.ask_each(
             "load",
             (
@@ -59,18 +74,18 @@ class ChiefLearner(Client):
                         key: {name: each.state[item] for name, item in own.items() if item in each.state}
                         for key, each in optimizers.items()
                     },
-                    (self.step, average.weights(own)) if average else None,
+                    (self.state.step, average.weights(own)) if average else None,
                 )
                 for own in self._control.parts(self.parameters)
             ),
         )
 
     def _apply(self, step: int, token: str | None) -> None:
-        self.schedule.advance(step)
+        self.state.optimizers.advance(step, self.state.source.epoch)
         if token is None:
             return
-        groups = {key: optimizer.param_groups for key, optimizer in self.schedule.optimizers.items()}
-        settings = {key: settings_of(optimizer) for key, optimizer in self.schedule.optimizers.items()}
+        groups = {key: optimizer.param_groups for key, optimizer in self.state.ctx.optimizers.items()}
+        settings = {key: settings_of(optimizer) for key, optimizer in self.state.ctx.optimizers.items()}
         members = None
         if self._groups != (counts := list(map(len, groups.values()))):
             self._groups = counts
@@ -83,22 +98,22 @@ class ChiefLearner(Client):
 
     def _limit(self) -> float:
         """The next step at which the loop has something to do."""
-        config, step, source = self.config, self.step, self.source
-        limits: list[float | None] = [self.spec.max_steps]
+        config, step, source = self._config, self.state.step, self.state.source
+        limits: list[float | None] = [self.state.spec.max_steps]
         if every := config.save_checkpoints_steps:
             limits.append(step - step % every + every)
-        if source.seeks and (self.spec.max_epochs or config.save_checkpoints_epochs):
+        if source.seeks and (self.state.spec.max_epochs or config.save_checkpoints_epochs):
             limits.append(step + (source.steps_until(source.epoch + 1) or 0))
         return min(filter(None, limits), default=math.inf)
 
-    def advance(self, stopping: Callable[[], bool] = lambda: False) -> bool:
-        coordinator, before = self._coordinator, self.step
+    def _step(self, stopping: Callable[[], bool]) -> bool:
+        coordinator, before = self._coordinator, self.state.step
         with coordinator.opened(self._limit()):
             self._commit()
-            if not super().advance(stopping) and self.out_of_data():
+            if not super()._step(stopping) and self.state.out_of_data():
                 coordinator.await_workers()
         self._catch_up()
-        return self.step > before
+        return self.state.step > before
 
     def _commit(self) -> None:
         if self._held and self._coordinator.commit(self._held[0]):
@@ -108,29 +123,26 @@ class ChiefLearner(Client):
         self._held = [self._stage(pieces)]
         self._commit()
         self._coordinator.shut()
-        if self.average:
-            self.average.update()  # For the buffers, which are the chief's own.
-        self.examples += (self._coordinator.step - self.step - 1) * sum(piece.examples for piece in pieces)
+        if self.state.average:
+            self.state.average.update()  # For the buffers, which are the chief's own.
+        self.state.meter.examples += (self._coordinator.step - self.state.step - 1) * sum(
+            piece.examples for piece in pieces
+        )
         self._catch_up()
 
     def _catch_up(self) -> None:
-        self.ctx.step = self._coordinator.step
-        self.source.settle(self.step - self._first)
-        if self.ctx.stop_request is None:
-            self.ctx.stop_request = self._coordinator.stop_request
+        self.state.ctx.step = self._coordinator.step
+        self.state.source.settle(self.state.step - self._first)
+        if self.state.ctx.stop_request is None:
+            self.state.ctx.stop_request = self._coordinator.stop_request
 
-    def state_to_save(self) -> dict[str, Any]:
+    def _fetch(self) -> None:
         for own, states, groups, averaged in self._control.ask_all("snapshot"):
             for name, value in own.items():
                 self.parameters[name].data.copy_(value)
             for key, state in states.items():
-                self.schedule.optimizers[key].state.update({self.parameters[name]: it for name, it in state.items()})
+                self.state.ctx.optimizers[key].state.update({self.parameters[name]: it for name, it in state.items()})
             for (key, index), values in groups.items():
-                self.schedule.optimizers[key].param_groups[index].update(values)
-            if self.average:
-                self.average.restore(self.step, averaged)
-        return self.state_dict()
-
-    def release(self) -> None:
-        self._coordinator.dismiss()
-        super().release()
+                self.state.ctx.optimizers[key].param_groups[index].update(values)
+            if self.state.average:
+                self.state.average.restore(self.state.step, averaged)

@@ -1,5 +1,6 @@
-"""A learner whose parameters live on the servers. The chief and the workers are both one."""
+"""A trainer whose parameters live on the servers. The chief and the workers are both one."""
 
+import dataclasses
 import functools
 import uuid
 from collections.abc import Callable, Sequence
@@ -9,15 +10,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.data.base import MicroBatch
+from milepost.data.base import MicroBatch, Source
 from milepost.errors import ConfigError, some
 from milepost.launch.parameter_server.servers import Servers
+from milepost.runtime.distributed.placement import Placement
+from milepost.spec.experiment import Experiment
 from milepost.spec.optimizers import sparse_embeddings
 from milepost.spec.task import overrides
 from milepost.state import weights
+from milepost.state.optimizer_state import parameters_in
 from milepost.state.tensor_files import Tensors
-from milepost.train.learner import Learner
-from milepost.train.update import Updater
+from milepost.train.state import TaskState
+from milepost.train.step import Stepper
+from milepost.train.strategy import Strategy
+from milepost.train.update import Updater, UpdateSetup
 
 
 class _Distant(Optimizer):
@@ -37,38 +43,61 @@ class _Distant(Optimizer):
         self._keep([item for group in self.param_groups for item in group["params"] if item.grad is not None])
 
 
-class Client(Learner):
-    servers: Servers
+class OnServers(Strategy):
+    name = "parameter servers"
 
-    def _check(self) -> None:
-        if self.spec.freeze_last_steps or self.config.train_distribute != "ddp":
-            setting = "freeze_last_steps" if self.spec.freeze_last_steps else "train_distribute"
-            raise ConfigError(f"{setting} does not work with parameter servers, and TF_CONFIG has cluster.ps")
+    def __init__(self, place: Placement) -> None:
+        super().__init__()
+        self.place, self.rank, self.ranks, self.drives_schedule = (
+            place,
+            place.index,
+            len(place.trainers),
+            place.is_chief,
+        )
         self.token = uuid.uuid4().hex
         """A worker that has died and come back is another trainer."""
-        self._updates: list[tuple[Any, Tensors]] | None = None
+        self.updates: list[tuple[Any, Tensors]] = []
+        """For each optimizer that the step has updated so far, the gradients by name."""
 
-    def _build_updater(self, task: Any, model: nn.Module, optimizers: Any, spec: Any, device: Any, _: int) -> Updater:
-        self.parameters = weights.parameters_of(model)
-        self._names = {id(item): name for name, item in self.parameters.items()}
-        if any(id(item) not in self._names for each in optimizers.values() for item in members(each)):
+    def check(self, experiment: Experiment, source: Source) -> None:
+        if experiment.training.freeze_last_steps or experiment.config.train_distribute != "ddp":
+            setting = "freeze_last_steps" if experiment.training.freeze_last_steps else "train_distribute"
+            raise ConfigError(f"{setting} does not work with parameter servers, and TF_CONFIG has cluster.ps")
+
+    def updater(self, setup: UpdateSetup, check_every: int) -> Updater:
+        names = names_by_id(setup.model)
+        if any(id(item) not in names for each in setup.optimizers.values() for item in parameters_in(each)):
             raise ConfigError("with parameter servers, every parameter of the optimizer must be part of the model")
-        self._tables = {self._names[id(module.weight)] for module in sparse_embeddings(model)}
-        for module in sparse_embeddings(model):
+
+        def keep(key: Any, parameters: list[torch.Tensor]) -> None:
+            found: dict[str, Any] = {names[id(item)]: item.grad for item in parameters}
+            self.updates.append((key, {name: it.coalesce() if it.is_sparse else it for name, it in found.items()}))
+
+        distant = {key: _Distant(each, functools.partial(keep, key)) for key, each in setup.optimizers.items()}
+        return Updater(dataclasses.replace(setup, optimizers=distant), 1)  # A bad gradient must not be sent.
+
+
+def names_by_id(model: nn.Module) -> dict[int, str]:
+    return {id(item): name for name, item in weights.parameters_of(model).items()}
+
+
+def shapes_of(model: nn.Module) -> dict[str, list[int]]:
+    return {name: list(parameter.shape) for name, parameter in weights.parameters_of(model).items()}
+
+
+class Client(Stepper):
+    def __init__(self, state: TaskState, strategy: OnServers, connect: Callable[[], Servers]) -> None:
+        super().__init__(state)
+        self._strategy, self.servers = strategy, connect()
+        self.parameters, self._names = weights.parameters_of(state.model), names_by_id(state.model)
+        self._tables = {self._names[id(module.weight)] for module in sparse_embeddings(state.model)}
+        for module in sparse_embeddings(state.model):
             module.register_forward_pre_hook(self._pull_rows, with_kwargs=True)
-        distant = {key: _Distant(each, functools.partial(self._keep, key)) for key, each in optimizers.items()}
-        return Updater(task, model, distant, spec, device, 1)  # A bad gradient must be seen before it is sent.
-
-    def shapes(self) -> dict[str, list[int]]:
-        return {name: list(parameter.shape) for name, parameter in self.parameters.items()}
-
-    def _keep(self, key: Any, parameters: list[torch.Tensor]) -> None:
-        assert self._updates is not None
-        gradients: dict[str, Any] = {self._names[id(item)]: item.grad for item in parameters}
-        self._updates.append((key, {name: it.coalesce() if it.is_sparse else it for name, it in gradients.items()}))
+        self._pulled: dict[str, float] = {}
+        self._updating = False
 
     def _pull_rows(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._updates is not None:  # Not for the probe, which must see the snapshot.
+        if self._updating:  # Not for the probe, which must see the snapshot.
             self.servers.pull_rows(self._names[id(module.weight)], module.weight, args[0] if args else kwargs["input"])
 
     def _before_update(self) -> None:
@@ -79,12 +108,14 @@ class Client(Learner):
     def _norms(self) -> dict[str, float]:
         """Only where the user's code has had a chance to write to the parameters."""
         named = {name: item.detach() for name, item in self.parameters.items() if name not in self._tables}
-        if not named or not (self.hooks.before_step or self.hooks.after_step or overrides(self.task, "train_step")):
+        if not named or not (
+            self.state.hooks.before_step or self.state.hooks.after_step or overrides(self.state.task, "train_step")
+        ):
             return {}
         return dict(zip(named, torch.stack(torch._foreach_norm(list(named.values()))).tolist(), strict=True))
 
-    def advance(self, stopping: Callable[[], bool] = lambda: False) -> bool:
-        if not super().advance(stopping):
+    def _step(self, stopping: Callable[[], bool]) -> bool:
+        if not super()._step(stopping):
             return False
         if changed := [name for name, norm in self._norms().items() if abs(norm - self._pulled[name]) > 0]:
             raise ConfigError(
@@ -95,16 +126,13 @@ class Client(Learner):
 
     def _stage(self, pieces: Sequence[MicroBatch]) -> str | None:
         """Leave this batch's gradients with the servers. Returns what to commit, or None for a skipped update."""
-        updates = self._updates = []
+        ctx, strategy = self.state.ctx, self._strategy
+        strategy.updates, self._updating = [], True
         try:
-            self.ctx.outputs = self.updater.step(pieces, self.step + 1, self.ctx.epoch)
+            ctx.outputs = self.state.updater.step(pieces, ctx.step + 1, ctx.epoch)
         finally:
-            self._updates = None
-        if not updates:
+            self._updating = False
+        if not strategy.updates:
             return None
-        self.servers.stage(self.token, updates)
-        return self.token
-
-
-def members(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [item for group in optimizer.param_groups for item in group["params"]]
+        self.servers.stage(strategy.token, strategy.updates)
+        return strategy.token

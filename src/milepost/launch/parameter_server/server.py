@@ -17,9 +17,10 @@ from milepost.runtime.signals import StopSignals
 from milepost.spec.specs import RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state import proof, weights
+from milepost.state.optimizer_state import settings_of
 from milepost.state.tensor_files import Tensors
 from milepost.train.ema import Average
-from milepost.train.optimizers import build_optimizers, settings_of
+from milepost.train.optimizers import build_optimizers
 
 Updates = Sequence[tuple[Any, Tensors]]
 """One step's gradients by name, for each optimizer that it updates, in order."""
@@ -112,7 +113,7 @@ def _new(now: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:
 def serve(task: Task, config: RunConfig, spec: TrainSpec, place: Placement) -> None:
     listener = Listener(place.servers[place.index], place.name, Server(task, spec, place.name))
     with contextlib.closing(listener), StopSignals() as signals:
-        news = JobEnd(place, reach_chief(place, config, signals.check), signals, listener.close)
-        while not news.over.wait(0.2):
+        end = JobEnd(place, reach_chief(place, config, signals.check), signals, listener.close)
+        while not end.over.wait(0.2):
             pass
-        news.conclude()
+        end.conclude()

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterable, Mapping
 
 from milepost.run.cache.index import Index
-from milepost.run.cache.journal import Journal
 from milepost.run.checkpoints import StepFolders
+from milepost.run.journal import Journal
 from milepost.run.ledger import Ledger, RunPolicy, ledger_of
 from milepost.run.records import Record, Records
 

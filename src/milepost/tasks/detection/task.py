@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,10 +11,11 @@ from torch import nn
 from milepost.datasets.detection import DetectionOptions, open_detections, open_unlabelled
 from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say, warn
-from milepost.settings import Count, Settings, hints
+from milepost.settings import Count, hints
 from milepost.spec.optimizers import Decay, Fraction
 from milepost.spec.serving import Serving
-from milepost.spec.task import EvalOutput, Loss, Role, overrides
+from milepost.spec.task import ConfigData, EvalOutput, Loss, Role, overrides
+from milepost.tasks.base import BuiltInTask
 from milepost.tasks.detection.detector import Detector, Found
 from milepost.tasks.detection.outputs import BoxOutputs
 from milepost.tasks.published import fetch_failed, timm_facts
@@ -23,7 +24,7 @@ _LEAST_SIZE, _MOST_SIZE = 64, 8192
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Detection(Settings, BoxOutputs):
+class Detection(BuiltInTask, BoxOutputs):
     """A batch is a list of resized images of bytes, and a list of targets. For a detector of your own, subclass it."""
 
     classes: Sequence[str]
@@ -54,10 +55,7 @@ class Detection(Settings, BoxOutputs):
     iou_threshold: Fraction = 0.5
     classwise: bool = False
 
-    data_options: ClassVar[Mapping[str, Any]] = hints(DetectionOptions)
-    several_paths: ClassVar[bool] = True
-    feature_layers: ClassVar[Sequence[str]] = ("net.backbone",)
-    """Where a teacher's features are compared with a student's."""
+    config_data = ConfigData(options=hints(DetectionOptions), several_paths=True)
 
     def check(self) -> None:
         if not self.classes or len(set(self.classes)) < len(self.classes):
@@ -96,7 +94,6 @@ class Detection(Settings, BoxOutputs):
         }
 
     def defaults(self) -> dict[str, Any]:
-        """The recipe that a config gets where it is silent."""
         return {
             "max_epochs": 12,
             "batch_size": 4,
@@ -106,9 +103,11 @@ class Detection(Settings, BoxOutputs):
             "metric": "AP" if self.metric == "coco" else "mAP",
         }
 
-    @property
-    def sync_bn(self) -> bool:
+    def needs_sync_bn(self) -> bool:
         return self.norm_type == "sync_bn"
+
+    def distilled_features(self) -> Sequence[str]:
+        return ("net.backbone",)
 
     def resized(self, width: int, height: int, side: int) -> tuple[int, int]:
         """The width and height at which the network gets an image, where its short side is to be `side`."""

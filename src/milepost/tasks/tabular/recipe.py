@@ -12,6 +12,7 @@ from milepost.errors import ConfigError
 from milepost.runtime.distributed.sharding import is_sharded
 from milepost.settings import Count, Settings, validate
 from milepost.spec.optimizers import OptimizerSpec
+from milepost.spec.task import Task
 from milepost.state.warm_start import warm_start
 
 _RATES = {"adagrad": 0.05, "ftrl": 0.2, "sgd": 0.01}
@@ -62,6 +63,6 @@ class Recipe(Settings):
                 found |= dict(zip((name, f"{name}_sparse"), own, strict=False))
         return found
 
-    def initialize(self, model: Any) -> None:
+    def initialize(self, task: Task, model: Any) -> None:
         if self.warm_start_from is not None:
-            warm_start(model, self.warm_start_from)
+            warm_start(task, model, self.warm_start_from)

@@ -16,13 +16,14 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.identity import digest_function
 from milepost.datasets.tables import Chunk, Table, TableOptions, open_table
-from milepost.errors import ConfigError, SettingError, did_you_mean, some
+from milepost.errors import ConfigError, MismatchError, SettingError, did_you_mean, some
 from milepost.notices import warn
 from milepost.run.documents import digest
-from milepost.settings import Count, Positive, Settings, Whole, hints
+from milepost.settings import Count, Positive, Whole, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
-from milepost.spec.task import EvalOutput, Loss, Role, Task
+from milepost.spec.task import ConfigData, EvalOutput, Loss, Role
+from milepost.tasks.base import BuiltInTask
 from milepost.tasks.tabular import columns, inference, inputs, labels
 from milepost.tasks.tabular.encoded_table import Encoded, EncodedTable, as_batch
 from milepost.tasks.tabular.features import NUMBERS, Features, Strangers
@@ -45,7 +46,7 @@ def _named(settings: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Tabular(Settings, Task):
+class Tabular(BuiltInTask):
     """A batch is a dictionary of encoded features, the labels, and the weights if there are any."""
 
     label: str | None = None
@@ -75,9 +76,7 @@ class Tabular(Settings, Task):
     fitted_for: str | None = None
     """A digest of `label`, `model`, `objective` and `types` as they were at inference."""
 
-    data_options: ClassVar[Mapping[str, Any]] = {**hints(TableOptions), "label_map": dict[str, str | None]}
-    eval_fraction: ClassVar[float] = 0.2
-    """What a config that names no evaluation set holds out."""
+    config_data = ConfigData(options={**hints(TableOptions), "label_map": dict[str, str | None]}, eval_fraction=0.2)
     recipe: ClassVar[Recipe] = Recipe()
 
     def check(self) -> None:
@@ -127,7 +126,6 @@ class Tabular(Settings, Task):
         return {**inference.infer(given, table, labels.checked_map(label_map)), "reading": reading, "fitted_for": guide}
 
     def defaults(self) -> dict[str, Any]:
-        """The recipe that a config gets where it is silent."""
         return {
             "max_epochs": 10,
             "batch_size": min(max(2 ** (self.rows // 64).bit_length(), 16), 256),
@@ -149,7 +147,7 @@ class Tabular(Settings, Task):
         return self.recipe.optimizers(model)
 
     def initialize(self, model: Any) -> None:
-        self.recipe.initialize(model)
+        self.recipe.initialize(self, model)
 
     def _losses(self, output: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         if self.classes is None:
@@ -283,6 +281,14 @@ class Tabular(Settings, Task):
         if values.shape[1] != self.label_dimension:
             raise ConfigError(f"a label has {values.shape[1]} values, and label_dimension is {self.label_dimension}")
         return values.astype(np.float32), np.isnan(values).sum(1) == 0
+
+    def check_checkpoint(self, description: Mapping[str, Any], source: str) -> None:
+        super().check_checkpoint(description, source)
+        if description.get("fitted") not in (None, self._description["fitted"]):
+            raise MismatchError(
+                f"{source} was trained with other feature columns, vocabularies or scaling than the task has now. If "
+                "the training data has changed, the run's resolved.yaml is a config that keeps the fitted ones"
+            )
 
     def describe(self) -> Mapping[str, Any]:
         return self._description

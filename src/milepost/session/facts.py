@@ -7,52 +7,37 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.data.base import Source
 from milepost.data.identity import digest_code
 from milepost.runtime import devices
-from milepost.spec.specs import RunConfig, TrainSpec
 from milepost.spec.task import Task
-from milepost.state.proof import description_of
 
 Facts = Mapping[str, Mapping[str, Any]]
 
-_STEP_SETTINGS = (
-    "clip_norm",
-    "clip_value",
-    "ema_decay",
-    "ema_warmup",
-    "precision",
-    "compile",
-    "on_non_finite",
-    "sync_bn",
-)
 _DATA_CONTENT = ("examples", "content", "weights")
 
 
 def gather_facts(
-    task: Task, model: nn.Module, config: RunConfig, spec: TrainSpec, source: Source, device: torch.device, ranks: int
-) -> Facts:
-    data, description = source.describe(), description_of(task)
-    state = task.state_dict() if hasattr(task, "state_dict") else {}
-    plain = {key: value for key, value in vars(task).items() if type(value) in (bool, int, float, str)}
+    task: Task, model: nn.Module, device: torch.device, settings: Mapping[str, Any], *, ranks: int, distribute: str
+) -> dict[str, Mapping[str, Any]]:
     return {
-        "settings": {
-            **{("data seed" if key == "seed" else key): item for key, item in data.items() if key not in _DATA_CONTENT},
-            **{name: getattr(spec, name) for name in _STEP_SETTINGS},
-            "seed": config.seed,
-        },
-        "data": {key: item for key, item in data.items() if key in _DATA_CONTENT},
-        "task": {key: item for key, item in plain.items() if key not in state}
-        | description.get("settings", {})
-        | {f"slim.{key}": item for key, item in description.get("slim", {}).items()},
+        "settings": settings,
+        "data": {},
+        "task": task.recorded_settings(),
         "code": digest_code([task, *model.modules()]),
         "stack": {
             **devices.stack(device),
             "python": ".".join(platform.python_version_tuple()[:2]),
             "ranks": ranks,
-            "distribute": config.train_distribute if ranks > 1 else "none",
+            "distribute": distribute,
         },
     }
+
+
+def with_data(facts: Facts, data: Mapping[str, Any]) -> Facts:
+    """`data` is a source's description."""
+    batching = {("data seed" if key == "seed" else key): item for key, item in data.items() if key not in _DATA_CONTENT}
+    content = {key: item for key, item in data.items() if key in _DATA_CONTENT}
+    return {**facts, "settings": {**facts["settings"], **batching}, "data": content}
 
 
 def changes(then: Facts, now: Facts) -> list[str]:

@@ -1,12 +1,12 @@
-"""Work on a run's finished models: their files, their scores as those files are served, and their averages."""
+"""The one way from a checkpoint to an export: load it, prove it, write and check its files, and stage them."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,41 +15,26 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError
-from milepost.evaluate.evaluation import Evaluation, summary
 from milepost.export import average, formats
 from milepost.export.formats import Request
-from milepost.export.write import examples_for, scores_of
-from milepost.notices import say
+from milepost.export.write import StagedExport
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run, claim_name
-from milepost.run.exports import FORMATS
-from milepost.run.records import Result
 from milepost.runtime import devices
 from milepost.settings import NonNegative, validate
 from milepost.spec.exporters import checked_formats
 from milepost.spec.specs import EvalSpec, RunConfig
-from milepost.spec.task import Task, prepared
+from milepost.spec.task import Role, Task, prepared
+from milepost.state import probe
 from milepost.state.proof import CheckpointLoader, Proof
+from milepost.state.tensor_files import read_state
 from milepost.storage.files import LocalFiles
 
 CALIBRATION_BATCHES = 32
 
 
-class _FileEvaluation(Evaluation):
-    file: Path | None
-    stack: contextlib.ExitStack
-
-    def _prove(self, checkpoint: Checkpoint, weights: str) -> Proof:
-        proof = super()._prove(checkpoint, weights)
-        if self.file:
-            with formats.as_trained(self.loader, proof):
-                batch = self.scorer.source.sample(2).batch
-                self.stack.enter_context(formats.standing_in(self.loader.task, self.loader.model, batch, self.file))
-        return proof
-
-
-@dataclasses.dataclass(frozen=True)
-class Workshop:
+@dataclass(frozen=True)
+class ModelExporter:
     """A run's task and data. Of each checkpoint it takes the weights that the checkpoint prefers."""
 
     task: Task
@@ -58,14 +43,58 @@ class Workshop:
     """Training data, of which `batches` calibrate an int8 file or refresh BatchNorm."""
     eval_spec: EvalSpec | None = None
     batches: int = CALIBRATION_BATCHES
-
-    def __post_init__(self) -> None:
-        if self.eval_spec and self.eval_spec.save_prediction_only:  # It has no labels to score by.
-            object.__setattr__(self, "eval_spec", None)
+    _: KW_ONLY
+    live: nn.Module | None = None
+    """The model in training, if this is its process."""
+    probed: bool = False
+    """Whether an evaluation has replayed the probe of whatever is exported."""
 
     @functools.cached_property
     def run(self) -> Run:
         return Run(str(self.config.model_dir))
+
+    @property
+    def device(self) -> str:
+        return (self.eval_spec and self.eval_spec.device) or self.config.device
+
+    @property
+    def scoring(self) -> EvalSpec | None:
+        """The evaluation, unless it has no labels to score by."""
+        return self.eval_spec if self.eval_spec and not self.eval_spec.save_prediction_only else None
+
+    @contextlib.contextmanager
+    def staged(self, source: Checkpoint, request: Request) -> Iterator[StagedExport]:
+        """The caller may add files and facts, and then commits. If it fails, nothing is written."""
+        with tempfile.TemporaryDirectory(prefix="milepost-export-") as scratch:
+            facts, folder = {}, Path(scratch)
+            if request.formats:
+                facts = formats.write_formats(*self.load(source), self.examples(source), request, folder)
+            elif not self.probed:
+                self.load(source)
+            yield StagedExport(source, folder, facts)
+
+    def load(self, source: Checkpoint, device: str = "cpu") -> tuple[CheckpointLoader, Proof]:
+        """A new model each time, since exporting may alter it."""
+        loader = CheckpointLoader(self.task, devices.choose_device(device), self.config.seed, self.live)
+        proof = loader.load(source, with_probe=not self.probed)
+        proof.judge("fail" if self.probed else self.config.on_mismatch)
+        return loader, proof
+
+    def examples(self, source: Checkpoint) -> Any:
+        """The batch that checks an export: that of the run's probe, or else some data."""
+        for holder in (source, *reversed(self.run.checkpoints.all().values())):
+            if f"{probe.PART}.json" in holder.files and probe.suits(
+                self.task, recipe := read_state(holder, probe.PART)
+            ):
+                return recipe["batch"]
+        held_out = self.eval_spec and self.eval_spec.input_fn
+        role: Role = "train" if not held_out else "eval" if self.scoring else "predict"
+        if (input_fn := held_out or self.input_fn) is None:
+            raise ConfigError(
+                f"{source.path} has no probe to check an export with. Pass input_fn, or name a config with --config."
+            )
+        with contextlib.closing(open_source(prepared(self.task, input_fn, role), seed=0, role="the data")) as data:
+            return data.sample(4).batch
 
     @contextlib.contextmanager
     def holding(self, checkpoint: Checkpoint) -> Iterator[None]:
@@ -77,12 +106,6 @@ class Workshop:
         with claim or contextlib.nullcontext():
             yield
 
-    def load(self, source: Checkpoint, device: str = "cpu") -> tuple[CheckpointLoader, Proof]:
-        loader = CheckpointLoader(self.task, devices.choose_device(device), self.config.seed)
-        proof = loader.load(source)
-        proof.judge(self.config.on_mismatch)
-        return loader, proof
-
     def training_batches(self, purpose: str) -> Iterator[Any]:
         if self.input_fn is None:
             raise ConfigError(f"{purpose} needs training data. Pass input_fn, or name the run's config with --config.")
@@ -91,45 +114,6 @@ class Workshop:
             # As training reads it, since the first examples of a sorted set are all of one class.
             for pieces in itertools.islice(iter(source.next, None), self.batches):
                 yield from (piece.batch for piece in pieces)
-
-    def examples(self, source: Checkpoint) -> Any:
-        if self.eval_spec:
-            return examples_for(self.run, source, self.task, self.eval_spec.input_fn, "eval")
-        return examples_for(self.run, source, self.task, self.input_fn, "train")
-
-    def write_formats(self, source: Checkpoint, request: Request, folder: Path) -> dict[str, Any]:
-        """An int8 file is another model than the checkpoint's, and so gets scores of its own."""
-        loader, proof = self.load(source)
-        if not request.formats:
-            return {}
-        facts = formats.write_formats(loader, proof, self.examples(source), request, folder)
-        for name, entry in facts["files"].items():
-            if entry["precision"] == "int8" and self.eval_spec:
-                entry |= scores_of(self.score(source, folder / name))
-        return facts
-
-    def score(self, source: Checkpoint, file: Path | None = None) -> Result:
-        """Over the whole evaluation set, by the weights or else by `file`. Nothing is recorded."""
-        assert self.eval_spec
-        spec = self.eval_spec
-        with contextlib.ExitStack() as stack:
-            if file:
-                spec = dataclasses.replace(spec, device="cpu", precision="fp32", compile=False)
-            evaluation = _FileEvaluation(self.run, self.task, self.config, spec, guest=True)
-            evaluation.file, evaluation.stack = file, stack
-            stack.callback(evaluation.scorer.source.close)
-            evaluation.loader.place()
-            result = evaluation.evaluate(source, source.resolve(), record=False)
-        say(f"{file.name if file else 'the weights'}, {summary(result)}")
-        return result
-
-    def score_file(self, export: Checkpoint, name: str) -> Result:
-        if name not in export.files:
-            raise ConfigError(f"{export.path} has no {name}")
-        if name not in FORMATS.values():
-            return self.score(export)
-        with tempfile.TemporaryDirectory(prefix="milepost-export-") as scratch:
-            return self.score(export, file=_copy_file(export, name, Path(scratch)))
 
     @contextlib.contextmanager
     def averaged(self, members: Sequence[Checkpoint]) -> Iterator[Checkpoint]:
@@ -153,9 +137,3 @@ class Workshop:
         return Request(
             formats=chosen, tolerance=validate("tolerance", NonNegative | None, tolerance), calibration=calibration
         )
-
-
-def _copy_file(export: Checkpoint, name: str, folder: Path) -> Path:
-    for part in (part for part in export.files if part.startswith(name)):  # Large ONNX weights lie beside the graph.
-        LocalFiles(str(folder)).write(part, export.chunks(part))
-    return folder / name

@@ -7,11 +7,18 @@ from typing import Any
 from milepost.errors import ConfigError
 from milepost.notices import warn
 from milepost.spec.hooks import Context, Hook
-from milepost.spec.task import overrides
+from milepost.spec.task import Task, overrides
 
 
 def check_state_methods(owner: object) -> None:
-    if hasattr(owner, "state_dict") != hasattr(owner, "load_state_dict"):
+    """`Task`'s own two do nothing, and so do not count."""
+    defined = {
+        name
+        for holder in (owner, *type(owner).__mro__)
+        if holder is not Task
+        for name in getattr(holder, "__dict__", ())
+    }
+    if ("state_dict" in defined) != ("load_state_dict" in defined):
         raise ConfigError(f"{type(owner).__name__} must define both state_dict and load_state_dict, or neither")
 
 
@@ -20,10 +27,10 @@ class Hooks(list[Hook]):
         super().__init__(hook for hook in hooks if chief or not hook.chief_only)
         for hook in self:
             check_state_methods(hook)
-        self.before_step, self.after_step = self._overridden("before_step"), self._overridden("after_step")
+        self.before_step, self.after_step = self.overridden("before_step"), self.overridden("after_step")
 
-    def _overridden(self, point: str) -> list[Callable[[Context], None]]:
-        return [getattr(hook, point) for hook in self if overrides(hook, point, Hook)]
+    def overridden(self, *points: str) -> list[Callable[[Context], None]]:
+        return [getattr(hook, point) for hook in self for point in points if overrides(hook, point, Hook)]
 
     def _stateful(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

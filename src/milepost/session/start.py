@@ -1,0 +1,66 @@
+"""What comes before a loop's state is built: checking the place, and finding where the run goes on from."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from milepost.evaluate.sidecar import Sidecar
+from milepost.run.directory import Run
+from milepost.run.logs import visualdl
+from milepost.runtime import devices, resources
+from milepost.runtime.distributed.group import Group
+from milepost.runtime.distributed.placement import Placement
+from milepost.runtime.signals import StopSignals
+from milepost.session.resume import Origin, find_origin
+from milepost.spec.experiment import Experiment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    experiment: Experiment
+    run: Run
+    place: Placement
+    group: Group
+    signals: StopSignals
+    origin: Origin
+    newest: list[int]
+    """The run's newest step, if it has one. By it the claim finds out whether another trainer came in between."""
+    sidecar: Sidecar | None
+    training_memory: contextlib.ExitStack
+    """Holds the trainer's `memory_limit`, which ends with training."""
+
+
+@contextlib.contextmanager
+def starting(experiment: Experiment, place: Placement, group: Group, signals: StopSignals) -> Iterator[Start]:
+    """It writes nothing. Within the block, the process keeps to its share of the machine."""
+    config, run = experiment.config, experiment.run()
+    device = devices.choose_device(config.device)
+    with group.agreeing():
+        if group.chief:
+            if place.source:
+                run.outwait_trainer()
+            run.check_usable()
+        resources.check_memory_limit(device, config.memory_bytes)
+    if config.vdl_log_dir:
+        visualdl.record_class()
+    with contextlib.ExitStack() as stack, contextlib.ExitStack() as training_memory:
+        stack.enter_context(resources.allotted(device, config.threads, None))
+        sidecar = None
+        if group.chief and (beside := [spec for spec in experiment.eval_specs if spec.when == "sidecar"]):
+            # It starts up while the trainer does.
+            sidecar = stack.enter_context(contextlib.closing(Sidecar(experiment.task, config, beside)))
+        newest = [] if experiment.overwrite or not group.chief else list(run.checkpoints.all())[-1:]
+        named = experiment.train_spec and experiment.train_spec.resume
+        origin = find_origin(run, named, group, afresh=experiment.overwrite)
+        training_memory.enter_context(resources.allotted(device, None, config.memory_bytes))
+        yield Start(
+            experiment=experiment,
+            run=run,
+            place=place,
+            group=group,
+            signals=signals,
+            origin=origin,
+            newest=newest,
+            sidecar=sidecar,
+            training_memory=training_memory,
+        )

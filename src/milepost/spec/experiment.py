@@ -1,0 +1,57 @@
+"""`Experiment`: all that one call asks for. Python, a config and every role of a job work from the same value."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
+
+from milepost.errors import ConfigError, some
+from milepost.run.directory import Run
+from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
+from milepost.spec.task import Task
+
+
+@dataclass(frozen=True)
+class Experiment:
+    task: Task
+    config: RunConfig
+    train_spec: TrainSpec | None = None
+    """None where Milepost's loop is not the one that trains."""
+    eval_specs: Sequence[EvalSpec] = ()
+    _: KW_ONLY
+    overwrite: bool = False
+    resolved: str | None = None
+    """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
+    eval_sets: Mapping[str, Any] = field(default_factory=dict)
+    """For a YAML config: the `path` and `options` of what each evaluation reads."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.train_spec, TrainSpec | None):
+            raise ConfigError(f"train_spec must be a TrainSpec, not {type(self.train_spec).__name__}")
+        object.__setattr__(self, "eval_specs", listed(self.eval_specs))
+
+    @property
+    def training(self) -> TrainSpec:
+        if self.train_spec is None:
+            raise ConfigError("train_spec must be a TrainSpec, not None")
+        return self.train_spec
+
+    def run(self) -> Run:
+        return Run(str(self.config.model_dir))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+
+def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:
+    specs: list[Any] = (
+        list(eval_spec) if isinstance(eval_spec, list | tuple) else [] if eval_spec is None else [eval_spec]
+    )
+    if wrong := [type(spec).__name__ for spec in specs if not isinstance(spec, EvalSpec)]:
+        raise ConfigError(f"eval_spec must be an EvalSpec or a list of them, not {some(wrong)}")
+    exporters = [exporter.name for spec in specs for exporter in spec.all_exporters]
+    for what, names in (("evaluations", [spec.label for spec in specs]), ("exporters", exporters)):
+        # Some file systems do not tell `Val` from `val`.
+        if repeated := {name for name in names if [other.lower() for other in names].count(name.lower()) > 1}:
+            raise ConfigError(f"two {what} have the name {some(sorted(repeated))}. Give each its own.")
+    return specs

@@ -1,0 +1,27 @@
+"""What the built-in tasks share."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any
+
+from milepost.settings import Settings
+from milepost.spec.task import Task
+
+
+class BuiltInTask(Settings, Task):
+    """A task that is its settings, and that can take those which are not given from the training data."""
+
+    @classmethod
+    @abc.abstractmethod
+    def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def defaults(self) -> dict[str, Any]:
+        """The recipe that a config gets by default."""
+
+    @classmethod
+    def config_settings(cls, given: Mapping[str, Any], path: Any, /, **options: Any) -> Mapping[str, Any]:
+        return cls.infer(given, path, **options)
+
+    def config_defaults(self) -> Mapping[str, Any]:
+        return self.defaults()

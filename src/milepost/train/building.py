@@ -1,0 +1,174 @@
+"""Building a `TaskState`: first the parts that need no weights, and once the weights are there, the rest."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.data import nested
+from milepost.data.base import Source
+from milepost.data.opening import open_source
+from milepost.notices import say, warn
+from milepost.run.checkpoints import Checkpoint
+from milepost.runtime import devices, randomness
+from milepost.session.context import TrainingContext
+from milepost.session.facts import Facts, gather_facts, with_data
+from milepost.session.resume import load_model
+from milepost.spec.experiment import Experiment
+from milepost.spec.task import overrides, prepared
+from milepost.state import preserve, proof
+from milepost.state.modes import modes_of
+from milepost.state.tensor_files import read_tensors
+from milepost.state.warm_start import warm_start
+from milepost.train.dry_runs import DryRuns
+from milepost.train.ema import Average
+from milepost.train.hooks import Hooks, check_state_methods
+from milepost.train.optimizers import Optimizers
+from milepost.train.parallel import settle_batch_norm
+from milepost.train.plateau import plateau_of
+from milepost.train.state import TaskState, last_step
+from milepost.train.strategy import Strategy
+from milepost.train.update import UpdateSetup
+
+_STEP_SETTINGS = "clip_norm clip_value ema_decay ema_warmup precision compile on_non_finite sync_bn"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    experiment: Experiment
+    strategy: Strategy
+    device: torch.device
+    source: Source
+    model: nn.Module
+    modes: Mapping[str, bool]
+    facts: Facts
+    hooks: Hooks
+    dry_runs: DryRuns
+
+
+@contextlib.contextmanager
+def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
+    task, config, spec, group = experiment.task, experiment.config, experiment.training, strategy.group
+    device = devices.choose_device(config.device)
+    check_state_methods(task)
+    hooks, data = Hooks(spec.hooks or (), chief=group.chief), prepared(task, spec.input_fn, "train")
+    source = open_source(data, seed=config.seed, role="the training data", pin=device.type == "cuda", group=group)
+    with contextlib.closing(source):
+        randomness.seed_all(config.seed, device)
+        model = proof.build_model(task)
+        if not strategy.sharded:  # Otherwise the device gets only its shard.
+            model.to(device)
+        settle_batch_norm(model, spec.sync_bn or task.needs_sync_bn(), group, device)
+        if not model.training:  # Otherwise the task's own choice of frozen blocks stands.
+            model.train()
+        settings = {**{name: getattr(spec, name) for name in _STEP_SETTINGS.split()}, "seed": config.seed}
+        facts = with_data(
+            gather_facts(task, model, device, settings, ranks=group.size, distribute=strategy.name), source.describe()
+        )
+        strategy.check(experiment, source)
+        yield Parts(
+            experiment=experiment,
+            strategy=strategy,
+            device=device,
+            source=source,
+            model=model,
+            modes=modes_of(model),
+            facts=facts,
+            hooks=hooks,
+            dry_runs=DryRuns(task, model, source, device),
+        )
+
+
+def begun(parts: Parts) -> TaskState:
+    """As a new run."""
+    task, spec, model, device = parts.experiment.task, parts.experiment.training, parts.model, parts.device
+    parts.dry_runs.materialize()
+    with randomness.borrowed(device=device):
+        if spec.pretrain_weights:
+            warm_start(task, model, spec.pretrain_weights, spec.pretrain_ignore)
+        else:
+            task.initialize(model)
+        if overrides(task, "adapt"):
+            task.adapt(model.to(device), nested.to_device(parts.source.sample(2).batch, device))
+    return assembled(parts, 0, None, {})
+
+
+def restored(parts: Parts, checkpoint: Checkpoint) -> TaskState:
+    """As it was at a checkpoint, but for the optimizer's settings that have changed since."""
+    task, seed, strategy, step = parts.experiment.task, parts.experiment.config.seed, parts.strategy, checkpoint.step
+    saved = load_model(task, parts.model, checkpoint, seed, strategy.group, copy=not strategy.sharded)
+    parts.source.load_state_dict(saved["data"])
+    state = assembled(parts, step, saved["schedule"]["horizon"], saved)
+    changed = state.optimizers.load_state_dict(saved["schedule"], step, parts.source.epoch)
+    state.optimizers.check_length(state.last_step())
+    if state.average and saved["ema"]:
+        averaged = read_tensors(checkpoint, checkpoint.weights_file("ema")) | saved["ema"]["wide"]
+        state.average.restore(saved["ema"]["updates"], averaged, saved["ema"].get("unaveraged", ()))
+    if state.updater.scaler and saved["scaler"]:
+        state.updater.scaler.load_state_dict(saved["scaler"])
+    state.updater.skipped_in_a_row, state.updater.guesses = saved["skipped_in_a_row"], saved["guesses"]
+    if saved["task"] is not None:
+        task.load_state_dict(saved["task"])
+    state.hooks.load_state_dict(saved["hooks"], f"checkpoint {step}")
+    for generator, own in zip(preserve.generators_in(state.model, task), saved["generators"], strict=False):
+        preserve.set_generator_state(generator, own)
+    say(f"resuming from step {step} ({checkpoint.path})")
+    if state.spec.pretrain_weights:
+        say("pretrain_weights is not used, since the run resumes")
+    if changed:
+        warn(f"since step {step}, these changed and apply from here on: {', '.join(changed)}")
+    return state
+
+
+def assembled(parts: Parts, step: int, horizon: int | None, saved: dict[str, Any]) -> TaskState:
+    """Around a model that has its weights. `horizon` is the length that the run had when it first started."""
+    experiment, strategy, model, source = parts.experiment, parts.strategy, parts.model, parts.source
+    task, config, spec = experiment.task, experiment.config, experiment.training
+    strategy.prepare_model(experiment, model, step)
+    horizon = spec.schedule_steps or horizon or last_step(spec, source, step)
+    first, second = (source.steps_until(source.epoch + ahead) for ahead in (1, 2))
+    per_epoch = None if first is None or second is None else second - first
+    in_steps = dataclasses.replace(spec, schedule=spec.schedule.in_steps(per_epoch)) if spec.schedule else spec
+    epochs = -(-horizon // per_epoch) if horizon and per_epoch else spec.max_epochs
+    optimizers = Optimizers(task, model, in_steps, horizon, epochs)
+    ctx = TrainingContext(model, str(config.model_dir), optimizers.optimizers, strategy.rank, strategy.ranks)
+    ctx.step, ctx.epoch = step, source.epoch
+    setup = UpdateSetup(
+        task=task,
+        model=model,
+        optimizers=optimizers.optimizers,
+        spec=spec,
+        device=parts.device,
+        horizon=horizon,
+        before_optimizer_step=[
+            functools.partial(call, ctx) for call in parts.hooks.overridden("before_optimizer_step")
+        ],
+    )
+    return TaskState(
+        task=task,
+        name=type(task).__name__,
+        model=model,
+        device=parts.device,
+        ctx=ctx,
+        facts=parts.facts,
+        sharded=strategy.sharded,
+        resumed=dict(saved),
+        delivered=saved.get("delivered", {}),
+        spec=spec,
+        strategy=strategy,
+        source=source,
+        hooks=parts.hooks,
+        optimizers=optimizers,
+        updater=strategy.updater(setup, 1 if parts.device.type == "cpu" else config.log_step_count_steps or 100),
+        average=None if spec.ema_decay is None else Average(model, spec.ema_decay, spec.ema_warmup),
+        plateau=plateau_of(optimizers, experiment.eval_specs) if strategy.drives_schedule else None,
+        dry_runs=parts.dry_runs,
+        modes_as_built=parts.modes,
+        resumed_modes=saved.get("modes", {}),
+        resumed_random=saved.get("random"),
+    )
