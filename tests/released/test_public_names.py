@@ -17,18 +17,9 @@ from milepost.slim.settings import Slim
 from milepost.tasks import BUILT_IN, built_in
 
 PINNED = Path(__file__).with_name("public_names.txt")
-MANUAL = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
-DOCUMENTED = {word for code in re.findall(r"```.*?```|`.*?`", MANUAL, re.S) for word in re.findall(r"[a-z]\w+", code)}
-"""A member of a public class is public if the manual names it."""
-NAMESAKES = {
-    "RunConfig.retention",
-    "TrainSpec.limits",
-    "EvalSpec.label",
-    "Batches.columns",
-    "Batches.examples",
-    "Serving.of",
-}
-"""The manual has these words in another sense."""
+LINES = set(PINNED.read_text().splitlines())
+NEW_MEMBERS = set()
+"""A member of a public class is public if it is pinned. To pin one more, name it here: `mp.Task.loss`."""
 
 
 def default_of(value):
@@ -49,16 +40,11 @@ def arguments(name, function):
 
 
 def members(name, cls):
-    own = [base for base in cls.__mro__ if base.__module__.startswith("milepost.") and base.__name__ != "Settings"]
-    for base in own:
-        for key in {*vars(base), *vars(base).get("__annotations__", ())} - {"check"}:
-            if (
-                key in DOCUMENTED
-                and f"{cls.__name__}.{key}" not in NAMESAKES
-                and not (dataclasses.is_dataclass(cls) and key in cls.__dataclass_fields__)
-            ):
-                member = getattr(cls, key, None)
-                yield from arguments(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
+    annotated = {key for base in cls.__mro__ for key in inspect.get_annotations(base)}
+    for key in {*dir(cls), *annotated}:
+        if f"{name}.{key}" in LINES or f"{name}.{key}" in NEW_MEMBERS:
+            member = getattr(cls, key, None)
+            yield from arguments(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
 
 
 RECORDS = {"Checkpoint": "step path fingerprint fingerprints size files created", "Result": ""}
@@ -99,14 +85,27 @@ def public():
     return {*python_names(), *flags(), *config_keys()}
 
 
+def satisfied(lines):
+    """With each argument also as a required one, since it may have gained its default after it was pinned."""
+    return {*lines, *(re.sub(r" = .*\)$", ")", line) for line in lines if re.match(r"[\w.]+\(", line))}
+
+
 def test_nothing_that_was_public_has_gone_or_changed():
-    assert not set(PINNED.read_text().splitlines()) - public()
+    assert not (LINES | NEW_MEMBERS) - satisfied(public())
 
 
 def test_all_that_is_public_is_pinned():
-    assert not public() - set(PINNED.read_text().splitlines())
+    assert not public() - LINES
+
+
+def test_a_required_argument_may_gain_a_default_and_nothing_else_may_change():
+    def kept(before, after):
+        return set(arguments("f", before)) <= satisfied(set(arguments("f", after)))
+
+    assert kept(lambda a, b=1: 0, lambda a=None, b=1, c=2: 0)
+    changes = [lambda a, b=2: 0, lambda a, b: 0, lambda a, *, b=1: 0, lambda a, c=0, b=1: 0, lambda c, b=1: 0]
+    assert not any(kept(lambda a, b=1: 0, changed) for changed in changes)
 
 
 if __name__ == "__main__":
-    before = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(f"{line}\n" for line in sorted({*before, *public()})))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(LINES | public())))
