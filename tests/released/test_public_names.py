@@ -5,6 +5,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -20,6 +21,16 @@ PINNED = Path(__file__).with_name("public_names.txt")
 LINES = set(PINNED.read_text().splitlines())
 NEW_MEMBERS = set()
 """A member of a public class is public if it is pinned. To pin one more, name it here: `mp.Task.loss`."""
+IMPORTED = [
+    "milepost.datasets.detection.draw",
+    "milepost.datasets.detection.open_detections",
+    "milepost.datasets.detection.open_unlabelled",
+    "milepost.notices.logger",
+    "milepost.tasks.detection.task.Detection",
+    "milepost.tasks.images.ImageClassification",
+    "milepost.tasks.language.LanguageModelling",
+]
+"""What programs import by its whole path."""
 
 
 def default_of(value):
@@ -49,6 +60,8 @@ def members(name, cls):
 
 RECORDS = {"Checkpoint": "step path fingerprint fingerprints size files created", "Result": ""}
 """Programs read these and never build them, so only their fields are public."""
+RETURNED = "milepost.datasets.detection.Annotations"
+"""Nor do they build this, so only its pinned members are."""
 
 
 def python_names():
@@ -63,6 +76,14 @@ def python_names():
         yield from arguments(f"mp.{key}", value)
         if isinstance(value, type):
             yield from members(f"mp.{key}", value)
+
+
+def imported_names():
+    for path in IMPORTED:
+        yield from arguments(path, value := pkgutil.resolve_name(path))
+        if isinstance(value, type):
+            yield from members(path, value)
+    yield from members(RETURNED, pkgutil.resolve_name(RETURNED))
 
 
 def flags():
@@ -82,7 +103,7 @@ def config_keys():
 
 
 def public():
-    return {*python_names(), *flags(), *config_keys()}
+    return {*python_names(), *imported_names(), *flags(), *config_keys()}
 
 
 def satisfied(lines):
