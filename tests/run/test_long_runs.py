@@ -211,7 +211,6 @@ class Story:
 @pytest.fixture
 def rarely_listed(monkeypatch):
     monkeypatch.setattr(refresh, "NAMES_PER_LOOK", 0)
-    monkeypatch.setattr(refresh, "_MOST_ASKED", 3)
     monkeypatch.setattr(journal, "KEPT", 20)
 
 
@@ -390,6 +389,32 @@ def test_no_deletion_rests_on_a_file_that_was_removed_by_hand(rarely_listed, los
         assert stale.deletable() == [11, 13, 14]
     run.clean_up()
     assert list(Run(store).checkpoints.all()) == kept
+
+
+def followed(retention, steps, **declared):
+    """A run whose process has read all these checkpoints, and will not list it again by itself."""
+    run = Run(Memory())
+    run.write_header(declared=declared, retention=retention)
+    run.records.make_current("a", "one")
+    saved = {step: save(run, step) for step in steps}
+    for _ in range(2):
+        with run.look():
+            pass
+    return run, saved
+
+
+def test_a_manifest_that_was_damaged_since_it_was_read_takes_no_place_among_the_newest(rarely_listed):
+    run, _ = followed(Retention(newest=40), range(1, 43))
+    run.store.files["checkpoints/30/manifest.json"] = b"{"
+    run.clean_up()
+    assert list(Run(run.store).checkpoints.all()) == list(range(2, 43))
+
+
+def test_a_folder_that_has_lost_its_manifest_is_not_the_first_of_its_period(rarely_listed):
+    run, _ = followed(Retention(newest=40, every_steps=100), range(100, 143))
+    del run.store.files["checkpoints/100/manifest.json"]
+    run.clean_up()
+    assert 101 in Run(run.store).checkpoints.all()
 
 
 def test_a_checkpoint_is_not_scored_again_for_want_of_a_note(rarely_listed):

@@ -13,9 +13,6 @@ from milepost.run.records import Record, Records
 NAMES_PER_LOOK = 64
 """Each look pays for this many names of the next listing. So a short run is listed every time, a long one rarely."""
 
-_MOST_ASKED = 32
-"""For more checkpoints than this, a listing takes fewer requests."""
-
 
 class Refresher:
     """The journal tells it of changes at once. Listings find the rest, such as what a person did by hand."""
@@ -86,9 +83,8 @@ class Refresher:
             for name, declaration in policy.declared.items():
                 if declaration.keep_best:
                     digests[name] |= self.index.digests[name]
-        listed = self._shelf.all() if len(saved - scored) > _MOST_ASKED else {}
-        found = {step: (step not in scored and listed.get(step)) or self._shelf.get(step) for step in sorted(saved)}
-        on_disk = {step: checkpoint for step, checkpoint in found.items() if checkpoint}
+        # A listing would take fewer requests, but cannot tell that a manifest was damaged since it was read.
+        on_disk = {step: checkpoint for step in sorted(saved) if (checkpoint := self._shelf.get(step))}
         records: dict[str, list[Record]] = {name: [] for name in policy.declared}
         for (name, step), known in files.items():
             if step in on_disk:
