@@ -1,6 +1,7 @@
 """A run that a release wrote opens, whole, in every later one."""
 
 import json
+import pkgutil
 import runpy
 import shutil
 from pathlib import Path
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.tasks import BUILT_IN
 
 HERE = Path(__file__).parent
 program = runpy.run_path(str(HERE / "program.py"))
+tasks_program = runpy.run_path(str(HERE / "tasks_program.py"))
 
 
 @pytest.fixture(params=sorted(folder.name for folder in HERE.glob("format-*")))
@@ -72,3 +75,42 @@ def test_a_built_in_tasks_run_needs_nothing_but_itself(old, cli):
     code, _, error = cli("train", "again.yaml", "--model-dir", run, "-o", "train.max_steps=8")
     assert code == 0 and "resuming from step 4" in error and "not exact" not in error
     assert [item["step"] for item in mp.status(run)["evaluations"] if item["current"]] == [4, 8]
+
+
+@pytest.fixture
+def tasks(old, cli, monkeypatch):
+    monkeypatch.chdir(old / "tasks")
+    return old / "tasks"
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs"),
+    [("tabular", "table.csv", 32), ("detection", "pictures/red/1.png", 1), ("language", "text.txt", 4)],
+)
+def test_each_built_in_tasks_run_is_proved_predicts_and_resumes_with_its_results(tasks, cli, kind, inputs, outputs):
+    run, then = tasks / kind, expected(tasks)
+    assert holds(mp.status(run), then["status"][kind])
+    assert cli("verify", run)[0] == 0
+    assert cli("predict", run, f"data/{inputs}", "--output", "found.jsonl")[0] == 0
+    assert len(Path("found.jsonl").read_text().splitlines()) == outputs
+    code, _, error = cli("train", f"{kind}.yaml", "--model-dir", run, "-o", "train.max_steps=4")
+    assert code == 0 and "resuming from step 2" in error and "not exact" not in error
+    first, second = mp.status(run)["evaluations"]
+    assert holds([first], then["status"][kind]["evaluations"]) and first["current"] and second["current"]
+    assert second["metrics"]["loss"] == pytest.approx(then["loss at step 4"][kind], abs=1e-4)
+
+
+def test_the_built_in_tasks_are_where_their_runs_say(old):
+    """A run whose `class` is not the one in `BUILT_IN` is taken for a user's own, and no longer opens by itself."""
+    saved = [json.loads(file.read_text()) for file in old.glob("**/checkpoints/*/task.json")]
+    stored = {item["description"]["kind"]: item["class"] for item in saved if item["class"].startswith("milepost.")}
+    assert stored == BUILT_IN
+    for path in stored.values():  # New runs store where the class is defined, not where it can be imported.
+        cls = pkgutil.resolve_name(path)
+        assert f"{cls.__module__}:{cls.__name__}" == path
+
+
+@pytest.mark.parametrize("variant", tasks_program["VARIANTS"])
+def test_a_built_in_tasks_evaluation_has_the_digest_that_it_had(tasks, variant):
+    """A metric's class name and its constructor's arguments are in it, so a rename would retire users' results."""
+    assert tasks_program["identity"](variant, "new") == expected(tasks)["identity"][variant]
