@@ -337,14 +337,18 @@ class Pair:
     [({}, False), ({"newest": 5}, False), ({"newest": 5, "every_steps": 1}, False), ({"newest": 5}, True)],
     ids=["all kept", "five kept", "all periodic", "all owed"],
 )
-def test_between_listings_a_save_an_evaluation_and_a_poll_cost_the_same_at_any_length(monkeypatch, retention, backlog):
+def test_between_listings_only_a_deletion_costs_more_in_a_longer_run(monkeypatch, retention, backlog):
+    """It lists the names of the records once, and reads no more of them."""
     monkeypatch.setattr(refresh, "NAMES_PER_LOOK", 0)
     kinds = ["save"] if backlog else ["save", "evaluate", "poll"]
     pairs = [Pair(count, Retention(**retention), backlog) for count in (20, 300)]
     short, long = (pair.costs(*kinds) for pair in pairs)
     for kind in kinds:
-        assert long[kind]["requests"] == short[kind]["requests"] and long[kind]["listed"] == short[kind]["listed"]
-        assert long[kind]["calls"] < 1.03 * short[kind]["calls"]
+        deletions = 5 if kind == "save" and retention == {"newest": 5} and not backlog else 0
+        more = deletions * 2 * (300 - 20)  # A result and a note of its export, for each step.
+        assert long[kind]["requests"] == short[kind]["requests"]
+        assert long[kind]["listed"] == short[kind]["listed"] + more
+        assert long[kind]["calls"] < 1.03 * short[kind]["calls"] + 2 * more  # One call and its return, for each name.
     assert pairs[1].scored == ([] if backlog else list(range(301, 309)))
     assert backlog or max(pairs[1].run.exports("best").all()) == 308
 
@@ -415,6 +419,27 @@ def test_a_folder_that_has_lost_its_manifest_is_not_the_first_of_its_period(rare
     del run.store.files["checkpoints/100/manifest.json"]
     run.clean_up()
     assert 101 in Run(run.store).checkpoints.all()
+
+
+def test_the_best_on_other_data_is_kept_though_its_result_has_no_note(rarely_listed):
+    run, saved = followed(Retention(newest=1), [1, 2], a=Declaration(keep_best=KeepBest()))
+    for step, checkpoint in saved.items():
+        run.records.add(result(checkpoint, 1 / step))
+    run.store.refused = journal.FOLDER
+    Run(run.store).records.add(result(saved[1], 1.0, "a", "two"))
+    run.store.refused = None
+    run.clean_up()
+    assert list(Run(run.store).checkpoints.all()) == [1, 2]
+
+
+def test_a_retry_is_owed_though_its_failure_has_no_note_and_the_one_before_is_gone(rarely_listed):
+    run, saved = followed(Retention(newest=1), [1, 2], a=Declaration())
+    run.records.add(Skip(**key(saved[1], "a", "any"), reason="", created=1.0))
+    run.store.refused = journal.FOLDER
+    Run(run.store).records.add(Failure(**key(saved[1]), attempt=2, cause="error", message="", then="retry"))
+    run.store.refused = None
+    run.clean_up()
+    assert list(Run(run.store).checkpoints.all()) == [1, 2]
 
 
 def test_a_checkpoint_is_not_scored_again_for_want_of_a_note(rarely_listed):

@@ -177,6 +177,14 @@ class Records:
         """Oldest first."""
         return sorted(self.files(name).values(), key=lambda record: record.created)
 
+    def listed(self, name: str, steps: Iterable[int]) -> dict[int, list[str]]:
+        """The names of the files at each of these steps. None is read."""
+        found: dict[str, list[str]] = {str(step): [] for step in steps}
+        for file in self._store.list(f"results/{name}"):
+            if (step := file.partition(".")[0]) in found and file.endswith(".json"):
+                found[step].append(file)
+        return {int(step): files for step, files in found.items()}
+
     def files(self, name: str) -> dict[str, Record]:
         known, folder = self._known.get(name, {}), f"results/{name}"
         files = {file for file in self._store.list(folder) if file[0].isdigit() and file.endswith(".json")}

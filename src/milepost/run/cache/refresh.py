@@ -75,7 +75,10 @@ class Refresher:
         index.put_checkpoint(step, checkpoint)
 
     def evidence(self, policy: RunPolicy, steps: list[int]) -> Ledger:
-        """A ledger of just what the deletion of `steps` rests on. The index names the files, and each is read anew."""
+        """A ledger of just what the deletion of `steps` rests on, with each file read anew.
+
+        The records are listed too. The journal may have missed one, and not every name can be guessed.
+        """
         with self.lock:
             saved, scored = self.index.grounds(policy, steps)
             files = {(name, step): self.index.files_at(name, step) for name in policy.declared for step in scored}
@@ -86,7 +89,9 @@ class Refresher:
         # A listing would take fewer requests, but cannot tell that a manifest was damaged since it was read.
         on_disk = {step: checkpoint for step in sorted(saved) if (checkpoint := self._shelf.get(step))}
         records: dict[str, list[Record]] = {name: [] for name in policy.declared}
-        for (name, step), known in files.items():
+        listed = {name: self._records.listed(name, scored) for name in policy.declared}
+        for (name, step), indexed in files.items():
+            known = sorted({*indexed, *listed[name][step]})
             if step in on_disk:
                 read = self._records.about(name, on_disk[step], digests[name], known).values()
             else:
