@@ -95,7 +95,7 @@ def test_a_sidecar_scores_a_slimmed_run_and_the_table_shows_a_real_int8_file(run
     assert after["metrics"]["loss"] == pytest.approx(metrics["loss"], abs=0.01)
     assert after["bytes"] == (folder / "model.onnx").stat().st_size and after["latency_ms"] > 0
     weights = [item for item in onnx.load(folder / "model.onnx").graph.initializer if len(item.dims) in (2, 4)]
-    assert [list(item.dims) for item in weights if item.data_type != onnx.TensorProto.INT8] == [[3, 6]]
+    assert [list(item.dims) for item in weights if item.data_type != onnx.TensorProto.UINT8] == [[3, 6]]
 
 
 def test_pruning_removes_the_weakest_channels_and_leaves_the_rest_as_they_were(run, other, no_table):

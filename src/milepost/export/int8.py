@@ -1,4 +1,8 @@
-"""The two ways to an ONNX file with 8-bit weights and activations. Both change the file in place."""
+"""The two ways to an ONNX file with 8-bit weights and activations. Both change the file in place.
+
+On x86 without VNNI, onnxruntime adds pairs of unsigned-by-signed products in 16 bits, where 2 * 255 * 127 saturates. So
+weights are either signed and within 64 of zero, which keeps the fastest kernels, or unsigned, which keeps all 8 bits.
+"""
 
 import types
 from collections.abc import Iterable
@@ -32,6 +36,7 @@ def calibrate(path: Path, feeds: Iterable[Feed]) -> None:
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
+            reduce_range=True,
             extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
         )
     onnx = require("onnx", "export")
@@ -53,7 +58,7 @@ def store_rounded_weights(path: Path) -> None:
             transposed = any(item.name == "transB" and item.i for item in node.attribute)
             key = name, axis = node.input[1], 0 if node.op_type == "Conv" or transposed else 1
             if key not in stored and (parts := _on_grid(floats[name], axis)):
-                names = [f"{name}.{axis}.{part}" for part in ("int8", "scale", "zero", "rounded")]
+                names = [f"{name}.{axis}.{part}" for part in ("uint8", "scale", "zero", "rounded")]
                 graph.initializer.extend(map(onnx.numpy_helper.from_array, parts, names))
                 nodes.append(onnx.helper.make_node("DequantizeLinear", names[:3], names[3:], axis=axis))
                 stored[key] = names[3]
@@ -69,7 +74,7 @@ def store_rounded_weights(path: Path) -> None:
 
 
 def _on_grid(weight: Any, axis: int) -> tuple[Any, Any, Any] | None:
-    """The integers, and each channel's scale and zero point."""
+    """The integers, unsigned, and each channel's scale and zero point."""
     if weight.dtype != np.float32 or weight.ndim < 2:
         return None
     largest = np.abs(weight).max(tuple(other for other in range(weight.ndim) if other != axis), keepdims=True)
@@ -77,11 +82,12 @@ def _on_grid(weight: Any, axis: int) -> tuple[Any, Any, Any] | None:
     integers = np.rint(weight / scale)
     if np.abs(weight / scale - integers).max() > _OFF_THE_GRID:
         return None
-    return integers.astype(np.int8), scale.reshape(-1), np.zeros(scale.size, np.int8)
+    return (integers + 128).astype(np.uint8), scale.reshape(-1), np.full(scale.size, 128, np.uint8)
 
 
 def _save(model: Any, path: Path) -> None:
     onnx = require("onnx", "export")
-    if not any(item.data_type == onnx.TensorProto.INT8 and len(item.dims) > 1 for item in model.graph.initializer):
+    integers = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+    if not any(item.data_type in integers and len(item.dims) > 1 for item in model.graph.initializer):
         raise ExportError("the model has no convolution or linear layer that could be stored in int8")
     onnx.save(model, path)
