@@ -10,8 +10,10 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from torchvision.models.detection.image_list import ImageList
 
 import milepost as mp
+from milepost.export import onnx_files
 from milepost.tasks.detection.task import Detection
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -107,6 +109,26 @@ def test_the_one_graph_finds_what_torchvision_finds_and_the_check_sees_a_fault(m
         assert serving.gap({"images": images}, [boxes, scores, labels + 3, counts], True) == 1
         scores[:, 0] += 0.5
         assert serving.gap({"images": images}, [boxes, scores, labels, counts], False) > 0
+
+
+def test_onnxruntime_ranks_unlikely_proposals_as_torchvision_does(tmp_path):
+    torch.manual_seed(0)
+    task, images = Detection(**detection["SMALL"], model="faster_rcnn"), torch.zeros(1, 3, 32, 32)
+    detector = task.build_model().eval().requires_grad_(False)
+    whole, rpn, level = (
+        task.serving(detector, [list(images.byte())]).graph(),
+        detector.net.rpn,
+        torch.randn(1, 32, 4, 4),
+    )
+    rpn.anchor_generator.cell_anchors = rpn.anchor_generator.cell_anchors[:1]  # One level is quicker to export.
+    rpn.anchor_generator.sizes = rpn.anchor_generator.sizes[:1]
+    rpn.head.cls_logits.weight *= 1000
+    rpn.head.cls_logits.bias -= 20
+    (expected,), _ = rpn(ImageList(images, [(32, 32)]), {"0": level})
+    whole.forward = lambda level: whole._proposals([level], images, (32, 32))[:2]
+    onnx_files.write(torch.export.export(whole, (level,)), tmp_path / "rpn.onnx", {"level": {}}, ["boxes", "scores"])
+    boxes, scores = onnx_files.runtime(tmp_path / "rpn.onnx")({"level": level})
+    torch.testing.assert_close(boxes[scores > 0], expected)
 
 
 @pytest.mark.slow

@@ -22,6 +22,8 @@ Candidates = tuple[Tensor, Tensor, Tensor]
 
 _KINDS = (detection.FCOS, detection.RetinaNet, detection.ssd.SSD, detection.FasterRCNN)
 _LEAST_SIDE = 1e-2
+_ROOT = 8
+"""This root of the odds fits single precision for logits of up to 700 either way."""
 
 
 class Whole(nn.Module):
@@ -37,7 +39,7 @@ class Whole(nn.Module):
             )
         self.training, self._first_label = False, detector.first_label
         pixels = net.transform([image / 255])[0]
-        detector([image])  # The pooler learns the scales of its maps at its first call.
+        detector([image])  # A user's own pooler learns the scales of its maps at its first call.
         resizes = type(net.transform) is detection.transform.GeneralizedRCNNTransform
         self._resized = pixels.image_sizes[0] if resizes else None
         self.fixed_size = resizes or isinstance(net, detection.ssd.SSD)
@@ -91,11 +93,16 @@ class Whole(nn.Module):
         return _at(boxes, places.flatten(1)), scores.flatten(1), labels.flatten(1)
 
     def _proposals(self, maps: Sequence[Tensor], pixels: Tensor, size: Sequence[int]) -> Candidates:
+        """Their scores are a root of the odds, which ranks as the logits do.
+
+        Most proposals are very unlikely, and onnxruntime's sigmoid is good only to 1e-7: it would tie them, or give 0.
+        """
         rpn, levels = self.net.rpn, []
+        least = (rpn.score_thresh / (1 - rpn.score_thresh)) ** (1 / _ROOT)
         for index, (level, cell) in enumerate(zip(maps, rpn.anchor_generator.cell_anchors, strict=True)):
             logits, codes = (each[0].permute(0, 2, 3, 1) for each in rpn.head([level]))
             boxes = _decoded(rpn.box_coder, codes.reshape(codes.shape[0], -1, 4), _anchors(cell, level, pixels))
-            scores, places = _best(logits.flatten(1).sigmoid(), rpn.pre_nms_top_n(), rpn.score_thresh)
+            scores, places = _best((logits.flatten(1) / _ROOT).exp(), rpn.pre_nms_top_n(), least)
             boxes = _clipped(_at(boxes, places), size)
             levels.append((boxes, scores * _at_least(boxes, rpn.min_size), torch.full_like(places, index)))
         return _suppressed(_joined(levels), rpn.nms_thresh, rpn.post_nms_top_n())
