@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 
@@ -92,6 +93,16 @@ def test_anchors_and_boxes_stay_in_single_precision_under_autocast(model):
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         (found,) = detector([torch.zeros(3, 64, 64, dtype=torch.uint8)])
     assert anchors[0].dtype == found["boxes"].dtype == found["scores"].dtype == torch.float32
+
+
+@torch.no_grad()
+def test_a_thin_first_image_does_not_change_what_faster_rcnn_finds_later():
+    used = Detection(**SMALL, model="faster_rcnn", score_threshold=0.0).build_model().eval()
+    fresh, image = copy.deepcopy(used), torch.randint(256, (3, 64, 64), dtype=torch.uint8)
+    used([image[:, :8]])
+    torch.testing.assert_close(used([image]), fresh([image]), rtol=0, atol=0)
+    pool = used.net.roi_heads.box_roi_pool
+    assert (pool.scales, pool.map_levels.k_min, pool.map_levels.k_max) == ([1 / 4, 1 / 8, 1 / 16, 1 / 32], 2, 5)
 
 
 def test_predictions_take_the_datas_own_ids_and_else_the_models(tmp_path):

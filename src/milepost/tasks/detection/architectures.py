@@ -98,17 +98,18 @@ def _ssd(task: "Detection", body: Any, classes: int) -> Any:
 
 
 def _faster_rcnn(task: "Detection", body: Any, classes: int) -> Any:
-    large, width = task.size >= _LARGE, min(4 * task.channels, 1024)
-    sizes = tuple(
-        (4 * stride, 6 * stride) if not large else (8 * stride, 11 * stride) for stride in strides_of(task.model)
-    )
+    large, width, strides = task.size >= _LARGE, min(4 * task.channels, 1024), strides_of(task.model)
+    sizes = tuple((4 * stride, 6 * stride) if not large else (8 * stride, 11 * stride) for stride in strides)
+    # Left alone, it keeps the scales that it guesses from its first image, and padding makes a thin one's wrong.
+    pool = ops.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)
+    pool.scales, pool.map_levels = [1 / stride for stride in strides], ops.poolers.LevelMapper(k_min=2, k_max=5)
     proposals = max(1000 if large else 300, task.max_detections)
     return detection.FasterRCNN(
         backbones.Pyramid(body, task.channels, coarser=False),
         rpn_anchor_generator=AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(sizes)),
         rpn_post_nms_top_n_train=2 * proposals,
         rpn_post_nms_top_n_test=proposals,
-        box_roi_pool=ops.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2),
+        box_roi_pool=pool,
         box_head=detection.faster_rcnn.TwoMLPHead(task.channels * 7 * 7, width),
         box_predictor=detection.faster_rcnn.FastRCNNPredictor(width, classes),
         box_batch_size_per_image=512 if large else 128,
