@@ -81,8 +81,8 @@ def test_a_language_model_takes_any_batch_and_length(cli, tmp_path, published, h
     np.testing.assert_allclose(logits, (model(tokens).logits if hub else model(tokens)).detach(), atol=1e-4)
 
 
-def trained_detector(run, tmp_path, task, steps=40):
-    path = detection["squares"](tmp_path / "set", sizes=[(128, 128), (200, 128)])
+def trained_detector(run, tmp_path, task, steps=40, widths=(128, 200)):
+    path = detection["squares"](tmp_path / "set", sizes=[(width, 128) for width in widths])
     own, metrics = detection["train"](run, task, path, steps, optimizer={"name": "adam", "lr": 3e-3})
     return own, metrics, detection["batches"](task, path, "eval")
 
@@ -148,9 +148,12 @@ def test_each_detector_exports_with_its_post_processing(run, tmp_path, model):
 @pytest.mark.parametrize("model", ["fcos", "faster_rcnn"])
 def test_a_detector_is_pruned_rounded_and_taught_at_once(run, other, tmp_path, model):
     task = Detection(**detection["SMALL"], model=model, augment=())
-    trained_detector(other, tmp_path, task, 60)
+    # Both are padded to one width, alone as in a batch. FCOS's GroupNorm would see other statistics in evaluation if
+    # an image were padded further in every training step.
+    widths = (200, 256)
+    trained_detector(other, tmp_path, task, 60, widths)
     slim = mp.slimmed(task, original=other, prune={"ratio": 0.25}, quantize="qat", distill={"teacher": other})
-    _, metrics, _ = trained_detector(run, tmp_path, slim, 60)
+    _, metrics, _ = trained_detector(run, tmp_path, slim, 60, widths)
     before, after = json.loads((run / "export/slim/60/metadata.json").read_text())["table"]
     assert after["parameters"] < 0.8 * before["parameters"] and after["bytes"] < before["bytes"]
     assert after["metrics"]["AP50"] == pytest.approx(metrics["AP50"], abs=0.1) and metrics["AP50"] > 0.5
