@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from milepost.run.rules import KeepBest as KeepBest
     from milepost.run.statistics.comparison import compare as compare
     from milepost.run.status import status as status
+    from milepost.session.own_loop.session import Session as Session
     from milepost.slim.settings import Distill as Distill
     from milepost.slim.settings import Prune as Prune
     from milepost.slim.settings import Quantize as Quantize
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from milepost.spec.specs import EvalSpec as EvalSpec
     from milepost.spec.specs import RunConfig as RunConfig
     from milepost.spec.specs import TrainSpec as TrainSpec
+    from milepost.spec.task import ConfigData as ConfigData
     from milepost.spec.task import EvalOutput as EvalOutput
     from milepost.spec.task import Loss as Loss
     from milepost.spec.task import Step as Step
@@ -78,6 +80,7 @@ _NAMES = {
     "loading": "load",
     "report.page.serving": "serve_report",
     "report.page.writing": "write_report",
+    "session.own_loop.session": "Session",
     "slim.settings": "Distill Prune Quantize Sparsify",
     "slim.wrapping": "slimmed",
     "spec.exporters": "BestExporter Exporter FinalExporter LatestExporter",
@@ -85,7 +88,7 @@ _NAMES = {
     "spec.optimizers": "OptimizerSpec ScheduleSpec",
     "spec.serving": "Serving",
     "spec.specs": "EvalSpec RunConfig TrainSpec",
-    "spec.task": "EvalOutput Loss Step Task",
+    "spec.task": "ConfigData EvalOutput Loss Step Task",
     "state.diff": "diff",
     "state.weights": "fingerprint",
     "run.best": "best",

@@ -315,9 +315,9 @@ def test_a_rank_that_never_comes_is_named(run, jobs, present, named):
 
 def test_ranks_that_do_not_share_the_run_directory_find_out_at_the_start(run, other, jobs):
     def program():
-        import milepost.launch.job
+        import milepost.session.start
 
-        milepost.launch.job._VISIBLE_SECS = 0.2
+        milepost.session.start._VISIBLE_SECS = 0.2
         train([run, other][rank()])
 
     for process in jobs.ranks(2, program):

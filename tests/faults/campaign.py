@@ -10,14 +10,18 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import torch
+import torch.nn.functional as F
 import xxhash
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.utils.data import DataLoader
 
 import milepost as mp
 from milepost.run.cache import refresh
 from milepost.run.leases import Leases
 from milepost.storage.opening import open_files
 
+from loop_shapes import score, seeded
 from support import Augmented, Noisy, estimator, eval_data, train, wait_until
 
 SEED = int(os.environ.get("MILEPOST_FAULTS_SEED", 0))
@@ -72,6 +76,34 @@ class Job:
     def evaluate(self, path, hooks=(), follow=True, **settings):
         with self._length():
             mp.evaluate_run(estimator(path, Noisy()), self.evaluation(hooks), follow=follow, **settings)
+
+
+class OwnLoop(Job):
+    """The same from a loop of the user's own: epochs of six updates, each from two batches, and a rate for each epoch."""
+
+    def evaluation(self, hooks=()):
+        return dataclasses.replace(super().evaluation(hooks), input_fn=None, score=score)
+
+    def train(self, path, hooks=(), eval_hooks=()):
+        """Of each hook it calls `before_step`."""
+        model, data = seeded(), DataLoader(Augmented(36), 3, shuffle=True, num_workers=self.workers)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        state = {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)}
+        config = mp.RunConfig(
+            path, save_checkpoints_steps=SAVE_STEPS, save_summary_steps=1, keep_checkpoint_max=self.keep
+        )
+        with self._length(), mp.Session(config, model, state=state, evaluate=self.evaluation(eval_hooks)) as session:
+            for _ in session.epochs(self.steps // 6):
+                optimizer.param_groups[0]["weight_decay"] += random.random() / 1000
+                for x, y in session.batches(data):
+                    for hook in hooks:
+                        hook.before_step(None)
+                    (loss := F.cross_entropy(model(x), y)).backward()
+                    session.log(loss=loss)
+                    if session.index % 2:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                state["scheduler"].step()
 
 
 def committed(folder):

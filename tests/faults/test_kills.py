@@ -9,7 +9,7 @@ import time
 import pytest
 
 from faults import harm
-from faults.campaign import SAVE_STEPS, Audit, Job, check_clear_error, family, leftovers, result_files, scaled
+from faults.campaign import SAVE_STEPS, Audit, Job, OwnLoop, check_clear_error, family, leftovers, result_files, scaled
 from jobs import rank, succeeded
 from support import Call
 
@@ -19,8 +19,8 @@ STEPS = 100
 def timed(job, path):
     """The CPU-seconds of one round of steps, save, evaluation and export, over which the kills are spread."""
     times = []
-    job.train(path, [Call(on_checkpoint=lambda *_: times.append(time.process_time()))])
-    return (times[-1] - times[0]) / (len(times) - 1)
+    job.train(path, [Call(before_step=lambda _: times.append(time.process_time()))])
+    return (times[-1] - times[0]) * SAVE_STEPS / job.steps
 
 
 def fuse(chance, round_secs):
@@ -51,10 +51,14 @@ def count_kill(figures, run, before):
     figures.update(f"in {work}" for work, _ in leftovers(run) - before)
 
 
-@pytest.mark.parametrize(("workers", "kills"), [(0, 80), (1, 20)], ids=["alone", "with a loader worker"])
-def test_killed_trainers_lose_nothing(tmp_path, other, jobs, chance, figures, workers, kills):
-    plan, kills = Job(STEPS, workers=workers), scaled(kills)
-    [round_secs] = succeeded([jobs.start(lambda: timed(Job(STEPS), other), {})])
+@pytest.mark.parametrize(
+    ("plan", "kills"),
+    [(Job(STEPS), 80), (Job(STEPS, workers=1), 20), (OwnLoop(96), 40), (OwnLoop(96, workers=1), 10)],
+    ids=["alone", "with a loader worker", "an own loop", "an own loop with a loader worker"],
+)
+def test_killed_trainers_lose_nothing(tmp_path, other, jobs, chance, figures, plan, kills):
+    kills = scaled(kills)
+    [round_secs] = succeeded([jobs.start(lambda: timed(dataclasses.replace(plan, workers=0), other), {})])
     for run, job, audit in runs(tmp_path, plan, figures, kills):
         while True:
             light, before = fuse(chance, round_secs) if figures["kills"] < kills else list, leftovers(run)

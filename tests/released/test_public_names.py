@@ -26,6 +26,7 @@ IMPORTED = [
     "milepost.datasets.detection.open_detections",
     "milepost.datasets.detection.open_unlabelled",
     "milepost.notices.logger",
+    "milepost.runtime.devices.choose_device",
     "milepost.tasks.detection.task.Detection",
     "milepost.tasks.images.ImageClassification",
     "milepost.tasks.language.LanguageModelling",
@@ -97,9 +98,9 @@ def flags():
 def config_keys():
     for kind, cls in {**{kind: built_in(kind) for kind in BUILT_IN}, "slim": Slim}.items():
         yield from (f"{kind}: {field.name}{default_of(field.default)}" for field in dataclasses.fields(cls))
-        yield from (f"{kind}: data.{option}" for option in getattr(cls, "data_options", ()))
+        yield from (f"{kind}: data.{option}" for option in (cls.config_data.options if kind in BUILT_IN else ()))
     for section, cls in {"run": mp.RunConfig, "train": mp.TrainSpec, "eval": mp.EvalSpec}.items():
-        yield from (f"{section}: {key}" for key in hints(cls) if key != "input_fn")
+        yield from (f"{section}: {key}" for key in hints(cls) if key not in ("input_fn", "score"))
 
 
 def public():

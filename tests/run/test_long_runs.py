@@ -271,6 +271,7 @@ class Pair:
                 if retention.newest and not retention.every_steps and step <= count - retention.newest:
                     del self.store.files[f"{checkpoint.folder}/manifest.json"]
                     del self.store.files[f"{checkpoint.folder}/model"]
+        self._exporters = [mp.BestExporter(), mp.LatestExporter()]
         self.evaluator = Evaluator(self.run, [self], lambda: None)
         self.trainer.claim_training()
         self.run.poll_secs = 0
@@ -285,7 +286,7 @@ class Pair:
 
     def export(self, digest):
         if self.exporters:
-            publish.publish(self.run, "a", digest, [mp.BestExporter(), mp.LatestExporter()], self)
+            publish.publish(self.run, "a", digest, self._exporters, self)
 
     @contextlib.contextmanager
     def staged(self, source, request):

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import tempfile
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -35,15 +33,15 @@ from milepost.runtime.distributed import joining
 from milepost.runtime.distributed.environment import find_placement
 from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
+from milepost.session.start import ranks_of
 from milepost.settings import Count, Location, validate
-from milepost.spec.experiment import Experiment, listed
+from milepost.spec.experiment import Experiment, listed, located
 from milepost.spec.hooks import Hook
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task, prepared
 from milepost.state import preserve
 from milepost.state.plain_model import ModelTask, copier_of, device_of
 from milepost.storage.opening import open_files
-from milepost.storage.retries import without_secrets
 
 
 class Estimator:
@@ -58,11 +56,7 @@ class Estimator:
         config = RunConfig() if config is None else config
         if not isinstance(config, RunConfig):
             raise ConfigError(f"config must be a RunConfig, not {type(config).__name__}")
-        if model_dir and config.model_dir and str(model_dir) != str(config.model_dir):
-            raise ConfigError(without_secrets(f"model_dir is given twice, as {model_dir} and as {config.model_dir}"))
-        if not (location := model_dir or config.model_dir or find_placement().model_dir):
-            location = f"{tempfile.gettempdir()}/milepost-{uuid.uuid4().hex[:12]}"
-        self.task, self.config = task, dataclasses.replace(config, model_dir=open_files(location).url())
+        self.task, self.config = task, located(config, model_dir)
 
     @property
     def model_dir(self) -> str:
@@ -127,7 +121,7 @@ class Estimator:
     def _evaluate_checkpoint(self, spec: EvalSpec, which: Which) -> Result:
         run, place = Run(self.model_dir), joining.placement()
         config, (spec,) = job.localized(self.config, [spec], place)
-        with job.ranks_of(run, config, place if config.eval_distribute else Placement()) as group:
+        with ranks_of(run, config, place if config.eval_distribute else Placement()) as group:
             checkpoint = choose(run, which) if group.chief else None
             with contextlib.ExitStack() as stack:
                 evaluations = running.open_evaluations(run, self.task, config, [spec], group, guest=True)
@@ -317,7 +311,7 @@ def evaluate_run(
     estimator = estimator_for(estimator, model)
     run, place = Run(estimator.model_dir), joining.placement()
     config, specs = job.localized(estimator.config, listed(eval_spec), place)
-    with job.ranks_of(run, config, place) as group, StopSignals() as signals:
+    with ranks_of(run, config, place) as group, StopSignals() as signals:
         return running.evaluate_run(
             run,
             estimator.task,

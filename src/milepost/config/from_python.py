@@ -12,10 +12,9 @@ from milepost.config.nodes import Node, placed, typed_entries
 from milepost.config.slim_files import slimmed_by
 from milepost.errors import ConfigError, SettingError
 from milepost.settings import Settings, hints
-from milepost.spec.experiment import Experiment, listed
+from milepost.spec.experiment import Experiment, listed, located
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
-from milepost.storage.opening import open_files
 
 
 def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:
@@ -38,8 +37,7 @@ def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:
                 f"only run, train, eval and slim settings of a Python config can be overridden ({node.place})"
             )
     task = slimmed_by(made[0].task, slim) if (slim := overrides.get("slim")) else made[0].task
-    config = _changed(task, made[0].config, overrides, "run")
-    config = dataclasses.replace(config, model_dir=open_files(config.model_dir).url())
+    config = located(_changed(task, made[0].config, overrides, "run"))
     eval_specs = [_changed(task, spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)]
     return Experiment(task, config, _changed(task, made[1], overrides, "train"), eval_specs)
 

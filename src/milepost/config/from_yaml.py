@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from milepost.api.estimator import Estimator
 from milepost.api.hooks import DumpParameters
 from milepost.config import user_code, yaml_files
 from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_fn
@@ -19,7 +18,7 @@ from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.notices import say
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Settings, hints, validate
-from milepost.spec.experiment import Experiment
+from milepost.spec.experiment import Experiment, located
 from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
 from milepost.spec.optimizers import Decay
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
@@ -82,9 +81,7 @@ class Builder:
         config = dataclasses.replace(config, model_dir=model_dir)
         self._resolved["run"] = config.plain()
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
-        return Experiment(
-            task, Estimator(task, config).config, train_spec, eval_specs, resolved=resolved, eval_sets=eval_sets
-        )
+        return Experiment(task, located(config), train_spec, eval_specs, resolved=resolved, eval_sets=eval_sets)
 
     def _code(self, node: Node, key: str) -> Any:
         self._allow(node.as_path(), key)

@@ -1,5 +1,6 @@
 """How a dataset becomes batches."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -89,18 +90,34 @@ class Batching(Settings):
         return self.examples // self.batch_size if self.drop_last else -(-self.examples // self.batch_size)
 
 
+def reading_of(loader: torch_data.DataLoader[Any]) -> Batching | None:
+    """How a loader reads and collates, whatever its sampler. None unless its examples can be read one by one."""
+    dataset: Any = loader.dataset
+    if (
+        isinstance(dataset, torch_data.IterableDataset)
+        or not hasattr(dataset, "__len__")
+        or loader.batch_sampler is None
+    ):
+        return None
+    if hasattr(dataset, "__getitems__") and len(dataset) and not isinstance(dataset.__getitems__([0]), list):
+        return None  # It makes whole batches by itself.
+    return Batching(
+        list(dataset) if isinstance(dataset, tuple) else dataset,  # Here a tuple holds examples, not columns.
+        workers=loader.num_workers,
+        collate_fn=None if loader.collate_fn is torch_data.default_collate else loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+    )
+
+
 def adopt(loader: Any) -> Batching | None:
     """A `DataLoader` with a standard sampler as batches that can seek. None for anything else."""
     if type(loader) is not torch_data.DataLoader or type(loader.batch_sampler) is not torch_data.BatchSampler:
         return None
-    batching, dataset = loader.batch_sampler, loader.dataset
+    if (reading := reading_of(loader)) is None:
+        return None
+    batching, dataset = loader.batch_sampler, reading.dataset
     sampler: Any = batching.sampler
     weights, replicas = None, 1
-    if isinstance(dataset, torch_data.IterableDataset) or not hasattr(dataset, "__len__"):
-        return None
-    if hasattr(dataset, "__getitems__") and len(dataset) and not isinstance(dataset.__getitems__([0]), list):
-        return None  # It makes whole batches by itself.
-    dataset = list(dataset) if isinstance(dataset, tuple) else dataset  # Here a tuple holds examples, not columns.
     whole = hasattr(sampler, "__len__") and len(sampler) == len(dataset)
     if type(sampler) is torch_data.SequentialSampler and whole:
         shuffle = False
@@ -115,14 +132,12 @@ def adopt(loader: Any) -> Batching | None:
     else:
         return None
     generator = getattr(sampler, "generator", None)
-    return Batching(
-        dataset,
-        batching.batch_size * replicas,
+    return dataclasses.replace(
+        reading,
+        dataset=dataset,
+        batch_size=batching.batch_size * replicas,
         shuffle=shuffle,
-        workers=loader.num_workers,
-        collate_fn=None if loader.collate_fn is torch_data.default_collate else loader.collate_fn,
         drop_last=batching.drop_last,
         weights=weights,
         seed=generator.initial_seed() if generator is not None else None,
-        worker_init_fn=loader.worker_init_fn,
     )

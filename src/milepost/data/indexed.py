@@ -6,17 +6,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils import data as torch_data
 
 from milepost.data.base import MicroBatch, Source, shares
 from milepost.data.batching import Batching
 from milepost.data.cache import BatchCache
 from milepost.data.identity import digest_data
 from milepost.data.reader import BatchIndices, Reader
+from milepost.data.workers import Workers
 from milepost.errors import ConfigError
 from milepost.notices import say
-from milepost.runtime import randomness, signals
+from milepost.runtime import randomness
 from milepost.runtime.distributed.group import Group
 
 _EVALUATION = -1
@@ -26,40 +25,20 @@ _SAMPLED = 8
 """Examples that are read again before each use of the cache."""
 
 
-class _Orders:
-    """The sampler of a persistent loader, whose orders are replaced for each pass."""
-
-    orders: Iterable[BatchIndices] = ()
-
-    def __iter__(self) -> Iterator[BatchIndices]:
-        return iter(self.orders)
-
-
-def _unchanged(pieces: Any) -> Any:
-    return pieces
-
-
-def _start_worker(user_init: Callable[[int], Any] | None, worker: int) -> None:
-    signals.outlast_stop_signals()
-    if user_init:
-        user_init(worker)
-
-
 class Indexed(Source):
     seeks = True
 
     def __init__(self, batches: Batching, seed: int, role: str, pin: bool, group: Group) -> None:
         assert batches.batch_size
         self._batches, self._batch_size, self._size = batches, batches.batch_size, batches.examples
-        self._seed, self._pin, self._role = seed if batches.seed is None else batches.seed, pin, role
+        self._seed, self._role = seed if batches.seed is None else batches.seed, role
         if self._size == 0:
             raise ConfigError(f"{role} is empty")
         self.batch_size = batches.batch_size
         self._reader = Reader(batches, self._seed)
         self._generator = np.random.RandomState(0)  # NumPy promises that its stream never changes.
         self._offset, self._last_offset = 0, self._size - (self._batch_size if batches.drop_last else 1)
-        self._sampler = _Orders()
-        self._loader: torch_data.DataLoader[Any] | None = None
+        self._workers = Workers(self._reader, batches, pin)
         self._coming: Iterator[list[MicroBatch]] | None = None
         self._cache: BatchCache | None = None
         self._stamp: tuple[str | None, str] | None = None
@@ -101,27 +80,9 @@ class Indexed(Source):
             indices = shuffled(epoch)[start : start + size]
             yield BatchIndices(epoch, start, indices, divide(len(indices)) if parts * group.size > 1 else None)
 
-    def _read(self, orders: Iterable[BatchIndices]) -> Iterator[list[MicroBatch]]:
-        if not self._batches.workers or self._reader.gathers:  # A gather is quicker than a worker's pipe.
-            return map(self._reader.__getitem__, orders)
-        self._sampler.orders = orders
-        if self._loader is None:
-            self._loader = torch_data.DataLoader(
-                self._reader,  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=self._sampler,
-                num_workers=self._batches.workers,
-                collate_fn=_unchanged,
-                pin_memory=self._pin,
-                worker_init_fn=functools.partial(_start_worker, self._batches.worker_init_fn),
-                generator=torch.Generator(),  # Or the loader would draw from the model's generator.
-                persistent_workers=True,
-            )
-        return iter(self._loader)
-
     def _from(self, epoch: int, offset: int) -> Iterator[list[MicroBatch]]:
         if self._reader.tensors is None or self._batches.micro_batches * self._group.size > 1:
-            return self._read(self._training_orders((epoch, offset), itertools.count()))
+            return self._workers.read(self._training_orders((epoch, offset), itertools.count()))
 
         def gathered(epoch: int, start: int) -> Iterator[list[MicroBatch]]:
             stop = start + self._steps_from(start) * self._batch_size
@@ -140,7 +101,7 @@ class Indexed(Source):
 
     def deal(self, number: Callable[[], int]) -> None:
         self._dealt_from = self.epoch, self._offset
-        self._coming = self._read(self._training_orders(self._dealt_from, iter(number, None)))
+        self._coming = self._workers.read(self._training_orders(self._dealt_from, iter(number, None)))
 
     def settle(self, updates: int) -> None:
         assert self._dealt_from
@@ -199,7 +160,7 @@ class Indexed(Source):
             yield piece
             kept += 1
         orders = (BatchIndices(_EVALUATION, at, indices[at : at + size]) for at in own[kept:])
-        for at, pieces in zip(own[kept:], self._read(orders), strict=True):
+        for at, pieces in zip(own[kept:], self._workers.read(orders), strict=True):
             if cache:
                 cache.offer((steps, at), MicroBatch(*pieces[0]))
             yield MicroBatch(*pieces[0])
@@ -222,7 +183,7 @@ class Indexed(Source):
 
     def _digest(self, indices: np.ndarray[Any, Any], size: int) -> str:
         orders = (BatchIndices(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
-        return digest_data(pieces[0].batch for pieces in self._read(orders))
+        return digest_data(pieces[0].batch for pieces in self._workers.read(orders))
 
     def identity(self, steps: int | None) -> dict[str, Any]:
         indices = self._capped(steps)
@@ -230,5 +191,6 @@ class Indexed(Source):
         return {"content": content, "examples": len(indices), "rows": digest_data([indices])}
 
     def close(self) -> None:
-        self._coming = self._loader = None  # Dropping the last reference stops the workers.
+        self._coming = None
+        self._workers.close()
         self.cache(0)

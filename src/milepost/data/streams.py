@@ -142,6 +142,10 @@ class Stream(Source):
         if not self._batches.per_rank:
             self._number, self._wanted, self._passed = number, -1, 0
 
+    def start_epoch(self, epoch: int) -> None:
+        """Drop whatever is left of the pass that is under way."""
+        self.epoch, self._done, self._reading, self._coming, self.exhausted = epoch, 0, (epoch, 0), None, False
+
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"epoch": self.epoch, "batches": self._done, "usual": self._usual, "cuts": self._cuts}
         if self._stateful:

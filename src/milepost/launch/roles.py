@@ -18,6 +18,7 @@ from milepost.run.waiting import WaitLimit
 from milepost.runtime import devices, resources
 from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
+from milepost.session.start import ranks_of
 from milepost.spec.experiment import Experiment
 from milepost.train.loop import train
 from milepost.train.strategy import strategy_for
@@ -37,7 +38,7 @@ def play(experiment: Experiment, place: Placement, signals: StopSignals) -> runn
     elif place.servers:
         _train_asynchronously(experiment, place, signals)
     else:
-        with job.ranks_of(experiment.run(), config, place) as group:
+        with ranks_of(experiment.run(), config, place) as group:
             train(_without_the_evaluators_work(experiment, place), place, signals, strategy_for(experiment, group))
     return running.outcome(experiment.run(), specs) if place.is_chief else running.Outcome()
 

@@ -20,6 +20,7 @@ class TrainingContext(Context):
         self.model, self.model_dir, self.optimizers, self.rank, self.ranks = model, model_dir, optimizers, rank, ranks
         self.logged: list[tuple[int, str, Any]] = []
         self.stop_request: str | None = None
+        self.save_request = False
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         self.logged.append((self.step, name, value.detach().clone() if isinstance(value, torch.Tensor) else value))

@@ -17,11 +17,14 @@ class RankSync:
         self._group, self._signals, self._ctx = group, signals, ctx
         self._most_apart = 1 if each_step else _MOST_STEPS_APART
         self._time, self._steps, self._apart = 0.0, 0, 1
-        self._signalled = False
+        self._signalled = self._save_asked = False
         self.now()
 
     def signalled(self) -> bool:
         return self._signals.pending() if self._group.size == 1 else self._signalled
+
+    def save_asked(self) -> bool:
+        return self._ctx.save_request if self._group.size == 1 else self._save_asked
 
     def beat(self) -> float:
         """After a step: the time when the ranks last agreed on it."""
@@ -37,8 +40,14 @@ class RankSync:
     def now(self) -> float:
         """The chief's clock. Every rank must ask."""
         group, ctx = self._group, self._ctx
-        own = (time.monotonic() * group.chief, self._signals.received or 0, ctx.stop_request is not None)
-        self._time, signal, asked = group.all_max(*own)
+        own = (
+            time.monotonic() * group.chief,
+            self._signals.received or 0,
+            ctx.stop_request is not None,
+            ctx.save_request,
+        )
+        self._time, signal, asked, save = group.all_max(*own)
+        self._save_asked = bool(save)
         self._steps = 0
         if signal:
             self._signals.received, self._signalled = int(signal), True

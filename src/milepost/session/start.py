@@ -1,18 +1,26 @@
-"""What comes before a loop's state is built: checking the place, and finding where the run goes on from."""
+"""Before a loop's state is built: meeting the ranks, checking the place, and finding where the run goes on from."""
 
 import contextlib
+import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from milepost.errors import ConfigError, some
 from milepost.evaluate.sidecar import Sidecar
 from milepost.run.directory import Run
 from milepost.run.logs import visualdl
 from milepost.runtime import devices, resources
+from milepost.runtime.distributed import joining
 from milepost.runtime.distributed.group import Group
 from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.session.resume import Origin, find_origin
 from milepost.spec.experiment import Experiment
+from milepost.spec.specs import RunConfig
+
+_VISIBLE_SECS = 10.0
+"""A network file system may take a while to show another host's new file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +36,36 @@ class Start:
     sidecar: Sidecar | None
     training_memory: contextlib.ExitStack
     """Holds the trainer's `memory_limit`, which ends with training."""
+
+
+@contextlib.contextmanager
+def ranks_of(run: Run, config: RunConfig, place: Placement) -> Iterator[Group]:
+    device = devices.choose_device(config.device)
+    with joining.joined(place, device, config.join_timeout_secs, config.peer_timeout_secs) as group:
+        if group.size > 1:
+            _check_shared(run, group)
+        yield group
+
+
+def _check_shared(run: Run, group: Group) -> None:
+    name = group.broadcast(f"leases/roll-call-{uuid.uuid4().hex}")
+    with group.agreeing():
+        if group.chief:
+            run.check_place()
+            run.store.replace(name, b"here", durable=False)
+    try:
+        deadline = time.monotonic() + _VISIBLE_SECS
+        while not (seen := run.store.exists(name)) and time.monotonic() < deadline:
+            time.sleep(run.poll_secs)
+        reports = group.gather((seen, str(run)))
+    finally:
+        if group.chief:
+            run.store.remove(name)
+    if apart := [f"{path} on {group.names[rank]}" for rank, (seen, path) in enumerate(reports) if not seen]:
+        raise ConfigError(
+            f"the ranks do not share model_dir: {some(apart, 3)} is not the chief's {reports[0][1]}. "
+            "Set it to a shared file system or an object store."
+        )
 
 
 @contextlib.contextmanager

@@ -94,6 +94,10 @@ class TrainingSession:
         assert self._progress
         return self._progress
 
+    @property
+    def is_open(self) -> bool:
+        return self._training
+
     def replaces_a_run(self) -> bool:
         return self._start.experiment.overwrite and self._group.run_on_chief(lambda: self._run.header() is not None)
 
@@ -187,22 +191,28 @@ class TrainingSession:
         if now >= self._next_poll and not self.save_due():
             self.listen()
 
+    def agree(self) -> None:
+        """Have the ranks compare notes now, and not at their next beat."""
+        self._now = self._sync.now()
+
     def save_due(self) -> bool:
         config, (step, epochs) = self._config, self._counted
+        if self._sync.save_asked():
+            return True
         if every := config.save_checkpoints_steps:
             return self._state.ctx.step // every > step // every
         if every := config.save_checkpoints_epochs:
             return self._state.epochs_done() // every > epochs // every
         return self._now - self._saved_at >= (config.save_checkpoints_secs or DEFAULT_SAVE_SECS)
 
-    def save(self, *, asked: bool = False) -> None:
+    def save(self) -> None:
         """Checkpoint this step, unless that is done, and let inline evaluations score it."""
-        self._save(scheduled=asked or self.save_due())
+        self._save(scheduled=self.save_due())
         self.listen()
 
     def _save(self, *, scheduled: bool) -> None:
         state, progress = self._state, self.progress
-        self._counted = state.step, state.epochs_done()
+        self._counted, state.ctx.save_request = (state.step, state.epochs_done()), False
         if state.step == self._saved_step:
             return
         self._written()

@@ -1,14 +1,20 @@
 """`Experiment`: all that one call asks for. Python, a config and every role of a job work from the same value."""
 
 import dataclasses
+import tempfile
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from milepost.errors import ConfigError, some
 from milepost.run.directory import Run
+from milepost.runtime.distributed.environment import find_placement
+from milepost.settings import Location
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
+from milepost.storage.opening import open_files
+from milepost.storage.retries import without_secrets
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,15 @@ class Experiment:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+
+def located(config: RunConfig, model_dir: Location | None = None) -> RunConfig:
+    """With its `model_dir` as an absolute path or a URL. By default it is the job's, or else a new temporary folder."""
+    if model_dir and config.model_dir and str(model_dir) != str(config.model_dir):
+        raise ConfigError(without_secrets(f"model_dir is given twice, as {model_dir} and as {config.model_dir}"))
+    if not (location := model_dir or config.model_dir or find_placement().model_dir):
+        location = f"{tempfile.gettempdir()}/milepost-{uuid.uuid4().hex[:12]}"
+    return dataclasses.replace(config, model_dir=open_files(location).url())
 
 
 def listed(eval_spec: EvalSpec | Sequence[EvalSpec] | None) -> list[EvalSpec]:

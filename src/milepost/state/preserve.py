@@ -21,7 +21,7 @@ from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
 _MOST_ITEMS = 256
 _MOST_BYTES = 2**24
@@ -43,7 +43,7 @@ def reachable(owner: Any, depth: int = 3) -> Iterator[Any]:
 
 def generators_in(model: nn.Module, task: Any) -> list[Any]:
     found = (item for owner in (*model.modules(), task) for item in reachable(owner))
-    return list({id(item): item for item in found if isinstance(item, _GENERATORS)}.values())
+    return list({id(item): item for item in found if isinstance(item, GENERATORS)}.values())
 
 
 def generator_state(generator: Any) -> Any:
@@ -109,7 +109,7 @@ class _Memory:
             if not isinstance(value, tuple):
                 self.container(value)
             self._each(value.values() if isinstance(value, dict) else value)
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, GENERATORS):
             self._undo.append(functools.partial(set_generator_state, value, generator_state(value)))
         elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_BYTES:
             self._undo.append(functools.partial(np.copyto, value, value.copy()))
@@ -219,7 +219,7 @@ def task_state(task: Any, state: Any = None) -> Iterator[None]:
     memory = _Memory({id(item): item.data for item in weights})  # A teacher's weights are large, and stay as they are.
     memory.container(vars(task))
     for value in found:
-        if isinstance(value, (torch.Tensor, np.ndarray, *_GENERATORS)):
+        if isinstance(value, (torch.Tensor, np.ndarray, *GENERATORS)):
             memory.value(value)
         elif _is_helper(value):
             memory.container(vars(value))

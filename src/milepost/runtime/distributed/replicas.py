@@ -1,8 +1,11 @@
 """Keeping the ranks' copies of a model the same."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from milepost.errors import some
 from milepost.notices import warn
@@ -15,6 +18,24 @@ def copy_from_chief(model: nn.Module, group: Group) -> None:
         values = tensor.detach().cpu().contiguous()
         dist.broadcast(values, 0, group=group.channel)
         tensor.data.copy_(values)
+
+
+def lay_out_buckets(ddp: Any, args: Any, kwargs: Any) -> bool:
+    """Give a resumed `DistributedDataParallel` the buckets that an unbroken one has, by a pass that updates nothing.
+
+    It lays them out anew after a process's first backward pass, which on three or more ranks changes the order of sums.
+    """
+
+    def total(module: nn.Module) -> Any:
+        return sum(leaf.sum() for leaf in tree_leaves(module(*args, **kwargs)) if getattr(leaf, "requires_grad", False))
+
+    try:  # First without the wrapper, which could not recover from a parameter that gets no gradient.
+        torch.autograd.grad(total(ddp.module), [item for item in ddp.parameters() if item.requires_grad])
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    total(ddp).backward()
+    ddp.zero_grad()
+    return True
 
 
 def check_replicas(model: nn.Module, group: Group) -> None:

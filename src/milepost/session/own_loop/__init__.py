@@ -1,0 +1,1 @@
+"""`Session`: a run's guarantees for a loop that the user writes."""
