@@ -79,7 +79,7 @@ class Job:
 
 
 class OwnLoop(Job):
-    """The same from a loop of the user's own: epochs of six updates, each from two batches, and a rate for each epoch."""
+    """The same from a user's loop: epochs of six updates, each from two batches, and a rate for each epoch."""
 
     def evaluation(self, hooks=()):
         return dataclasses.replace(super().evaluation(hooks), input_fn=None, score=score)

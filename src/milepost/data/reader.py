@@ -1,6 +1,6 @@
 """From the indices of a batch to the batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,9 @@ class Reader:
         self.tensors = None if batches.collate_fn else _as_tensors(batches)
         """Plain tensors, which are gathered a batch at a time and need no seeding."""
         self._take = self._gather if self.tensors is not None else getattr(batches.dataset, "take_batch", None)
+        self._draws: bool | None = None
+        """Whether the data draws on NumPy's or Python's generator. Seeding them for each example shows beside a small
+        model's step, so it is left out while they stay still. A batch that moves them is then read again."""
         self.gathers = self._take is not None and not batches.collate_fn
 
     def __getitem__(self, order: BatchIndices) -> list[MicroBatch]:
@@ -47,12 +50,35 @@ class Reader:
     def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
         if self._take and self.gathers:
             return self._take(indices)
+        seeds = [randomness.derive(self._seed, epoch, offset + at) for at in range(len(indices))]
+        with randomness.borrowed(0):
+            if self._draws is False:
+                before = randomness.numpy_and_python()
+                batch = self._collated(seeds, indices, torch.default_generator.manual_seed)
+                if randomness.numpy_and_python() == before:
+                    return batch
+                self._draws = True
+            return self._collated(seeds, indices, randomness.seed_host) if self._draws else self._first(seeds, indices)
+
+    def _collated(self, seeds: list[int], indices: np.ndarray[Any, Any], seed: Callable[[int], object]) -> Any:
         examples = []
-        with randomness.borrowed():
-            for position, index in enumerate(indices.tolist(), offset):
-                randomness.seed_host(randomness.derive(self._seed, epoch, position))
-                examples.append(self._example(index))
-            return (self._batches.collate_fn or torch_data.default_collate)(examples)
+        for own, index in zip(seeds, indices.tolist(), strict=True):
+            seed(own)
+            examples.append(self._example(index))
+        return (self._batches.collate_fn or torch_data.default_collate)(examples)
+
+    def _first(self, seeds: list[int], indices: np.ndarray[Any, Any]) -> Any:
+        """With every generator seeded, and finding out whether that is needed."""
+        marks = [randomness.numpy_and_python()]
+
+        def seed(own: int) -> None:
+            marks.append(randomness.numpy_and_python())
+            randomness.seed_host(own)
+            marks.append(randomness.numpy_and_python())
+
+        batch = self._collated(seeds, indices, seed)
+        self._draws = marks[::2] != [*marks[1::2], randomness.numpy_and_python()]
+        return batch
 
     def _rows(self, indices: np.ndarray[Any, Any]) -> torch.Tensor:
         assert self.tensors is not None

@@ -1,8 +1,10 @@
 """The global generators of torch, NumPy and Python: seeding, saving and borrowing them."""
 
 import contextlib
+import ctypes
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,9 @@ import torch
 import xxhash
 
 CPU = torch.device("cpu")
+
+_TWISTER_BYTES = 624 * 4 + 4
+_ANY_KEY = list(range(624))
 
 
 def derive(*parts: int | str) -> int:
@@ -59,13 +64,44 @@ def drawn_since(state: dict[str, Any], device: torch.device = CPU) -> bool:
     )
 
 
+def _twister() -> Any:
+    """The memory of NumPy's global Mersenne Twister: 624 words and a position. None if the program has set another."""
+    generator = np.random.get_bit_generator()
+    return generator.ctypes.state_address if type(generator) is np.random.MT19937 else None
+
+
+def numpy_and_python() -> object:
+    """A value that changes whenever either of these generators is drawn on."""
+    address = _twister()
+    return ctypes.string_at(address, _TWISTER_BYTES) if address else object(), random.getstate()
+
+
+def _numpy_restorer() -> Callable[[], None]:
+    """`get_state` and `set_state` take 100 microseconds, and this runs for every batch. So the bytes are copied."""
+    if not (address := _twister()):
+        return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
+    before = ctypes.string_at(address, _TWISTER_BYTES)
+    normal = np.random.standard_normal()  # They are made in pairs. Drawing the spare one moves nothing.
+    spare = ctypes.string_at(address, _TWISTER_BYTES) == before
+
+    def restore() -> None:
+        np.random.set_state(("MT19937", _ANY_KEY, 0, spare, normal))
+        ctypes.memmove(_twister(), before, _TWISTER_BYTES)
+
+    return restore
+
+
 @contextlib.contextmanager
 def borrowed(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
     """Run a block with its own random state. Whatever it draws, the code around it cannot tell."""
-    before = get_state(device)
+    torchs, pythons, restore_numpy = torch.get_rng_state(), random.getstate(), _numpy_restorer()
+    devices = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     try:
-        if seed is not None:
-            seed_all(seed, device)
+        restore_numpy() if seed is None else seed_all(seed, device)
         yield
     finally:
-        set_state(before, device)
+        torch.set_rng_state(torchs)
+        random.setstate(pythons)
+        restore_numpy()
+        if devices is not None:
+            torch.get_device_module(device).set_rng_state(devices, device)

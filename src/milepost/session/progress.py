@@ -5,7 +5,7 @@ import dataclasses
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -50,13 +50,15 @@ class _Window:
 
 def _mean(values: list[Any]) -> float | None:
     """Of the finite values, so that one skipped step does not blank out a hundred. None for what is no number."""
-    if all(isinstance(value, torch.Tensor) and value.ndim == 0 for value in values):
+    if set(map(type, values)) == {torch.Tensor} and not any(map(torch.Tensor.dim, values)):
         numbers = torch.stack(values).tolist()
+    elif set(map(type, values)) <= {int, float}:
+        numbers = values
     elif all(isinstance(value, torch.Tensor) or hasattr(value, "__float__") for value in values):
         numbers = [float(torch.as_tensor(value).float().mean()) for value in values]
     else:
         return None
-    finite = [number for number in numbers if math.isfinite(number)]
+    finite = list(filter(math.isfinite, numbers))
     return sum(finite) / len(finite) if finite else math.nan
 
 
@@ -93,14 +95,11 @@ class Progress:
         self._bar.start()
         self._next_draw, self._latest = 0.0, dict[str, float]()
 
-    def add(self, outputs: Mapping[str, Any]) -> None:
-        for window in self._windows:
-            window.outputs.append(outputs)
-
-    def record(self, now: float) -> None:
+    def record(self, outputs: Sequence[Mapping[str, Any]], now: float) -> None:
         step = self._state.ctx.step
         steps, self._recorded = step - self._recorded, step  # Several, where others train asynchronously.
         for window in self._windows:
+            window.outputs += outputs
             window.steps += steps
         if self._summary_steps and step % self._summary_steps < steps:
             self._summarize()

@@ -70,7 +70,8 @@ class TrainingSession:
         self._stop: Ending | None = None
         self._progress: Progress | None = None
         """There is none unless this call trains."""
-        self._training = False
+        self.is_open = False
+        """From `open` to `end`, in a call that trains."""
 
     def __enter__(self) -> Self:
         self._stack.enter_context(self._start.signals)
@@ -78,10 +79,10 @@ class TrainingSession:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._stack:
-            if self._training:
+            if self.is_open:
                 self.saver.close()  # A write that is under way is of a whole step, and is seen through.
                 self.progress.close()
-            if self._training and isinstance(error, Exception):
+            if self.is_open and isinstance(error, Exception):
                 self.progress.note_attempt("failed", explain(error))
                 with contextlib.suppress(OSError, MilepostError):  # The disk may be the very thing that failed.
                     if self._lease:
@@ -93,10 +94,6 @@ class TrainingSession:
     def progress(self) -> Progress:
         assert self._progress
         return self._progress
-
-    @property
-    def is_open(self) -> bool:
-        return self._training
 
     def replaces_a_run(self) -> bool:
         return self._start.experiment.overwrite and self._group.run_on_chief(lambda: self._run.header() is not None)
@@ -141,7 +138,7 @@ class TrainingSession:
         events = open_events(run, "train", self._config.vdl_log_dir)
         if group.chief:
             events.rewind(self._saved_events, self._counted[0])
-        self._progress, self._training = Progress(state, self._config, events, run.store), True
+        self._progress, self.is_open = Progress(state, self._config, events, run.store), True
         return True
 
     def _claim(self) -> None:
@@ -184,12 +181,19 @@ class TrainingSession:
         limits = {**self._state.limits(), "hooks": self._state.hook_names()}
         return Ending(step=self._state.step, reason=reason, detail=detail, limits=limits)
 
-    def after_step(self) -> None:
-        """Log, and every so often act on new results. Whether to save is left to the loop, which knows where it can."""
+    def after_step(self, outputs: Sequence[Mapping[str, Any]]) -> bool:
+        """Log, and every so often act on new results. Returns whether a save or a stop may be due.
+
+        Saving is left to the loop, which knows where it can.
+        """
+        assert self._progress
         self._now = now = self._sync.beat()
-        self.progress.record(now)
-        if now >= self._next_poll and not self.save_due():
+        self._progress.record(outputs, now)
+        if self.save_due():
+            return True
+        if now >= self._next_poll:
             self.listen()
+        return self._stop is not None or self._sync.signalled()
 
     def agree(self) -> None:
         """Have the ranks compare notes now, and not at their next beat."""
@@ -276,7 +280,7 @@ class TrainingSession:
         progress.flush()
         self.saver.close()
         progress.close()
-        self._training = False
+        self.is_open = False
         if ending is None:
             progress.note_attempt("interrupted", "stopped by a signal")
             say(f"stopped by a signal at step {state.step}. Run the same command again to resume.")

@@ -45,12 +45,10 @@ def train(
 
 
 def _loop(session: TrainingSession, stepper: Stepper) -> None:
-    ctx, progress = stepper.state.ctx, session.progress
+    ctx = stepper.state.ctx
     session.listen()
     while not session.stopping():
-        if stepper.advance(session.signalled):
-            progress.add(ctx.outputs)
-        session.after_step()
-        if session.save_due():
+        stepped = stepper.advance(session.signalled)
+        if session.after_step([ctx.outputs] if stepped else []) and session.save_due():
             session.save()
     session.end()

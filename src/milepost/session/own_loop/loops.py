@@ -5,6 +5,7 @@ resuming, the program runs from its top. Loops that were over give nothing, and 
 once more, which undoes whatever the code on the way has done a second time.
 """
 
+import math
 import time
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
@@ -34,6 +35,8 @@ class Loops:
         """The program has yet to come to the saved place."""
         self._outer = self._inner = 0
         """The loops that this process has begun."""
+        self._current: object = None
+        """Stands for the inner loop that began last."""
         self._in_epoch = self._halted = self._probed = False
         self._postponed = session.replaces_a_run()
         """A run is not deleted for a program that cannot take a step."""
@@ -60,6 +63,7 @@ class Loops:
     def _epochs(self, count: int | None, bounds: dict[str, int | None]) -> Iterator[int]:
         state, at = self._state, self._at
         self._outer = own = self._outer + 1
+        self._current = None
         if self._resuming and own < at.outer:
             return
         if own > at.outer or not at.inner:
@@ -72,7 +76,7 @@ class Loops:
         try:
             while (count is None or at.epoch < count) and not self._over():
                 state.rewind_to(0) if self._resuming else state.note_waypoint(0)
-                self._inner = 0
+                self._inner, self._current = 0, None
                 yield at.epoch
                 if self._outer != own:
                     raise ConfigError(_OVERLAP)
@@ -99,7 +103,7 @@ class Loops:
         """With `looks_ahead`, a save that falls on the last batch waits until the code after this loop has run."""
         state, at, session, meter = self._state, self._at, self._session, self._state.meter
         self._inner += 1
-        own = self._outer, at.epoch, self._inner
+        self._current = own = object()
         if self._halted or (self._resuming and self._inner < at.inner):
             return
         self._settle()
@@ -112,13 +116,10 @@ class Loops:
             if not session.is_open and self._over():
                 self._halted = True
                 return
+            look, most = True, state.bounds["max_steps"] or math.inf
             while True:
                 piece = None
-                if (
-                    not at.mid_update
-                    and session.is_open
-                    and (session.save_due() or session.stopping() or self._at_max_steps())
-                ):
+                if look and self._is_pause_due():
                     state.hold()
                     if looks_ahead and not (piece := self._next(pieces)):
                         return
@@ -136,9 +137,9 @@ class Loops:
                 meter.examples += piece.examples * self._ctx.ranks
                 at.index, at.mid_update, self._batch_began = at.index + 1, True, began
                 yield piece.batch
-                if own != (self._outer, at.epoch, self._inner):
+                if self._current is not own:
                     raise ConfigError(_OVERLAP)
-                self._settle()
+                look = self._settle() or self._ctx.step >= most
         finally:
             state.held = {}
             if looks_ahead and not (isinstance(data, Batching) or getattr(data, "persistent_workers", False)):
@@ -181,8 +182,8 @@ class Loops:
         if self._session.open():
             self._session.listen()
 
-    def _settle(self) -> None:
-        """Account for what the loop has done since the session last had control."""
+    def _settle(self) -> bool:
+        """Account for what the loop has done since the session last had control. True if a save or stop may be due."""
         state, session, ctx = self._state, self._session, self._ctx
         state.updates.next_batch()
         if self._batch_began is not None:
@@ -192,16 +193,14 @@ class Loops:
             if self._idle == _MOST_IDLE_BATCHES:
                 warn(f"no optimizer in state has stepped for {self._idle} batches, and nothing is saved until one does")
         if ctx.step == self._recorded or self._resuming:
-            return
+            return False
         self._recorded, self._idle, self._at.mid_update = ctx.step, 0, False
         if not self._probed:
             self._choose_probe()
         if not session.is_open:
             self._open()
-        for values in self._logged:
-            session.progress.add(values)
-        self._logged.clear()
-        session.after_step()
+        logged, self._logged = self._logged, []
+        return session.after_step(logged)
 
     def _choose_probe(self) -> None:
         saver, experiment, self._probed = self._session.saver, self._start.experiment, True
@@ -219,6 +218,12 @@ class Loops:
     def _over(self) -> bool:
         session = self._session
         return self._at_max_steps() or (session.ending() is not None if session.is_open else session.finished())
+
+    def _is_pause_due(self) -> bool:
+        session = self._session
+        return (
+            session.is_open and not self._at.mid_update and (session.save_due() or session.signalled() or self._over())
+        )
 
     def _pause(self, *, saves: bool = False) -> None:
         """At a place that the loop can resume from."""

@@ -139,10 +139,10 @@ class Session:
         return self._inside()[1].batches(data, validate("max_steps", Count | None, max_steps))
 
     def log(self, **values: Any) -> None:
-        """Numbers for the log lines, TensorBoard and the report. A tensor is read only when a line is due."""
+        """For the log lines, TensorBoard and the report. Nothing is read from an accelerator before a line is due."""
         for name, value in values.items():
             if isinstance(value, torch.Tensor):
-                values[name] = value.detach() if value.requires_grad else value.clone()
+                values[name] = value.item() if value.is_cpu and not value.ndim else value.detach().clone()
             elif not hasattr(value, "__float__"):
                 raise ConfigError(f"log takes numbers and tensors, and {name} is {value!r:.60}")
         self._inside()[1].log(values)
