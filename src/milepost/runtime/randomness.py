@@ -14,7 +14,7 @@ import xxhash
 CPU = torch.device("cpu")
 
 _TWISTER_BYTES = 624 * 4 + 4
-_ANY_KEY = list(range(624))
+_ANY_KEY: Any = list(range(624))
 
 
 def derive(*parts: int | str) -> int:
@@ -66,7 +66,7 @@ def drawn_since(state: dict[str, Any], device: torch.device = CPU) -> bool:
 
 def _twister() -> Any:
     """The memory of NumPy's global Mersenne Twister: 624 words and a position. None if the program has set another."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.mtrand.get_bit_generator()
     return generator.ctypes.state_address if type(generator) is np.random.MT19937 else None
 
 
