@@ -88,8 +88,9 @@ def accumulating(run, tick, workers=0):
     model, data = seeded(), loader(workers)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     with session_of(run, model, every=1, optimizer=optimizer) as session:
+        batches = session.batches(data)
         for _ in session.epochs(3):
-            for x, y in session.batches(data):
+            for x, y in batches:
                 F.cross_entropy(model(x), y).backward()
                 tick()
                 if (session.index + 1) % 4 == 0:
@@ -170,6 +171,22 @@ def phases(run, tick, workers=0):
                     update(model, optimizer, x, y)
                     tick()
     return mp.fingerprint(model), session.step
+
+
+def capped(run, tick, workers=0):
+    """`max_steps` ends one loop inside an epoch, and the next at an epoch's end. Both change tensors in place."""
+    model, data, center = seeded(), loader(workers), torch.zeros(8)
+    optimizer, notes = torch.optim.Adam(model.parameters(), 0.01), {"center": center, "ends": 0}
+    with session_of(run, model, optimizer=optimizer, notes=notes) as session:
+        for epochs, most in ((session.epochs(9, max_steps=4), None), (session.epochs(9), 16)):
+            for _ in epochs:
+                notes["sum"] = total = torch.zeros(8)
+                for x, y in session.batches(data, most):
+                    update(model, optimizer, x - center.lerp_(x.mean(0), 0.1) + total.add_(x[0]) / 10, y)
+                    tick()
+                notes["ends"] += 1
+                optimizer.param_groups[0]["lr"] *= 0.9
+    return mp.fingerprint(model), center.tolist(), notes["ends"], session.step
 
 
 def streamed(run, tick, workers=0):

@@ -16,10 +16,11 @@ import milepost as mp
 
 import loop_shapes as shapes
 from jobs import rank, succeeded
-from support import Crash, crash, fingerprints, on_disk, points, results, scores
+from support import Crash, crash, fingerprints, on_disk, points, results, scores, tree
 
 ALONE = ["nested", "flat", "accumulating", "scaled", "two_optimizers", "breaking", "phases", "streamed", "sampled"]
-ALONE += ["schedule_free"]
+ALONE += ["schedule_free", "capped"]
+UNKNOWABLE = "the training data has no state_dict. This resume is exact only if"
 
 
 def nothing():
@@ -57,11 +58,10 @@ def test_it_resumes_from_every_checkpoint(run, other, name, caplog):
             break
     assert found == expected and caplog.text.count("resuming from step") >= len(on_disk(run)) - 2
     same_runs(run, other)
-    again = shape(run, crash)  # The batches that `accumulating` takes after its last update are not taken again.
-    assert (
-        again[1:] == expected[1:] and again[0] == fingerprints(run)[again[-1]][0] and "nothing to train" in caplog.text
-    )
-    assert not [record.message for record in caplog.records if record.levelname == "WARNING"]
+    written = tree(run / "checkpoints"), tree(run / "attempts")
+    assert shape(run, nothing) == expected and "nothing to train" in caplog.text
+    assert (tree(run / "checkpoints"), tree(run / "attempts")) == written
+    assert all(UNKNOWABLE in record.message for record in caplog.records if record.levelname == "WARNING")
 
 
 def killed_until_done(start, ticks):
@@ -69,7 +69,9 @@ def killed_until_done(start, ticks):
     for kills in range(20):
         processes = start(ticks + kills % 2)
         codes, output = [process.wait(300) for process in processes], "".join(item.output for item in processes)
-        assert "warning: " not in output and (-signal.SIGKILL in codes or not any(codes)), output
+        assert "warning: " not in output.replace(f"warning: {UNKNOWABLE}", "") and (
+            -signal.SIGKILL in codes or not any(codes)
+        ), output
         if not any(codes):
             return succeeded(processes), kills
     raise AssertionError("it makes no progress")

@@ -234,6 +234,7 @@ class Opaque:
         ({"evaluate": mp.EvalSpec(eval_data())}, r"EvalSpec\(score=function\)"),
         ({"evaluate": mp.EvalSpec(score=lambda model: {"accuracy": "high"})}, "gave 'accuracy' as 'high'"),
         ({"evaluate": mp.EvalSpec(score=lambda model: None)}, "returned None"),
+        ({"evaluate": mp.EvalSpec(score=lambda model: (0.3, 97.0))}, "must name its scores"),
         ({"evaluate": mp.EvalSpec(score=lambda model, device: 1)}, "must take the model"),
         ({"evaluate": mp.EvalSpec(score=score, exporters=mp.BestExporter(metric="acc"))}, "has no metric 'acc'"),
         ({"data": points()}, "takes a DataLoader.*not TensorDataset"),
@@ -272,6 +273,49 @@ def test_what_the_checkpoint_lacks_or_does_not_fit_is_refused_on_entering(run, o
     train(other, steps=1)
     with pytest.raises(mp.ConfigError, match="trained by a Task"):
         fit(other, model=Plain().build_model())
+
+
+def test_a_loop_that_never_asks_the_session_for_batches_is_refused_at_its_first_update(run):
+    model = seeded()
+    optimizer = torch.optim.Adam(model.parameters())
+    with (
+        pytest.raises(mp.ConfigError, match="before any loop over session"),
+        mp.Session(run, model, state={"o": optimizer}),
+    ):
+        update(model, optimizer, *next(iter(loader())))
+
+
+def test_what_would_go_wrong_in_silence_is_said(run, caplog):
+    model, once = seeded(), iter(loader())
+    optimizer = torch.optim.Adam(model.parameters())
+    with mp.Session(
+        run, model, state={"o": optimizer}, evaluate=mp.EvalSpec(score=lambda own: score(model))
+    ) as session:
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        for _ in session.epochs(2):
+            for x, y in session.batches(once):
+                update(model, optimizer, x, y)
+        model[0].weight.data.zero_()
+    for words in (
+        "never uses the model",
+        "scheduler that is not in state",
+        "epoch 1 had no batch",
+        "change is not saved",
+    ):
+        assert words in caplog.text
+
+
+def test_a_tensor_that_was_put_in_anothers_place_does_not_overwrite_it_on_resuming(run):
+    for steps in (4, 5):
+        notes = {"hidden": (constant := torch.zeros(2))}
+        fit(run, steps, state={"notes": notes}, each=lambda _, notes=notes: notes.update(hidden=notes["hidden"] + 1))
+    assert notes["hidden"].tolist() == [5, 5] and not constant.any()
+
+
+def test_the_batches_stand_in_for_the_loader(run):
+    with mp.Session(run, seeded()) as session:
+        batches = session.batches(data := loader())
+        assert len(batches) == 6 and batches.dataset is data.dataset and len([next(batches), *batches]) == 6
 
 
 def test_two_loops_at_once_are_refused(run):

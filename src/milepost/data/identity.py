@@ -132,6 +132,20 @@ def _inputs(function: types.FunctionType) -> tuple[Any, ...]:
     return function.__defaults__, *((name, named[name]) for name in sorted(named.keys() - assigned))
 
 
+def ignores_its_argument(function: Callable[..., Any]) -> bool:
+    """Whether it is a plain function that never reads its first parameter."""
+    if not isinstance(function := inspect.unwrap(function), types.FunctionType) or not function.__code__.co_argcount:
+        return False
+    name, read = (
+        function.__code__.co_varnames[0],
+        (item for item in _instructions(function.__code__) if "LOAD" in item.opname),
+    )
+    return not any(
+        name in (item.argval if isinstance(item.argval, tuple) else [item.argval]) and "GLOBAL" not in item.opname
+        for item in read
+    )
+
+
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:

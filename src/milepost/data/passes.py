@@ -215,6 +215,8 @@ class _Streamed(Passes):
         else:
             if mark and "stream" in mark:
                 self._data.load_state_dict(mark["stream"])
+            elif mark:
+                self._source.load_state_dict({"epoch": number})  # It says what cannot be known of such a stream.
             self._source.start_epoch(number)
         return map(_WHOLE, iter(self._source.next, None))
 

@@ -9,11 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from milepost.data.identity import digest_callable
+from milepost.data.identity import digest_callable, ignores_its_argument
 from milepost.errors import ConfigError
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
+from milepost.notices import warn
 from milepost.run.records import Result
 from milepost.spec.per_example import Mean
 from milepost.spec.specs import EvalSpec
@@ -35,6 +36,8 @@ class FunctionScorer(Scorer):
                 f"{self._what} must take the model, and perhaps `checkpoint`: {error}. Bind any other argument, "
                 "with a lambda or functools.partial."
             ) from None
+        if not self._takes_checkpoint and ignores_its_argument(spec.score):
+            warn(f"{self._what} never uses the model that it is given. Any other is not the checkpoint's.")
 
     def _identity(self) -> dict[str, Any]:
         return {"score": self._digest}
@@ -51,8 +54,10 @@ class FunctionScorer(Scorer):
         with self._autocast():
             more = {"checkpoint": ctx.checkpoint} if self._takes_checkpoint else {}
             given = self._function(self._runner(ctx.model), **more)
-        if given is None or (isinstance(given, Mapping) and not given):
-            raise ConfigError(f'{self._what} returned {given}. It must return its scores, as in {{"accuracy": 0.9}}.')
+        if given is None or isinstance(given, tuple) or (isinstance(given, Mapping) and not given):
+            raise ConfigError(
+                f'{self._what} returned {given!r:.60}. It must name its scores, as in {{"accuracy": 0.9}}.'
+            )
         named = given if isinstance(given, Mapping) else {"score": given}
         columns = {str(name): self._numbers(name, value) for name, value in named.items()}
         metrics = {name: float(values.mean(dtype=np.float64)) for name, values in columns.items()}

@@ -57,8 +57,8 @@ class TrainerEvaluations:
         if self._sidecar:
             self._sidecar.go()
         if external := ", ".join(spec.label for spec in self._those("external")):
-            listed = self._place.evaluator == "listed"
-            say(f"{external} is left to {'the evaluator' if listed else f'`milepost evaluate {self._run} --follow`'}")
+            whom = f"`milepost evaluate {self._run} --follow`" if self._experiment.train_spec else "`mp.evaluate_run`"
+            say(f"{external} is left to {'the evaluator' if self._place.evaluator == 'listed' else whom}")
 
     def _relieved(self) -> bool:
         """A cluster's evaluator takes every evaluation, even one that the cluster's map does not list."""

@@ -65,15 +65,16 @@ def _mean(values: list[Any]) -> float | None:
 class Progress:
     """On any rank but the chief it shows and writes nothing."""
 
-    def __init__(self, state: TrainingState, config: RunConfig, events: EventLog, store: Files) -> None:
+    def __init__(self, state: TrainingState, config: RunConfig, events: EventLog, store: Files, step: int) -> None:
+        """`step` is the one that this attempt went on from."""
         self._state, self._events, self._chief = state, events, state.ctx.is_chief
         self._line_steps = (config.log_step_count_steps or 0) * self._chief
         self._summary_steps = (config.save_summary_steps or 0) * self._chief
-        self._recorded = state.step
+        self._recorded = step
         self._lines, self._summaries = _Window(state), _Window(state)
         self._windows = [self._lines] * bool(self._line_steps) + [self._summaries] * bool(self._summary_steps)
-        self._first_step, self._began = state.step, time.monotonic()
-        self._attempt = AttemptLog(store, state.step) if self._chief else None
+        self._first_step, self._began = step, time.monotonic()
+        self._attempt = AttemptLog(store, step) if self._chief else None
         self._waits, self._noted = {"save": 0.0, "evaluation": 0.0}, self._began
         self._bar: Any = None
         self._next_draw = math.inf

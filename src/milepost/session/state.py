@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -37,6 +37,9 @@ class Meter:
 
 @dataclass(kw_only=True)
 class TrainingState(abc.ABC):
+    LASTING: ClassVar[tuple[str, ...]]
+    """The reasons to stop that the saved state alone would not give again. They hold until a limit is raised."""
+
     task: Task
     """How evaluators build, probe and describe the model."""
     name: str

@@ -23,9 +23,6 @@ from milepost.session.start import Start
 from milepost.session.state import TrainingState
 from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
 
-_LASTING = ("hook", "break", "max_secs", "max_epochs", "end_of_data")
-"""Reasons to stop that the saved state alone would not give again."""
-
 
 def undelivered(state: TrainingState, specs: Sequence[EvalSpec], ledger: Ledger) -> list[Result]:
     """For each evaluation, in step order."""
@@ -98,6 +95,10 @@ class TrainingSession:
     def replaces_a_run(self) -> bool:
         return self._start.experiment.overwrite and self._group.run_on_chief(lambda: self._run.header() is not None)
 
+    def has_ended(self) -> bool:
+        """Whether an earlier call has ended the run, at the step that this one goes on from."""
+        return self._group.run_on_chief(lambda: getattr(self._run.ending(), "step", None) == self._saved_step)
+
     def finished(self) -> bool:
         """Before `open`: whether an earlier call's reason to stop still holds under the state's limits."""
 
@@ -113,7 +114,7 @@ class TrainingSession:
         """It holds until a limit is raised or the hooks change."""
         state, saved = self._state, self._saved_stop
         ending = None if self._start.origin.foreign else self._run.ending() or (Ending(**saved) if saved else None)
-        if ending is None or ending.step != self._saved_step or ending.reason not in _LASTING:
+        if ending is None or ending.step != self._saved_step or ending.reason not in state.LASTING:
             return None
         other_hooks = ending.reason == "hook" and ending.limits["hooks"] != state.hook_names()
         return None if other_hooks or ending.is_raised_by(state.limits()) else ending
@@ -138,7 +139,7 @@ class TrainingSession:
         events = open_events(run, "train", self._config.vdl_log_dir)
         if group.chief:
             events.rewind(self._saved_events, self._counted[0])
-        self._progress, self.is_open = Progress(state, self._config, events, run.store), True
+        self._progress, self.is_open = Progress(state, self._config, events, run.store, self._counted[0]), True
         return True
 
     def _claim(self) -> None:

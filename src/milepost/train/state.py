@@ -35,6 +35,8 @@ def last_step(spec: TrainSpec, source: Source, step: int) -> int | None:
 class TaskState(TrainingState):
     """`train/building.py` makes it, as a new run's or as it was at a checkpoint."""
 
+    LASTING = ("hook", "max_secs", "max_epochs", "end_of_data")
+
     spec: TrainSpec
     strategy: Strategy
     source: Source

@@ -1,9 +1,10 @@
 """The objects that a loop hands in as `state`: checking them, saving them, and restoring them where they stand."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -25,6 +26,8 @@ class Entries:
         self._model, self._device = model, device
         self._items = {name: unwrapped(item) if isinstance(item, nn.Module) else item for name, item in given.items()}
         self.optimizers = {name: item for name, item in self._items.items() if isinstance(item, Optimizer)}
+        self._arrays: dict[str, dict[str, dict[str, Any]]] = {}
+        self.note_arrays("handed")
         for name in self._items:
             self._check(name)
         for name, optimizer in self.optimizers.items():
@@ -57,9 +60,12 @@ class Entries:
                     f"state[{name!r}] updates a parameter of the shape {list(lost[0].shape)} that no checkpoint would "
                     "hold. Hand in its module too, in state."
                 )
-        scheduled = any("initial_lr" in group for group in optimizer.param_groups)
-        if scheduled and not any(map(_is_scheduler, self._items.values())):
-            warn(f"state[{name!r}] has a scheduler that is not in state, and which would start again on resuming")
+
+    def check_schedulers(self) -> None:
+        """After the first update, by when the program has made its schedulers."""
+        for name, optimizer in () if any(map(_is_scheduler, self._items.values())) else self.optimizers.items():
+            if any("initial_lr" in group for group in (*optimizer.param_groups, *self.built[name])):
+                warn(f"state[{name!r}] has a scheduler that is not in state, and which would start again on resuming")
 
     def _as_built(self, name: str) -> Any:
         if isinstance(item := self._items[name], Optimizer):
@@ -81,7 +87,35 @@ class Entries:
         return found
 
     def _state(self, name: str) -> Any:
-        return _state_of(self._items[name])
+        item = self._items[name]
+        if isinstance(item, nn.Module):
+            return {"weights": weights.weights_of(item), "modes": modes_of(item)}
+        if isinstance(item, Optimizer):
+            return {"kind": _kind(item), "state": item.state_dict()}
+        if isinstance(item, preserve.GENERATORS):
+            return preserve.generator_state(item)
+        if isinstance(item, torch.Tensor):
+            return item
+        if hasattr(item, "state_dict"):
+            return item.state_dict()
+        arrays = _arrays(item)
+        return {
+            "value": item,
+            "on_device": [not leaf.is_cpu for leaf in arrays.values() if torch.is_tensor(leaf)],
+            **{
+                since: [path for path, leaf in found[name].items() if arrays.get(path) is leaf]
+                for since, found in self._arrays.items()
+            },
+        }
+
+    def note_arrays(self, since: str) -> None:
+        """One that is still there at a save has been changed in place, and must be restored in place.
+
+        One that has taken another's place must not be: the other may be a constant, or a part of the data.
+        """
+        self._arrays[since] = {
+            name: _arrays(item) if isinstance(item, dict | list) else {} for name, item in self._items.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {name: self._state(name) for name in self._items}
@@ -109,17 +143,18 @@ class Entries:
             elif not codec.same(self.built[name], built[name]):
                 warn(f"state[{name!r}] is now built with other settings, and those of {source} take their place")
 
-    def load(self, saved: Mapping[str, Any], groups: Mapping[str, Any], source: str) -> None:
+    def load(self, saved: Mapping[str, Any], groups: Mapping[str, Any], source: str, *, in_pass: bool) -> None:
+        """`in_pass` says that the code before the inner loop has run, and has put its own arrays in their places."""
         for name, item in self._items.items():
             try:
                 if name in groups and isinstance(item, Optimizer):
                     for names in groups[name][len(item.param_groups) :]:
                         item.add_param_group({"params": list(map(self.parameters().__getitem__, names))})
-                self._load(name, saved[name])
+                self._load(name, saved[name], in_pass)
             except (MismatchError, LookupError, TypeError, ValueError, RuntimeError) as error:
                 raise ConfigError(f"cannot resume: state[{name!r}] does not fit {source}: {explain(error)}") from error
 
-    def _load(self, name: str, saved: Any) -> None:
+    def _load(self, name: str, saved: Any, in_pass: bool = False) -> None:
         item = self._items[name]
         if isinstance(item, nn.Module):
             weights.load_strictly(item, saved["weights"], "what was saved")
@@ -139,12 +174,9 @@ class Entries:
             value = nested.map_leaves(
                 lambda it: it.to(self._device) if torch.is_tensor(it) and next(places) else it, saved["value"]
             )
-            _assign(
-                item,
-                {**value, **{key: item[key] for key in self._new_keys[name] if key in item}}
-                if self._new_keys.get(name)
-                else value,
-            )
+            if new := self._new_keys.get(name):
+                value = {**value, **{key: item[key] for key in new if key in item}}
+            _assign(item, value, {*saved["handed"], *(saved.get("pass", ()) if in_pass else ())})
 
     def small(self) -> dict[str, Any]:
         """A copy of what is cheap to copy: counters, schedulers, generators, and the optimizers' settings."""
@@ -176,18 +208,8 @@ class Entries:
             self.rewind(drawn)
 
 
-def _state_of(item: Any) -> Any:
-    if isinstance(item, nn.Module):
-        return {"weights": weights.weights_of(item), "modes": modes_of(item)}
-    if isinstance(item, Optimizer):
-        return {"kind": _kind(item), "state": item.state_dict()}
-    if isinstance(item, preserve.GENERATORS):
-        return preserve.generator_state(item)
-    if isinstance(item, torch.Tensor):
-        return item
-    if hasattr(item, "state_dict"):
-        return item.state_dict()
-    return {"value": item, "on_device": [not leaf.is_cpu for _, leaf in nested.leaves(item) if torch.is_tensor(leaf)]}
+def _arrays(container: Any) -> dict[str, Any]:
+    return {path: leaf for path, leaf in nested.leaves(container) if isinstance(leaf, torch.Tensor | np.ndarray)}
 
 
 def _kind(optimizer: Optimizer) -> str:
@@ -203,17 +225,18 @@ def _is_parameter(leaf: Any) -> bool:
     return isinstance(leaf, nn.Parameter) or (isinstance(leaf, torch.Tensor) and leaf.is_leaf and leaf.requires_grad)
 
 
-def _assign(current: Any, saved: Any) -> Any:
-    """`saved`, in the very containers and parameters of `current`: the loop or an optimizer may refer to those."""
+def _assign(current: Any, saved: Any, fixed: Collection[str], path: str = "") -> Any:
+    """`saved`, in the very containers, parameters and `fixed` arrays of `current`: the loop may refer to those."""
     if isinstance(current, dict) and isinstance(saved, dict):
-        merged = {key: _assign(current.get(key), value) for key, value in saved.items()}
+        merged = {key: _assign(current.get(key), value, fixed, f"{path}[{key!r}]") for key, value in saved.items()}
         current.clear()
         for key, value in merged.items():
             current[key] = value
     elif isinstance(current, list) and isinstance(saved, list):
-        current[:] = [_assign(old, new) for old, new in zip(current, saved, strict=False)] + saved[len(current) :]
-    elif _is_parameter(current) and isinstance(saved, torch.Tensor) and current.shape == saved.shape:
-        current.detach().copy_(saved)
+        pairs = enumerate(zip(current, saved, strict=False))
+        current[:] = [_assign(old, new, fixed, f"{path}[{at}]") for at, (old, new) in pairs] + saved[len(current) :]
+    elif (path in fixed or _is_parameter(current)) and getattr(current, "shape", None) == getattr(saved, "shape", -1):
+        (current.detach() if torch.is_tensor(current) else current)[...] = saved
     else:
         return saved
     return current

@@ -37,20 +37,22 @@ class Loops:
         """The loops that this process has begun."""
         self._current: object = None
         """Stands for the inner loop that began last."""
-        self._in_epoch = self._halted = self._probed = False
-        self._postponed = session.replaces_a_run()
-        """A run is not deleted for a program that cannot take a step."""
+        self.in_epoch = self._halted = self._probed = False
+        self._futile = self._warned = False
+        self._ended = self._resuming and session.has_ended()
+        self._postponed = self._ended or session.replaces_a_run()
+        """The run stays as it is until an update is made: a finished one may only repeat the batches after its last."""
         self._reason = "end_of_loop", "the loop has ended"
         self._handed: dict[int, Any] = {}
         self._recorded, self._idle = state.step, 0
         self._batch_began: float | None = None
         self._logged: list[Mapping[str, Any]] = []
 
-    def epochs(self, count: int) -> Iterator[int]:
-        return self._epochs(count, {"max_epochs": count, "max_steps": None})
+    def epochs(self, count: int, max_steps: int | None) -> Iterator[int]:
+        return self._epochs(count, {"max_epochs": count, "max_steps": max_steps})
 
     def batches(self, data: Any, max_steps: int | None) -> Iterator[Any]:
-        if self._in_epoch:
+        if self.in_epoch:
             self._state.bounds["max_steps"] = max_steps or self._state.bounds["max_steps"]
             yield from self._pass(data, looks_ahead=True)
             self._state.rewind_to(self._inner) if self._resuming else self._state.note_waypoint(self._inner)
@@ -63,7 +65,7 @@ class Loops:
     def _epochs(self, count: int | None, bounds: dict[str, int | None]) -> Iterator[int]:
         state, at = self._state, self._at
         self._outer = own = self._outer + 1
-        self._current = None
+        self._current, state.updates.in_a_loop = None, True
         if self._resuming and own < at.outer:
             return
         if own > at.outer or not at.inner:
@@ -72,24 +74,28 @@ class Loops:
         if own > at.outer:
             at.outer, at.epoch, at.inner, at.index = own, 0, 0, 0
         state.bounds, self._halted, self._reason = bounds, False, ("break", "the loop was left")
-        self._in_epoch = True
+        self.in_epoch = True
         try:
-            while (count is None or at.epoch < count) and not self._over():
+            while (count is None or at.epoch < count) and (self._owes_an_epochs_end() or not self._over()):
                 state.rewind_to(0) if self._resuming else state.note_waypoint(0)
-                self._inner, self._current = 0, None
+                self._inner, self._current, before = 0, None, state.step
                 yield at.epoch
                 if self._outer != own:
                     raise ConfigError(_OVERLAP)
+                self._resuming, self._futile = self._resuming or self._futile, False
                 self._restore()
                 self._settle()
                 if self._halted:
                     break
+                if state.step == before and not at.index and bounds["max_epochs"] and not self._warned:
+                    self._warned = True
+                    warn(f"epoch {at.epoch} had no batch. One pass uses an iterator up: make it anew for each.")
                 at.epoch, at.epochs, at.inner, at.index, at.waypoints = at.epoch + 1, at.epochs + 1, 0, 0, {}
                 if self._session.is_open and not at.mid_update:
                     self._session.agree()
                     self._pause()
         finally:
-            self._in_epoch = self._in_epoch and self._outer != own
+            self.in_epoch = self.in_epoch and self._outer != own
         self._restore()
         if self._reason[0] == "break":
             limit = "max_steps" if self._at_max_steps() else "max_epochs"
@@ -107,12 +113,17 @@ class Loops:
         if self._halted or (self._resuming and self._inner < at.inner):
             return
         self._settle()
+        if not self._resuming and not at.inner and self._at_max_steps():
+            # The run was at its end, which only this call could tell. So the epoch's other code is undone.
+            self._halted, self._futile = True, not session.is_open
+            return
         if not self._resuming:
             at.inner, at.index, at.passes = self._inner, 0, at.passes + 1
         passes = self._passes(data)
         try:
             pieces = passes.read(at.passes - 1, at.index, state.marks.pop(at.inner, None))
             self._restore()
+            state.entries.note_arrays("pass")
             if not session.is_open and self._over():
                 self._halted = True
                 return
@@ -196,14 +207,15 @@ class Loops:
             return False
         self._recorded, self._idle, self._at.mid_update = ctx.step, 0, False
         if not self._probed:
-            self._choose_probe()
+            self._after_first_update()
         if not session.is_open:
             self._open()
         logged, self._logged = self._logged, []
         return session.after_step(logged)
 
-    def _choose_probe(self) -> None:
+    def _after_first_update(self) -> None:
         saver, experiment, self._probed = self._session.saver, self._start.experiment, True
+        self._state.entries.check_schedulers()
         saver.choose_probe()
         self._state.calls.stop()
         if self._ctx.is_chief and any(item.formats for spec in experiment.eval_specs for item in spec.all_exporters):
@@ -214,6 +226,10 @@ class Loops:
     def _at_max_steps(self) -> bool:
         most = self._state.bounds["max_steps"]
         return most is not None and self._ctx.step >= most
+
+    def _owes_an_epochs_end(self) -> bool:
+        """`max_steps` cut an epoch short, and the code after its inner loop may matter to a loop that follows."""
+        return self._resuming and not self._ended and self._at_max_steps()
 
     def _over(self) -> bool:
         session = self._session
@@ -252,6 +268,9 @@ class Loops:
         if self._session.is_open or self._session.open():
             self._session.end()
         self.close()
+        last = self._start.run.checkpoints.get(self._state.step) if self._ctx.is_chief else None
+        if last and self._state.has_unsaved_parameters(last):
+            warn(f"the model has changed since checkpoint {last.step} without a step, and that change is not saved")
         self._session.conclude()
         self._start.signals.check()
 

@@ -55,6 +55,10 @@ class Session:
     ) -> None:
         config, specs = located(config if isinstance(config, RunConfig) else RunConfig(config)), listed(evaluate)
         _check(config, model, specs)
+        if not isinstance(state, Mapping | None):
+            raise ConfigError(
+                f'state names its objects, as in {{"optimizer": optimizer}}, and is {type(state).__name__}'
+            )
         self._given: Mapping[str, Any] = validate("state", Mapping[str, Any], state or {})
         build = validate("build_model", Callable[..., Any] | None, build_model)
         task = ModelTask(type(unwrapped(model)).__name__, build or (copier_of(model) if specs else nn.Identity))
@@ -127,16 +131,16 @@ class Session:
             raise ConfigError("a Session works inside its block: `with mp.Session(...) as session:`")
         return self._entered
 
-    def epochs(self, count: int) -> Iterator[int]:
-        """Like `range(count)`, from the epoch in which the run resumes, and until early stopping ends it."""
-        return self._inside()[1].epochs(validate("count", Count, count))
+    def epochs(self, count: int, max_steps: int | None = None) -> Iterator[int]:
+        """Like `range(count)`, from the epoch in which the run resumes, until early stopping or `max_steps` ends it."""
+        return self._inside()[1].epochs(validate("count", Count, count), validate("max_steps", Count | None, max_steps))
 
-    def batches(self, data: Any, max_steps: int | None = None) -> Iterator[Any]:
+    def batches(self, data: Any, max_steps: int | None = None) -> "SessionBatches":
         """One pass over a `DataLoader`, `Batches` or any iterable, from the batch at which the run resumes.
 
         The run ends at the step `max_steps`. Outside `epochs`, the data repeats until then.
         """
-        return self._inside()[1].batches(data, validate("max_steps", Count | None, max_steps))
+        return SessionBatches(self._inside()[1], data, validate("max_steps", Count | None, max_steps))
 
     def log(self, **values: Any) -> None:
         """For the log lines, TensorBoard and the report. Nothing is read from an accelerator before a line is due."""
@@ -169,6 +173,32 @@ class Session:
     @property
     def model_dir(self) -> str:
         return str(self._experiment.config.model_dir)
+
+
+class SessionBatches:
+    """It stands in for the loader: it has the loader's length and attributes, and each `for` over it is a new pass."""
+
+    def __init__(self, loops: Loops, data: Any, max_steps: int | None) -> None:
+        self._loops, self._data, self._max_steps = loops, data, max_steps
+        self._by_hand: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._by_hand or self._loops.batches(self._data, self._max_steps)
+
+    def __next__(self) -> Any:
+        self._by_hand = iter(self)
+        return next(self._by_hand)
+
+    def __len__(self) -> int:
+        if self._max_steps and not self._loops.in_epoch:
+            raise TypeError("batches that repeat until max_steps have no length")
+        return len(self._data)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_data"), name)
 
 
 def _check(config: RunConfig, model: nn.Module, specs: Sequence[EvalSpec]) -> None:

@@ -1,6 +1,7 @@
 """What a checkpoint holds of a user's loop: what was handed in, the generators, and where the loop stood."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +17,9 @@ from milepost.session.own_loop.entries import Entries
 from milepost.session.own_loop.updates import UpdateCounter
 from milepost.session.resume import load_model
 from milepost.session.state import TrainingState
-from milepost.state import preserve
+from milepost.state import preserve, weights
 from milepost.state.modes import modes_of, set_modes
-from milepost.state.optimizer_state import laid_out_as, parameters_in
+from milepost.state.optimizer_state import laid_out_as, parameters_in, switchable
 
 
 @dataclass
@@ -45,6 +46,8 @@ class Position:
 
 @dataclass(kw_only=True)
 class LoopState(TrainingState):
+    LASTING = ("break", "end_of_data")
+
     entries: Entries
     updates: UpdateCounter
     calls: CallRecorder
@@ -131,7 +134,7 @@ class LoopState(TrainingState):
         if first:
             self.entries.compare(entries, saved["built"], source)
             self.at, self.marks = Position(**saved["position"]), saved["marks"]
-        self.entries.load(entries, saved["groups"], source)
+        self.entries.load(entries, saved["groups"], source, in_pass=not first)
         self.ctx.step = checkpoint.step
         if first:
             return saved
@@ -146,6 +149,13 @@ class LoopState(TrainingState):
         if saved["random"]:
             randomness.set_state(saved["random"], self.device)
         return saved
+
+    def has_unsaved_parameters(self, checkpoint: Checkpoint) -> bool:
+        """A schedule-free optimizer's are never the saved ones. Buffers move in a batch that makes no update."""
+        if switchable(self.entries.optimizers.values()):
+            return False
+        saved, own = json.loads(checkpoint.read(weights.INDEX))["raw"], weights.parameters_of(self.model)
+        return any(weights.describe(own[name])["xxh3_128"] != saved[name]["xxh3_128"] for name in own.keys() & saved)
 
     def note_waypoint(self, inner: int) -> None:
         self.at.waypoints[inner] = {"random": randomness.get_state(self.device), "entries": self.entries.small()}

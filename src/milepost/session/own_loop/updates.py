@@ -26,6 +26,8 @@ class UpdateCounter:
         self._began: set[int] = set()
         self._strangers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._batch, self._paused = 0, False
+        self.in_a_loop = False
+        """Whether the program has begun a loop of the session's."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -47,6 +49,11 @@ class UpdateCounter:
 
     def _before(self, optimizer: Optimizer, *_: Any) -> None:
         if id(optimizer) in self._known:
+            if not self.in_a_loop:
+                raise ConfigError(
+                    "an optimizer is stepped before any loop over session.batches or session.epochs. The session "
+                    "saves and resumes only there: `for batch in session.batches(loader):`"
+                )
             self._began.add(id(optimizer))
         elif not self._paused and threading.get_ident() == self._thread:
             self._check_stranger(optimizer)
