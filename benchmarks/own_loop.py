@@ -63,7 +63,7 @@ def pace(data, steps, folder):
 
 
 if __name__ == "__main__":
-    steps, rounds = (151, 1) if arguments(__doc__).quick else (651, 25)
+    steps, rounds = (151, 1) if arguments(__doc__).quick else (351, 61)
     torch.set_num_threads(1)
     with scratch() as folder:
         rows = []

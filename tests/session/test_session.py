@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -335,5 +336,7 @@ def test_the_example_differs_from_its_plain_twin_by_8_lines_and_is_in_the_readme
 @pytest.mark.slow
 @pytest.mark.skipif(not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist")
 def test_the_example_reaches_its_score(tmp_path):
-    subprocess.run([sys.executable, EXAMPLES / "own_loop.py"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, EXAMPLES / "own_loop.py"], cwd=tmp_path, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
     assert scores(tmp_path / "runs/own_loop")[-1][1]["accuracy"] >= 0.9

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -195,6 +196,12 @@ class TrainingSession:
         if now >= self._next_poll:
             self.listen()
         return self._stop is not None or self._sync.signalled()
+
+    def next_event(self) -> int:
+        """The next step at which a log line, a summary or a save falls due. Ranks must beat at every step."""
+        config, step = self._config, self._state.step
+        periods = filter(None, (config.save_checkpoints_steps, config.save_summary_steps, config.log_step_count_steps))
+        return min((step - step % each + each for each in periods), default=sys.maxsize) * (self._group.size == 1)
 
     def agree(self) -> None:
         """Have the ranks compare notes now, and not at their next beat."""

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import gc
+import importlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +58,7 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
     task, config, spec, group = experiment.task, experiment.config, experiment.training, strategy.group
     device = devices.choose_device(config.device)
     check_state_methods(task)
+    _import_dynamo()
     hooks, data = Hooks(spec.hooks or (), chief=group.chief), prepared(task, spec.input_fn, "train")
     source = open_source(data, seed=config.seed, role="the training data", pin=device.type == "cuda", group=group)
     with contextlib.closing(source):
@@ -82,6 +85,17 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
             hooks=hooks,
             dry_runs=DryRuns(task, model, source, device),
         )
+
+
+def _import_dynamo() -> None:
+    """Every optimizer imports it. Left running, the garbage collector would go through all of torch several times."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("torch._dynamo")
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def begun(parts: Parts) -> TaskState:

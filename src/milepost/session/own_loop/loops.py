@@ -21,6 +21,7 @@ from milepost.session.start import Start
 from milepost.session.training import TrainingSession
 
 _MOST_IDLE_BATCHES = 2000
+_QUIET_SECS = 0.05
 _OVERLAP = (
     "a loop over session.batches or session.epochs went on after another had begun. Give several loaders to one call, "
     "as in session.batches(zip(a, b)), and iterate over validation data directly."
@@ -47,6 +48,8 @@ class Loops:
         self._recorded, self._idle = state.step, 0
         self._batch_began: float | None = None
         self._logged: list[Mapping[str, Any]] = []
+        self._quiet = 0, 0.0
+        """Before this step and time the session need not be told of a step, which would show beside a small model's."""
 
     def epochs(self, count: int, max_steps: int | None) -> Iterator[int]:
         return self._epochs(count, {"max_epochs": count, "max_steps": max_steps})
@@ -197,8 +200,9 @@ class Loops:
         """Account for what the loop has done since the session last had control. True if a save or stop may be due."""
         state, session, ctx = self._state, self._session, self._ctx
         state.updates.next_batch()
+        now = time.perf_counter()
         if self._batch_began is not None:
-            state.meter.step_secs += time.perf_counter() - self._batch_began
+            state.meter.step_secs += now - self._batch_began
             self._batch_began, self._idle = None, self._idle + 1
             ctx.step += not ctx.optimizers  # A loop that updates by hand takes a step with each batch.
             if self._idle == _MOST_IDLE_BATCHES:
@@ -206,12 +210,23 @@ class Loops:
         if ctx.step == self._recorded or self._resuming:
             return False
         self._recorded, self._idle, self._at.mid_update = ctx.step, 0, False
+        if (
+            ctx.step < self._quiet[0]
+            and now < self._quiet[1]
+            and not (self._start.signals.received or ctx.save_request)
+        ):
+            return False
         if not self._probed:
             self._after_first_update()
         if not session.is_open:
             self._open()
+        if not (due := self._report()):
+            self._quiet = session.next_event(), now + _QUIET_SECS
+        return due
+
+    def _report(self) -> bool:
         logged, self._logged = self._logged, []
-        return session.after_step(logged)
+        return self._session.after_step(logged)
 
     def _after_first_update(self) -> None:
         saver, experiment, self._probed = self._session.saver, self._start.experiment, True
@@ -266,6 +281,7 @@ class Loops:
         self._settle()
         self._state.reason = self._reason
         if self._session.is_open or self._session.open():
+            self._report()
             self._session.end()
         self.close()
         last = self._start.run.checkpoints.get(self._state.step) if self._ctx.is_chief else None
