@@ -1,6 +1,6 @@
 """torchvision's detectors, put together on a timm backbone."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,9 +11,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from milepost.data import nested
 from milepost.tasks.detection import backbones
-
-if TYPE_CHECKING:
-    from milepost.tasks.detection.task import Detection
+from milepost.tasks.detection.settings import DetectionSettings
 
 _LARGE = 512
 """From this short side on, a one-stage detector gets the strides 64 and 128 too."""
@@ -35,7 +33,7 @@ def first_label(model: str) -> int:
     return 0 if model in ("fcos", "retinanet") else 1
 
 
-def build(task: "Detection", mean: list[float], std: list[float]) -> nn.Module:
+def build(task: DetectionSettings, mean: list[float], std: list[float]) -> nn.Module:
     body = backbones.with_norm(backbones.stages(task.backbone, strides_of(task.model)), task.norm_type)
     builder = {"fcos": _fcos, "retinanet": _retinanet, "faster_rcnn": _faster_rcnn}.get(task.model, _ssd)
     detector = builder(task, body, len(task.classes) + first_label(task.model))
@@ -53,7 +51,7 @@ def _in_single(tensors: Any) -> Any:
     return nested.map_leaves(torch.Tensor.float, tensors)
 
 
-def _limits(task: "Detection") -> dict[str, Any]:
+def _limits(task: DetectionSettings) -> dict[str, Any]:
     return {
         "score_thresh": task.score_threshold,
         "nms_thresh": task.nms_threshold,
@@ -62,19 +60,19 @@ def _limits(task: "Detection") -> dict[str, Any]:
     }
 
 
-def _pyramid(task: "Detection", body: Any) -> tuple[nn.Module, list[int]]:
+def _pyramid(task: DetectionSettings, body: Any) -> tuple[nn.Module, list[int]]:
     coarser = task.size >= _LARGE
     return backbones.Pyramid(body, task.channels, coarser), [8, 16, 32] + [64, 128] * coarser
 
 
-def _fcos(task: "Detection", body: Any, classes: int) -> Any:
+def _fcos(task: DetectionSettings, body: Any, classes: int) -> Any:
     backbone, strides = _pyramid(task, body)
     anchors = AnchorGenerator(tuple((stride,) for stride in strides), ((1.0,),) * len(strides))
     head = detection.fcos.FCOSHead(task.channels, 1, classes, task.head_convs)
     return detection.FCOS(backbone, classes, anchor_generator=anchors, head=head, **_limits(task))
 
 
-def _retinanet(task: "Detection", body: Any, classes: int) -> Any:
+def _retinanet(task: DetectionSettings, body: Any, classes: int) -> Any:
     backbone, strides = _pyramid(task, body)
     base = 4 if task.size >= _LARGE else 3
     sizes = tuple(tuple(round(base * stride * 2 ** (third / 3)) for third in range(3)) for stride in strides)
@@ -86,7 +84,7 @@ def _retinanet(task: "Detection", body: Any, classes: int) -> Any:
     return detection.RetinaNet(backbone, classes, anchor_generator=anchors, head=head, **_limits(task))
 
 
-def _ssd(task: "Detection", body: Any, classes: int) -> Any:
+def _ssd(task: DetectionSettings, body: Any, classes: int) -> Any:
     # New layers have no statistics to freeze, and BatchNorm needs more than one value, so maps stop at 2 by 2.
     norm = nn.BatchNorm2d if task.norm_type in ("bn", "sync_bn") else backbones.group_norm
     rungs, light = min(max((-(-task.size // 32) - 1).bit_length() - 1, 0), 3), task.model == "ssdlite"
@@ -97,7 +95,7 @@ def _ssd(task: "Detection", body: Any, classes: int) -> Any:
     return detection.ssd.SSD(backbone, anchors, (task.size, task.size), classes, head=head, **_limits(task))
 
 
-def _faster_rcnn(task: "Detection", body: Any, classes: int) -> Any:
+def _faster_rcnn(task: DetectionSettings, body: Any, classes: int) -> Any:
     large, width, strides = task.size >= _LARGE, min(4 * task.channels, 1024), strides_of(task.model)
     sizes = tuple((4 * stride, 6 * stride) if not large else (8 * stride, 11 * stride) for stride in strides)
     # Left alone, it keeps the scales that it guesses from its first image, and padding makes a thin one's wrong.

@@ -1,7 +1,7 @@
 """Annotated images as a dataset of resized pixels and targets."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torchvision import tv_tensors
@@ -9,9 +9,7 @@ from torchvision.transforms import v2
 
 from milepost.datasets.detection import Annotations
 from milepost.spec.task import Role
-
-if TYPE_CHECKING:
-    from milepost.tasks.detection.task import Detection
+from milepost.tasks.detection.settings import DetectionSettings
 
 _AUGMENTATIONS = {
     # Two images in three, around any box. Asking for an overlap would mostly be tried in vain on small ones.
@@ -36,7 +34,7 @@ class _Names(Sequence[str]):
 class Examples:
     """A target's `boxes` are in the resized image. Outside training, its `truth` is in the original one."""
 
-    def __init__(self, task: "Detection", annotations: Annotations, role: Role) -> None:
+    def __init__(self, task: DetectionSettings, annotations: Annotations, role: Role) -> None:
         self._task, self.annotations, self._training = task, annotations, role == "train"
         self._category_ids = annotations.ids_for(task.classes, task.category_ids)
         self._labelled, self.names = role != "predict", _Names(annotations)

@@ -3,80 +3,29 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
 from milepost.datasets.detection import DetectionOptions, open_detections, open_unlabelled
-from milepost.errors import ConfigError, SettingError, require, some
+from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
-from milepost.settings import Count, hints
-from milepost.spec.optimizers import Decay, Fraction
+from milepost.settings import hints
 from milepost.spec.serving import Serving
 from milepost.spec.task import ConfigData, EvalOutput, Loss, Role, overrides
 from milepost.tasks.base import BuiltInTask
 from milepost.tasks.detection.detector import Detector, Found
 from milepost.tasks.detection.outputs import BoxOutputs
+from milepost.tasks.detection.settings import DetectionSettings
 from milepost.tasks.published import fetch_failed, timm_facts
-
-_LEAST_SIZE, _MOST_SIZE = 64, 8192
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Detection(BuiltInTask, BoxOutputs):
+class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
     """A batch is a list of resized images of bytes, and a list of targets. For a detector of your own, subclass it."""
 
-    classes: Sequence[str]
-    category_ids: Sequence[int | str] = ()
-    """The training data's own ids, in the order of `classes`."""
-    num_classes: Count | None = None
-    """Only checked against the data."""
-    model: Literal["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"] = "fcos"
-    backbone: str = "resnet18"
-    pretrained: bool = True
-    channels: Count = 64
-    head_convs: Count = 2
-    norm_type: Literal["bn", "sync_bn", "frozen", "group"] = "bn"
-    size: Count = 320
-    """The short side, or for SSD that of the square."""
-    max_size: Count | None = None
-    """The long side. By default, five thirds of the short one."""
-    stretch: bool = False
-    """Resize to `size` high and `max_size` wide, whatever the image's shape."""
-    scales: Sequence[Count] = ()
-    """Short sides, of which training draws one for each image."""
-    augment: Sequence[Literal["flip", "vflip", "crop", "color"]] = ("flip",)
-    score_threshold: Decay = 0.05
-    nms_threshold: Fraction = 0.5
-    max_detections: Count = 100
-    metric: Literal["coco", "voc"] = "coco"
-    map_type: Literal["11point", "integral"] = "11point"
-    iou_threshold: Fraction = 0.5
-    classwise: bool = False
-
     config_data = ConfigData(options=hints(DetectionOptions), several_paths=True)
-
-    def check(self) -> None:
-        if not self.classes or len(set(self.classes)) < len(self.classes):
-            raise SettingError("classes", f"must be one or more different names, not {some(self.classes) or 'none'}")
-        count = len(self.classes)
-        if self.num_classes not in (None, count):
-            raise SettingError("num_classes", f"is {self.num_classes}, and there are {count}: {some(self.classes, 12)}")
-        if len(self.category_ids) not in (0, count):
-            raise SettingError("category_ids", f"must have one id for each of the {count} classes")
-        object.__setattr__(self, "category_ids", self.category_ids or list(range(1, count + 1)))
-        sides = [self.size, self.max_size or self.size, *self.scales]
-        if not _LEAST_SIZE <= min(sides) <= max(sides) <= _MOST_SIZE:
-            raise SettingError("size", f"and max_size and scales must be from {_LEAST_SIZE} to {_MOST_SIZE}")
-        if self.model.startswith("ssd") and self.scales:
-            raise SettingError("scales", f"does not suit {self.model}, whose anchors are shares of one square")
-        if self.model == "fcos" and self.channels % 32:
-            raise SettingError("channels", "must be a multiple of 32 for fcos, whose head normalises in 32 groups")
-        if self.model == "retinanet" and self.head_convs > 4:
-            raise SettingError("head_convs", "must be at most 4 for retinanet")
-        require("torchvision", "vision")
-        timm_facts("backbone", self.backbone)
 
     @classmethod
     def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
@@ -108,16 +57,6 @@ class Detection(BuiltInTask, BoxOutputs):
 
     def distilled_features(self) -> Sequence[str]:
         return ("net.backbone",)
-
-    def resized(self, width: int, height: int, side: int) -> tuple[int, int]:
-        """The width and height at which the network gets an image, where its short side is to be `side`."""
-        if self.model.startswith("ssd"):
-            return self.size, self.size
-        if self.stretch:
-            return round((self.max_size or self.size) * side / self.size), side
-        longest = self.max_size or side * 5 / 3
-        factor = min(side / min(width, height), longest / max(width, height))
-        return max(round(width * factor), 1), max(round(height * factor), 1)
 
     def _normalization(self) -> tuple[list[float], list[float]]:
         facts = timm_facts("backbone", self.backbone)
