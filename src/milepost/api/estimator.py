@@ -229,8 +229,8 @@ class Estimator:
                 facts["average_of"] = [member.step for member in sources]
                 say(f"averaging the checkpoints {some(facts['average_of'], 10)}")
                 source = stack.enter_context(models.averaged(sources))
-            shelf = "average" if facts else "int8" if int8 else "manual"
-            target = open_files(output or f"{self.model_dir}/export/{shelf}/{source.step}")
+            kind = "average" if facts else "int8" if int8 else "manual"
+            target = open_files(output or f"{self.model_dir}/export/{kind}/{source.step}")
             if find_placement().source:  # Every process of a job may come here at once.
                 stack.enter_context(run.turn("manual-export"))
                 if (there := open_checkpoint(target, "")) and request.is_met_by(there, source):

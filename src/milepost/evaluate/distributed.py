@@ -15,7 +15,7 @@ from milepost.state.proof import Proof
 
 
 class DistributedEvaluation(Evaluation):
-    """The chief's evaluator uses it like any other, while it leads."""
+    """Rank 0's evaluator uses it like any other, inside `run_on_chief`."""
 
     scorer: BatchScorer
 

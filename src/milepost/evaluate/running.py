@@ -69,7 +69,7 @@ def cluster_has_evaluator(run: Run) -> bool:
 
 
 def signalled(group: Group, signals: StopSignals) -> bool:
-    """For the chief, while it leads: whether any rank has had a stop signal."""
+    """For rank 0, inside `run_on_chief`: whether any rank has had a stop signal."""
     if group.size > 1:
         group.call_on_all("hear")
     return signals.pending()
@@ -88,7 +88,7 @@ def open_evaluator(
 ) -> Evaluator[Evaluation]:
     """An evaluator whose evaluations have each passed a trial. Nothing is written yet.
 
-    Every rank opens one. The chief's does the work while it leads, and the others' lend it their evaluations.
+    Every rank opens one. Rank 0's does the work, and the others' lend it their evaluations.
     """
     if group.size > 1:
         group.jobs["hear"] = functools.partial(group.hear, signals)

@@ -306,6 +306,6 @@ class Run:
         # The claim on work that is still to do counts the evaluators who died of it.
         counting = {claim_name(name, step) for name in ledger.statuses for step in ledger.steps(name, "waiting")}
         self.leases.sweep(keep=lambda name: name == TRAINER or name in counting)
-        if (shelf := StepFolders(self.store, "checkpoints")).leftovers():
+        if (folders := StepFolders(self.store, "checkpoints")).leftovers():
             with self.turn(CLEAN_UP):  # A watcher may be about to put a pin in the place of one.
-                shelf.sweep()
+                folders.sweep()

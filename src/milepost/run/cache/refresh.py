@@ -17,8 +17,8 @@ NAMES_PER_LOOK = 64
 class Refresher:
     """The journal tells it of changes at once. Listings find the rest, such as what a person did by hand."""
 
-    def __init__(self, shelf: StepFolders, records: Records, journal: Journal) -> None:
-        self._shelf, self._records, self._journal = shelf, records, journal
+    def __init__(self, folders: StepFolders, records: Records, journal: Journal) -> None:
+        self._folders, self._records, self._journal = folders, records, journal
         self.index, self.lock = Index(), threading.RLock()
         self.listings = 0
         self._looks: int | None = None
@@ -64,7 +64,7 @@ class Refresher:
 
     def ask(self, step: int, policy: RunPolicy, names: Iterable[str]) -> None:
         """Read a checkpoint by name, and what these evaluations have recorded of it."""
-        index, checkpoint = self.index, self._shelf.get(step)
+        index, checkpoint = self.index, self._folders.get(step)
         known = checkpoint or index.checkpoints.get(step)
         if known and not checkpoint:  # Once a deletion is seen, so must the result be that allowed it.
             names = {*names, *(name for name in policy.declared if not self._scored(name, step))}
@@ -87,7 +87,7 @@ class Refresher:
                 if declaration.keep_best:
                     digests[name] |= self.index.digests[name]
         # A listing would take fewer requests, but cannot tell that a manifest was damaged since it was read.
-        on_disk = {step: checkpoint for step in sorted(saved) if (checkpoint := self._shelf.get(step))}
+        on_disk = {step: checkpoint for step in sorted(saved) if (checkpoint := self._folders.get(step))}
         records: dict[str, list[Record]] = {name: [] for name in policy.declared}
         listed = {name: self._records.listed(name, scored) for name in policy.declared}
         for (name, step), indexed in files.items():
@@ -109,7 +109,7 @@ class Refresher:
     def _list(self, policy: RunPolicy) -> None:
         """A listing may be stale, so what it lacks is asked for by name."""
         index = self.index
-        on_disk = self._shelf.all([policy.ending.step] if policy.ending else [])
+        on_disk = self._folders.all([policy.ending.step] if policy.ending else [])
         for step in [step for step in index.checkpoints if step not in on_disk]:
             self.ask(step, policy, ())
         for step, checkpoint in on_disk.items():
