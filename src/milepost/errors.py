@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 import signal
 import traceback
 from collections.abc import Iterable
@@ -9,10 +10,18 @@ from pathlib import Path
 from types import ModuleType
 
 
+def printable(text: str) -> str:
+    """Without the control codes that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
 class MilepostError(Exception):
     """The run, or a check on it, failed."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ConfigError(MilepostError, ValueError):
@@ -29,7 +38,7 @@ class SettingError(ConfigError):
         self.key, self.problem, self.hint = key, problem, hint
 
     def __str__(self) -> str:
-        return f"{self.key} {self.problem}. {self.hint}".rstrip()
+        return printable(f"{self.key} {self.problem}. {self.hint}".rstrip())
 
 
 class RunBusyError(ConfigError):
@@ -77,7 +86,7 @@ class PeerError(MilepostError):
 
 
 class Interrupted(SystemExit):
-    """SIGTERM or Ctrl-C stopped the work, and nothing was lost. Uncaught, it exits with 143 or 130."""
+    """A signal stopped the work. Uncaught, it exits with 128 and the signal's number, such as 143 for SIGTERM."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
@@ -107,12 +116,17 @@ def explain(error: BaseException) -> str:
     """An error in one line, with the innermost place outside any library, which is usually the user's own code."""
     if isinstance(error, MilepostError):
         return str(error)
-    text = f"{type(error).__name__}: {error}"
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+    place = users_place(traceback.extract_tb(error.__traceback__))
+    return printable(f"{type(error).__name__}: {error}" + (f" ({place})" if place else ""))
+
+
+def users_place(stack: traceback.StackSummary) -> str | None:
+    """The innermost file and line outside any library."""
+    for frame in reversed(stack):
         path = Path(frame.filename)
         if not (path.is_relative_to(Path(__file__).parent) or "lib" in path.parts or frame.filename.startswith("<")):
-            return f"{text} ({path.name}, line {frame.lineno})"
-    return text
+            return f"{path.name}, line {frame.lineno}"
+    return None
 
 
 def require(module: str, extra: str) -> ModuleType:

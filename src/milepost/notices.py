@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import io
 import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from typing import TextIO, cast
+
+from milepost.errors import printable
 
 
 class _Fallback(logging.Handler):
@@ -13,14 +17,16 @@ class _Fallback(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         consoles = (sys.stdout, sys.stderr)
-        if any(getattr(handler, "stream", None) in consoles for handler in logging.getLogger().handlers):
+        if sys.stderr is None or any(
+            getattr(handler, "stream", None) in consoles for handler in logging.getLogger().handlers
+        ):
             return
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         try:
             sys.stderr.write(f"{prefix}{record.getMessage()}\n")
             sys.stderr.flush()
-        except OSError:  # A closed terminal or pipe must not end training.
-            self.handleError(record)
+        except (OSError, ValueError):  # A closed terminal or pipe must not end training.
+            return
 
 
 @functools.cache
@@ -59,15 +65,28 @@ def libraries_muted() -> Iterator[None]:
 
 
 def say(message: str) -> None:
-    logger().info(message)
+    logger().info(printable(message))
 
 
 def warn(message: str) -> None:
-    logger().warning(message)
+    logger().warning(printable(message))
 
 
 def alarm(message: str) -> None:
-    logger().error(message)
+    logger().error(printable(message))
+
+
+class _Printable(io.TextIOBase):
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(printable(text.replace("\r\n", "\n")))
+
+
+def for_a_terminal(stream: TextIO) -> TextIO:
+    """For data: a file or a pipe gets it as it is, and a terminal without control codes."""
+    return cast(TextIO, _Printable(stream)) if stream.isatty() else stream
 
 
 def size_text(size: float) -> str:
@@ -81,7 +100,7 @@ def size_text(size: float) -> str:
 def metrics_text(metrics: Mapping[str, object], most: int | None = None) -> str:
     """Those that are single numbers, on one line."""
     numbers = [f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float)]
-    return "  ".join(numbers[:most])
+    return printable("  ".join(numbers[:most]))
 
 
 def duration_text(seconds: float) -> str:

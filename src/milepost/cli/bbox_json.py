@@ -8,6 +8,8 @@ from milepost.cli.score import score
 from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import say
 from milepost.run.directory import Run
+from milepost.run.layout import check_output
+from milepost.storage.files import LocalFiles
 
 if TYPE_CHECKING:
     from milepost.api.estimator import Estimator
@@ -25,6 +27,12 @@ def require_detection(experiment: "Experiment", flag: str) -> Any:
     return experiment.task
 
 
+def check_place(experiment: "Experiment", folder: Path, data: str | None) -> None:
+    require_detection(experiment, "--output_eval")
+    paths = [item.path for item in experiment.eval_sets.values()]
+    check_output(folder / _FILE, [data, *(path for path in paths if isinstance(path, str))])
+
+
 def save(estimator: "Estimator", spec: "EvalSpec", step: int | None, folder: Path) -> None:
     from milepost.api.estimator import evaluate_run
 
@@ -33,8 +41,7 @@ def save(estimator: "Estimator", spec: "EvalSpec", step: int | None, folder: Pat
     for results in evaluate_run(estimator, predicting_only([spec]), step=step).values():
         saved = next(result.predictions for result in results if result.step == step)
         assert saved
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _FILE).write_bytes(run.store.read(saved))
+        LocalFiles(str(folder)).publish(_FILE, run.store.chunks(saved))
         say(f"wrote the boxes of step {step} to {folder / _FILE}")
 
 

@@ -1,5 +1,8 @@
 """What `predict` does with a detector's boxes."""
 
+import io
+import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -7,9 +10,11 @@ from typing import Any
 
 from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import say
+from milepost.storage.files import LocalFiles
 
 DEFAULT_THRESHOLD = 0.5
 COLUMNS = ("input", "class", "category_id", "score", "x1", "y1", "x2", "y2")
+_MARK = b"Drawn by Milepost"
 Row = dict[str, Any]
 
 
@@ -28,7 +33,6 @@ def drawn(rows: Iterable[Row], annotations: Any, folder: Path) -> Iterator[Row]:
     """Pass the rows on, once each one's image is in `folder` with its boxes."""
     from milepost.datasets.detection.drawing import draw
 
-    folder.mkdir(parents=True, exist_ok=True)
     taken: set[str] = set()
     for index, row in enumerate(rows):
         # Never the input's own name, since the folder may be the one that holds the inputs.
@@ -37,9 +41,26 @@ def drawn(rows: Iterable[Row], annotations: Any, folder: Path) -> Iterator[Row]:
             stem = f"{stem}_{index}"
         taken.add(stem.lower())
         picture = draw(annotations.image(index), row["boxes"], row["classes"], row["scores"])
-        picture.save(folder / f"{stem}_boxes.jpg", quality=92, subsampling=0)  # Or thin lines lose their colour.
+        save_drawing(picture, folder, f"{stem}_boxes")
         yield row
     say(f"drew the boxes in {folder}")
+
+
+def save_drawing(picture: Any, folder: Path, stem: str) -> Path:
+    """It replaces only an earlier drawing, which its comment gives away. Beside any other file it takes a number."""
+    paths = (folder / f"{stem}{f'-{number}' * (number > 1)}.jpg" for number in itertools.count(1))
+    path = next(path for path in paths if not os.path.lexists(path) or _is_drawing(path))
+    # Without subsampling, or thin lines lose their colour.
+    picture.save(data := io.BytesIO(), "JPEG", quality=92, subsampling=0, comment=_MARK)
+    LocalFiles(str(folder)).replace(path.name, data.getvalue(), durable=False)
+    return path
+
+
+def _is_drawing(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _MARK in file.read(64)
 
 
 def by_box(rows: Iterable[Row]) -> Iterator[Row]:

@@ -87,7 +87,7 @@ def evaluate(
         return
     estimator, run = estimator_of(experiment), experiment.run()
     if output_eval:
-        bbox_json.require_detection(experiment, "--output_eval")
+        bbox_json.check_place(experiment, output_eval, data)
     with stdout_kept_clean(as_json):
         chosen = chosen_evaluations(experiment, name, data, save_prediction_only)
         specs = predicting_only(chosen) if save_prediction_only else chosen

@@ -12,11 +12,13 @@ import typer
 from milepost.cli import boxes
 from milepost.cli.common import ConfigOption, JsonOption, stdout_kept_clean
 from milepost.errors import ConfigError
-from milepost.notices import say
+from milepost.notices import for_a_terminal, say
 from milepost.report.predictions import write_csv
 from milepost.run.directory import Run
 from milepost.run.documents import strict
+from milepost.run.layout import check_output
 from milepost.run.locate import choose, locate
+from milepost.storage.ownership import place_in
 
 
 def predict(
@@ -44,6 +46,8 @@ def predict(
     """Predict with a run's best model."""
     if output and output.suffix not in (".csv", ".jsonl", ".json"):
         raise ConfigError(f"--output must end in .csv, .jsonl or .json, and is {output}")
+    if output:
+        _check_output(output, source, config)
     checkpoint = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
     from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
@@ -81,7 +85,7 @@ def predict(
             rows = (boxes.only(row, wanted) for row in rows) if wanted else rows
         labels = estimator.task.describe().get("labels") or []
         if output is None:
-            _write(rows, labels, form, stdout, header)
+            _write(rows, labels, form, for_a_terminal(stdout), header)
             return
         output.parent.mkdir(parents=True, exist_ok=True)
         partial = output.with_name(f".{output.name}.{os.getpid()}")  # A failure must not cost the file that was there.
@@ -92,6 +96,15 @@ def predict(
         finally:
             partial.unlink(missing_ok=True)
     print(json.dumps({"output": str(output)}) if as_json else f"wrote {output}")
+
+
+def _check_output(output: Path, source: str, config: Path | None) -> None:
+    """A file in the input folder may be its labels, unless it begins as predictions do."""
+    check_output(output, [source, config])
+    if output.is_file() and place_in(output, source):
+        with output.open("rb") as file:
+            if not file.read(16).startswith((b"input,", b'{"input": ', b'{"predictions": ')):
+                raise ConfigError(f"{output} lies in {source}, which this command reads. Name another output.")
 
 
 def _write(rows: Iterator[dict[str, Any]], labels: list[str], form: str, stream: TextIO, header: Sequence[str]) -> None:

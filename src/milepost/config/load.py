@@ -14,7 +14,8 @@ from milepost.config.nodes import Node, merge
 from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
-from milepost.run.directory import CONFIG, Run
+from milepost.run.directory import Run
+from milepost.run.layout import CONFIG, HEADER
 from milepost.runtime.distributed.environment import find_placement
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
 from milepost.spec.experiment import Experiment
@@ -43,6 +44,9 @@ def load_experiment(
 ) -> Experiment:
     """Without `training`, the training data of a YAML config need not be there. `slim` is laid over the config."""
     chosen = flags or Flags()
+    moves = any(item.partition("=")[0].strip() == "run.model_dir" for item in overrides)
+    if path.name == CONFIG and path.with_name(HEADER).is_file() and not (model_dir or moves):
+        model_dir = str(path.parent)  # The run may be a copy, or have been moved.
     over, comments = slim_files.read(slim) if slim else (None, "")
     if comments and training:
         say(comments.rstrip())
@@ -123,14 +127,12 @@ def experiment_of(
                 return experiment.replace(task=as_trained(experiment.task, like))
         return experiment
     run.require()
-    try:
-        text = yaml_files.decode(run.store.read(CONFIG), CONFIG)
-    except FileNotFoundError:
+    if (kept := run.config()) is None:
         raise ConfigError(
             f"{run} was trained from Python. Name the file that has its experiment() with --config. For a loop of "
             "your own, call mp.evaluate_run or mp.verify with model=."
-        ) from None
-    saved = yaml_files.parse(text, CONFIG, Path.cwd())
+        )
+    saved = yaml_files.parse(yaml_files.decode(kept, CONFIG), CONFIG, Path.cwd())
     given = _overridden(Node({}, "", Path.cwd()), overrides).get("data", "eval")
     name, source = saved.get("eval", "name"), saved.get("data", "eval")
     if name and source and given and isinstance(given.value, dict) and "path" not in given.value:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 
 from milepost.config.nodes import Node, merge
 from milepost.errors import ConfigError
+from milepost.run.layout import is_resolved_config
 
 MOST_BYTES = 2**22
 MOST_VALUES = 200_000
@@ -42,9 +45,15 @@ def read_text(path: Path, chain: tuple[Path, ...] = ()) -> str:
     if not path.is_file():
         origin = f", the base of {chain[-1].name}," if chain else ""
         raise ConfigError(f"{path}{origin} {'is not a file' if path.exists() else 'does not exist'}")
-    if path.stat().st_size > MOST_BYTES:
+    if path.stat().st_size > MOST_BYTES and not _ends_as_resolved(path):
         raise ConfigError(f"{path} is larger than the {MOST_BYTES // 2**20} MB that a config may be")
     return decode(path.read_bytes(), path.name)
+
+
+def _ends_as_resolved(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-MOST_BYTES, os.SEEK_END)
+        return is_resolved_config(file.read())
 
 
 def read_config(path: Path, chain: tuple[Path, ...] = ()) -> Node:
@@ -90,8 +99,20 @@ def parse(text: str, name: str, folder: Path, *, lines: bool = True, tags: bool 
     hidden = re.sub(r"(\$?)\$\{(\w+)\}", rf"\1{_OPEN}\2{_CLOSE}", text)
     if re.search(rf"(?:[\[{{]\s*){{{MOST_DEPTH}}}", hidden):  # The scanner is quadratic in the depth.
         raise ConfigError(f"{name} is nested more than {MOST_DEPTH} deep")
+    # A run's own config holds vocabularies of any size, and no aliases, so it has fewer values than characters.
+    most = max(MOST_VALUES, len(text) * is_resolved_config(text[-MOST_BYTES:].encode(errors="replace")))
+    reader, values = YAML(typ="safe", pure=True), itertools.count(1)
+
+    class Counting(Composer):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            is_key = index is None and isinstance(parent, MappingNode)
+            if not is_key and next(values) > most:
+                raise ConfigError(f"{name} has over {most:,} values")
+            return super().compose_node(parent, index)
+
+    reader.Composer = Counting
     try:
-        root = YAML(typ="safe", pure=True).compose(hidden)
+        root = reader.compose(hidden)
     except (YAMLError, AssertionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
@@ -102,15 +123,14 @@ def parse(text: str, name: str, folder: Path, *, lines: bool = True, tags: bool 
         ) from None
     except RecursionError:
         raise ConfigError(f"{name} is nested more than {MOST_DEPTH} deep") from None
-    return (
-        Node(None, name, folder) if root is None else _Converter(name, folder, lines, tags).convert(root, root, "", 0)
-    )
+    converter = _Converter(name, folder, lines, tags, most)
+    return Node(None, name, folder) if root is None else converter.convert(root, root, "", 0)
 
 
 class _Converter:
-    def __init__(self, name: str, folder: Path, lines: bool, tags: bool) -> None:
+    def __init__(self, name: str, folder: Path, lines: bool, tags: bool, most: int) -> None:
         self._name, self._folder, self._lines, self._values = name, folder, lines, 0
-        self._tags = tags
+        self._tags, self._most = tags, most
 
     def _place(self, node: Any) -> str:
         return f"{self._name}, line {node.start_mark.line + 1}" if self._lines else self._name
@@ -118,8 +138,8 @@ class _Converter:
     def convert(self, node: Any, anchor: Any, path: str, depth: int) -> Node:
         place = self._place(anchor)
         self._values += 1
-        if depth > MOST_DEPTH or self._values > MOST_VALUES:  # Aliases can make a small file enormous.
-            raise ConfigError(f"{self._name} is nested more than {MOST_DEPTH} deep, or has over {MOST_VALUES:,} values")
+        if depth > MOST_DEPTH or self._values > self._most:  # Aliases can make a small file enormous.
+            raise ConfigError(f"{self._name} is nested more than {MOST_DEPTH} deep, or has over {self._most:,} values")
         tag = str(node.tag)
         if self._tags and re.fullmatch(r"!\w+", tag) and (isinstance(node, MappingNode) or not node.value):
             named = {**self._mapping(node, path, depth), "name": Node(tag[1:], place, self._folder)}

@@ -76,6 +76,10 @@ class Source(abc.ABC):
     def describe(self) -> dict[str, Any]:
         """Cheap facts about the training data, to report a change on resuming."""
 
+    def spread(self) -> str | None:
+        """A digest of examples from all over the data, as training gets them. None where that is not cheap."""
+        return None
+
     @abc.abstractmethod
     def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[MicroBatch, None, bool]:
         """Each example once, with the ranks taking pieces in turn. Returns whether `steps` batches ended the pass.

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from milepost.notices import warn
 
 DIGITS = "sklearn:digits"
 _MOST_FILES_TO_CHECK = 20_000
+_SAMPLED_FILES = 256
 
 
 @dataclass(frozen=True)
@@ -124,10 +125,29 @@ class ImageFiles:
         return (pixels,) if self._targets is None else (pixels, self._targets[index])
 
     def fingerprint(self) -> str:
-        """Of the files' contents, so that a copy is the same data. For a large set, of their sizes and times."""
+        """Of the files' contents. Of a large set, only their sizes and an even sample of them count."""
+        if self._is_small():
+            return self._digest(self._contents(self.names))
+        sizes = repr([os.path.getsize(name) for name in self.names]).encode()
+        return self._digest([sizes, *self._contents(self.names[:: -(-len(self.names) // _SAMPLED_FILES)], 2**16)])
+
+    def digests(self) -> tuple[str, str]:
+        """For an evaluation: what format 1 knows the set by, and a digest of every byte."""
+        whole = self._digest(self._contents(self.names))
+        stamps = (repr((stat.st_size, int(stat.st_mtime))).encode() for stat in map(os.stat, self.names))
+        return whole if self._is_small() else self._digest(stamps), whole
+
+    def _is_small(self) -> bool:
+        return sum(map(os.path.getsize, self.names)) <= MOST_BYTES_TO_HASH
+
+    @staticmethod
+    def _contents(names: Iterable[str], most: int = -1) -> Iterator[bytes]:
+        for name in names:
+            with open(name, "rb") as file:
+                yield file.read(most)
+
+    def _digest(self, parts: Iterable[bytes]) -> str:
         digest = xxhash.xxh3_128(repr(None if self._targets is None else self._targets.tolist()).encode())
-        stats = [os.stat(name) for name in self.names]
-        small = sum(stat.st_size for stat in stats) <= MOST_BYTES_TO_HASH
-        for name, stat in zip(self.names, stats, strict=True):
-            digest.update(Path(name).read_bytes() if small else repr((stat.st_size, int(stat.st_mtime))).encode())
+        for part in parts:
+            digest.update(part)
         return digest.hexdigest()

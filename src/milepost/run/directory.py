@@ -10,7 +10,7 @@ from typing import Any, NotRequired, TypedDict
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
 from milepost.notices import say
-from milepost.run import checkpoints, documents, journal
+from milepost.run import checkpoints, documents, journal, layout
 from milepost.run.cache.index import View
 from milepost.run.cache.refresh import Refresher
 from milepost.run.checkpoints import Checkpoint, StepFolders
@@ -90,6 +90,13 @@ class Run:
         if (header := self.header()) is None:
             raise ConfigError(f"{self} is not a Milepost run: it has no {_RUN}")
         return header
+
+    def config(self) -> bytes | None:
+        """The resolved config, if the run has one. Any other file of that name is the user's."""
+        with contextlib.suppress(FileNotFoundError):
+            if layout.is_resolved_config(data := self.store.read(CONFIG)):
+                return data
+        return None
 
     def owns(self, checkpoint: Checkpoint) -> bool:
         """Whether it is one of this run's checkpoints, and not an export or another run's."""

@@ -122,6 +122,8 @@ def report_resume(state: TrainingState, checkpoint: Checkpoint) -> None:
     """Say how the restored state, and all around it, differs from what was saved."""
     for change in changes(state.resumed["facts"], state.facts):
         warn(f"since step {checkpoint.step}, {change}")
+    if state.changed:
+        warn(f"since step {checkpoint.step}, these changed and apply from here on: {', '.join(state.changed)}")
     # Another rank has its own BatchNorm statistics back, and so is not the saved model.
     if not (state.sharded or state.ctx.is_chief) or f"{probe.PART}.json" not in checkpoint.files:
         return

@@ -51,6 +51,8 @@ class TrainingState(abc.ABC):
     meter: Meter = field(default_factory=Meter)
     resumed: dict[str, Any] = field(default_factory=dict)
     """The saved training state, until the session has taken its own entries from it."""
+    changed: list[str] = field(default_factory=list)
+    """The optimizers' and schedulers' settings that are not those of the checkpoint that it resumed from."""
     delivered: dict[str, int] = field(default_factory=dict)
     """For each evaluation, the last step whose result `on_result` has had."""
 

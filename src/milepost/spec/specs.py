@@ -169,6 +169,8 @@ class EvalSpec(_Resources):
     max_backlog: Count | None = None
     on_backlog: Literal["pause", "skip"] = "pause"
     max_attempts: Count = 3
+    max_secs: Positive | None = None
+    """The time that one checkpoint may take. An evaluation that takes longer is stopped, and recorded as failed."""
     timeout_secs: NonNegative = 3600.0
     """How long a following evaluator waits while there is no live trainer."""
     keep_best: KeepBest | None = None

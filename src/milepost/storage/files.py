@@ -7,13 +7,15 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from milepost.errors import RequestError, StoreError
 
 Chunk = bytes | memoryview
+STAGED = r"\.[0-9a-f]{32}"
+"""The name of a file on its way to its place."""
 
 
 class Files(abc.ABC):
@@ -38,6 +40,14 @@ class Files(abc.ABC):
         with self.open(name) as file:
             while chunk := file.read(2**22):
                 yield chunk
+
+    def list(self, folder: str = "") -> list[str]:
+        """The entries that are not hidden."""
+        return [name for name in self.entries(folder) if not name.startswith(".")]
+
+    def publish(self, name: str, chunks: Iterable[Chunk]) -> None:
+        """`replace`, for a file of any size."""
+        self.write(name, chunks)
 
     def local_path(self, name: str = "") -> Path | None:
         return None
@@ -74,7 +84,7 @@ class Files(abc.ABC):
     def open(self, name: str) -> BinaryIO: ...
 
     @abc.abstractmethod
-    def list(self, folder: str = "") -> list[str]: ...
+    def entries(self, folder: str = "") -> Sequence[str]: ...
 
     @abc.abstractmethod
     def write(self, name: str, chunks: Iterable[Chunk]) -> None:
@@ -96,8 +106,12 @@ class Files(abc.ABC):
         """Remove a file, if it is there."""
 
     @abc.abstractmethod
+    def remove_files(self, folder: str, names: Sequence[str]) -> None:
+        """Remove these files of a folder, and the folder too if that leaves it empty."""
+
+    @abc.abstractmethod
     def remove_folder(self, folder: str) -> None:
-        """Remove a folder and all in it, if it is there."""
+        """Remove a folder and all in it, if it is there. For one in which a user may keep files, see `ownership`."""
 
 
 class LocalFiles(Files):
@@ -118,11 +132,15 @@ class LocalFiles(Files):
     def open(self, name: str) -> BinaryIO:
         return open(self.url(name), "rb")
 
-    def list(self, folder: str = "") -> list[str]:
+    def entries(self, folder: str = "") -> Sequence[str]:
         try:
-            return [name for name in os.listdir(self.url(folder)) if not name.startswith(".")]
+            return os.listdir(self.url(folder))
         except FileNotFoundError:
             return []
+        except NotADirectoryError:
+            if os.path.isdir(self.root):  # A file of the user's, where a folder of ours might be.
+                return []
+            raise
 
     @contextlib.contextmanager
     def _changing(self, verb: str, name: str) -> Iterator[str]:
@@ -143,7 +161,7 @@ class LocalFiles(Files):
     def create(self, name: str, data: bytes, *, durable: bool = True) -> bool:
         with self._changing("write", name) as path:
             try:
-                with self._staged(path, data, durable) as staged:
+                with self._staged(path, [data], durable) as staged:
                     try:
                         os.link(staged, path)
                     except OSError as error:
@@ -155,15 +173,18 @@ class LocalFiles(Files):
         return True
 
     def replace(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        with self._changing("write", name) as path, self._staged(path, data, durable) as staged:
+        self.publish(name, [data], durable=durable)
+
+    def publish(self, name: str, chunks: Iterable[Chunk], *, durable: bool = True) -> None:
+        with self._changing("write", name) as path, self._staged(path, chunks, durable) as staged:
             os.replace(staged, path)
 
     @contextlib.contextmanager
-    def _staged(self, path: str, data: bytes, durable: bool) -> Iterator[str]:
+    def _staged(self, path: str, chunks: Iterable[Chunk], durable: bool) -> Iterator[str]:
         folder = os.path.dirname(path)
         staged = f"{folder}/.{uuid.uuid4().hex}"
         try:
-            _write(staged, [data], durable)
+            _write(staged, chunks, durable)
             self._fence()
             yield staged
         finally:
@@ -179,6 +200,17 @@ class LocalFiles(Files):
 
     def remove(self, name: str) -> None:
         self._remove(name, os.unlink)
+
+    def remove_files(self, folder: str, names: Sequence[str]) -> None:
+        def remove(path: str) -> None:
+            for name in names:
+                with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                    os.unlink(f"{path}/{name}")
+            if folder and not os.path.islink(path) and not os.path.ismount(path):
+                with contextlib.suppress(OSError):  # It holds more.
+                    os.rmdir(path)
+
+        self._remove(folder, remove)
 
     def remove_folder(self, folder: str) -> None:
         self._remove(folder, shutil.rmtree)

@@ -7,7 +7,7 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from milepost.errors import ConfigError
@@ -111,9 +111,8 @@ class RemoteFiles(Files):
             return False
         return True
 
-    def list(self, folder: str = "") -> list[str]:
-        names = self._ask("list", folder, lambda: self._backend.names(folder))
-        return [name for name in names if name and not name.startswith(".")]
+    def entries(self, folder: str = "") -> Sequence[str]:
+        return [name for name in self._ask("list", folder, lambda: self._backend.names(folder)) if name]
 
     def write(self, name: str, chunks: Iterable[Chunk]) -> None:
         parts = _parts(chunks)
@@ -182,6 +181,13 @@ class RemoteFiles(Files):
 
     def remove(self, name: str) -> None:
         self._change("remove", name, lambda: self._backend.remove(name))
+
+    def remove_files(self, folder: str, names: Sequence[str]) -> None:
+        if folder and set(self.entries(folder)) <= set(names):  # In one request, where the store can.
+            self.remove_folder(folder)
+            return
+        for name in names:
+            self.remove(f"{folder}/{name}".lstrip("/"))
 
     def remove_folder(self, folder: str) -> None:
         self._change("remove", folder, lambda: self._backend.remove_folder(folder))

@@ -15,7 +15,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.base import Source
 from milepost.data.opening import open_source
-from milepost.notices import say, warn
+from milepost.notices import say
 from milepost.run.checkpoints import Checkpoint
 from milepost.runtime import devices, randomness
 from milepost.session.context import TrainingContext
@@ -66,9 +66,11 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
         model = proof.build_model(task)
         if not strategy.sharded:  # Otherwise the device gets only its shard.
             model.to(device)
-        settle_batch_norm(model, spec.sync_bn or task.needs_sync_bn(), group, device)
         if not model.training:  # Otherwise the task's own choice of frozen blocks stands.
             model.train()
+        dry_runs = DryRuns(task, model, source, device)
+        rehearsal = {} if strategy.sharded else dry_runs.rehearsal()
+        settle_batch_norm(model, spec.sync_bn or task.needs_sync_bn(), group, device)
         settings = {**{name: getattr(spec, name) for name in _STEP_SETTINGS.split()}, "seed": config.seed}
         facts = with_data(
             gather_facts(task, model, device, settings, ranks=group.size, distribute=strategy.name), source.describe()
@@ -81,9 +83,9 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
             source=source,
             model=model,
             modes=modes_of(model),
-            facts=facts,
+            facts={**facts, "rehearsal": rehearsal},
             hooks=hooks,
-            dry_runs=DryRuns(task, model, source, device),
+            dry_runs=dry_runs,
         )
 
 
@@ -109,7 +111,8 @@ def begun(parts: Parts) -> TaskState:
             task.initialize(model)
         if overrides(task, "adapt"):
             task.adapt(model.to(device), nested.to_device(parts.source.sample(2).batch, device))
-    return assembled(parts, 0, None, {})
+    facts = {**parts.facts, "data": {**parts.facts["data"], "spread": parts.source.spread()}}
+    return assembled(dataclasses.replace(parts, facts=facts), 0, None, {})
 
 
 def restored(parts: Parts, checkpoint: Checkpoint) -> TaskState:
@@ -134,8 +137,7 @@ def restored(parts: Parts, checkpoint: Checkpoint) -> TaskState:
     say(f"resuming from step {step} ({checkpoint.path})")
     if state.spec.pretrain_weights:
         say("pretrain_weights is not used, since the run resumes")
-    if changed:
-        warn(f"since step {step}, these changed and apply from here on: {', '.join(changed)}")
+    state.changed += changed
     return state
 
 

@@ -92,7 +92,7 @@ class TaskState(TrainingState):
     def probes(self, examples: int) -> list[dict[str, Any]]:
         """Outputs and losses, or else losses and the modules' traces."""
         batch, ways = (
-            self.source.sample(examples).batch,
+            self.dry_runs.sample(examples).batch,
             ("probe",) if overrides(self.task, "probe") else ("outputs", "loss"),
         )
         return [{"batch": batch, "calls": calls} for calls in ways]

@@ -93,14 +93,16 @@ class Annotations:
     def _stored(self, index: int) -> Stored:
         return Stored(self._paths[index], *self._spans[index].tolist())
 
-    def fingerprint(self) -> str:
-        """Of contents, so that a copy is the same data. Of a large set's images, only the length and a piece count."""
+    def fingerprint(self, *, whole: bool = False) -> str:
+        """Of contents, so that a copy is the same data. Unless `whole`, of pieces of a large set's images."""
         digest = xxhash.xxh3_128(json.dumps([self.classes, self.class_ids]).encode() + self._ids.buffer)
         for values in (self.sizes, self.offsets, self.boxes, self.labels, self.crowd, self.difficult, self.area):
             digest.update(values.tobytes())
         indices = range(len(self) if self._with_images else 0)
         total = 0
-        whole = all((total := total + self._stored(index).byte_count()) <= MOST_BYTES_TO_HASH for index in indices)
+        whole = whole or all(
+            (total := total + self._stored(index).byte_count()) <= MOST_BYTES_TO_HASH for index in indices
+        )
         for index in indices:
             digest.update(self._stored(index).sample(whole))
         return digest.hexdigest()

@@ -47,6 +47,9 @@ class Examples:
     def fingerprint(self) -> str:
         return self.annotations.fingerprint()
 
+    def digests(self) -> tuple[str, str]:
+        return self.fingerprint(), self.annotations.fingerprint(whole=True)
+
     @staticmethod
     def collate_fn(examples: Sequence[Any]) -> list[list[Any]]:
         return [list(column) for column in zip(*examples, strict=True)]
