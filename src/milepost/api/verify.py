@@ -14,7 +14,7 @@ from milepost.errors import ConfigError, MilepostError, explain, some
 from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
 from milepost.run.locate import choose
-from milepost.runtime import codec, devices, randomness, resources
+from milepost.runtime import codec, devices, randomness, resources, switches
 from milepost.session.facts import changes
 from milepost.session.state import TRAINING
 from milepost.session.training import deliver, undelivered
@@ -120,7 +120,8 @@ def _replay(
 ) -> None:
     target = read_state(end, TRAINING)
     device = devices.choose_device(estimator.config.device)
-    with resources.allotted(device, target["facts"]["stack"]["threads"], None):
+    deterministic = target["facts"]["settings"].get("deterministic", torch.are_deterministic_algorithms_enabled())
+    with resources.allotted(device, target["facts"]["stack"]["threads"], None), switches.deterministic(deterministic):
         experiment = Experiment(estimator.task, estimator.config, spec, eval_specs)
         with building.opened_parts(experiment, Strategy()) as parts:
             if parts.facts["stack"] != target["facts"]["stack"]:
@@ -141,6 +142,13 @@ def _replay(
             causes = changes(target["facts"], state.facts)
             if not codec.same(target["schedule"]["built"], state.optimizers.built):
                 causes.append("the optimizer's or the schedule's settings changed")
+            if not (causes or deterministic or device.type == "cpu"):
+                verdict.checks.remove("replay")
+                verdict.notes.append(
+                    f"the replay differs ({worst}), which proves nothing: on {device.type}, training repeats bit for "
+                    "bit only with run.deterministic"
+                )
+                return
             cause = (
                 f"Since then, {'; '.join(causes)}" if causes else "Look for unsaved state, or randomness without a seed"
             )

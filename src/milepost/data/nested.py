@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from milepost.runtime import devices
+
 
 def children(value: Any) -> Mapping[Any, Any] | None:
     """What a container holds, by key, index or field. None for a leaf."""
@@ -50,8 +52,12 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """On a device without double precision, doubles arrive in single."""
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
+            if leaf.dtype == torch.float64:
+                leaf = leaf.to(devices.widest_float(device))
             return _to_cuda(leaf, device) if device.type == "cuda" else leaf.to(device)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 

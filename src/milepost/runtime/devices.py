@@ -1,42 +1,104 @@
-"""Choosing a device, and describing the stack that decides the last bits of a result."""
+"""Finding a device, what it can do, and the stack that decides the last bits of a result.
+
+Every kind of accelerator is reached through the module that it has registered with torch.
+"""
 
 import contextlib
 import functools
 import platform
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+import socket
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from milepost.errors import ConfigError, SettingError
-
-Precision = Literal["fp32", "bf16", "fp16"]
+from milepost.runtime.precision import autocast as autocast
 
 OLDEST_TORCH = "2.6"
+_KINDS = ("cuda", "mps", "xpu", "tpu")
+"""They may be named where they are absent, as by the client of a cluster."""
+
+
+def _kinds() -> list[str]:
+    """The accelerator that torch was built for or that a package has registered comes first."""
+    own = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return list(dict.fromkeys([*([own.type] if own else []), *_KINDS]))
+
+
+def count(kind: str) -> int:
+    module = getattr(torch, kind, None)
+    return int(module.device_count()) if module and module.is_available() else 0
 
 
 def check_device_name(name: str) -> None:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
-        raise SettingError("device", f"must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
+    found = re.fullmatch(r"auto|cpu|(\w+)(:\d+)?", name)
+    if not found or (found[1] and found[1] not in _KINDS and found[1] not in _kinds()):
+        raise SettingError("device", f"must be auto, cpu, or {', '.join(_kinds())} with or without :N, not {name!r}")
 
 
 def choose_device(name: str) -> torch.device:
     """The named device, if it is there. CUDA indices count the cards that `CUDA_VISIBLE_DEVICES` leaves."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise ConfigError("device mps is not available here. Use cpu or auto.")
-    if device.type != "cuda":
-        return device
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (device.index or 0) >= count:
+    kind, _, index = (next(filter(count, _kinds()), "cpu") if name == "auto" else name).partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= (there := count(kind)):
         raise ConfigError(
-            f"device {name} is not available: torch {torch.__version__} sees {count} CUDA devices. Use "
-            f"{'another index' if count else 'cpu or auto'}, or check CUDA_VISIBLE_DEVICES."
+            f"device {name} is not available: torch {torch.__version__} sees {there} {kind.upper()} devices. Use "
+            f"{'another index' if there else 'cpu or auto'}{', or check CUDA_VISIBLE_DEVICES' * (kind == 'cuda')}."
         )
-    return torch.device("cuda", device.index or 0)
+    return torch.device(kind, int(index or 0))
+
+
+def current_index() -> int | None:
+    """Of the accelerator's device that the program has selected. None if it has not begun to use one."""
+    modules = (getattr(torch, kind, None) for kind in _kinds())
+    return next((own.current_device() for own in modules if own and getattr(own, "is_initialized", bool)()), None)
+
+
+def select(device: torch.device) -> None:
+    """Make it the one that its kind means without an index."""
+    if device.type != "cpu" and hasattr(module := torch.get_device_module(device), "set_device"):
+        module.set_device(device.index)
+
+
+@contextlib.contextmanager
+def selected(device: torch.device) -> Iterator[None]:
+    """torch's own context would return to card 0 afterwards, and might take memory on it."""
+    before = None if device.type == "cpu" else current_index()
+    select(device)
+    try:
+        yield
+    finally:
+        if before is not None:
+            select(torch.device(device.type, before))
+
+
+@functools.cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """MPS, and some XPUs, have no double precision."""
+    try:
+        torch.zeros((), dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def backend(device: torch.device) -> str | None:
+    """For a process group of ranks on such devices. None if they have no collectives."""
+    own = None if device.type == "mps" else torch.distributed.Backend.default_device_backend_map.get(device.type)
+    return own if own in (None, "gloo") else f"cpu:gloo,{device.type}:{own}"
+
+
+def _properties(device: torch.device) -> Any:
+    module = torch.get_device_module(device)
+    return module.get_device_properties(device) if hasattr(module, "get_device_properties") else None
+
+
+def identity(device: torch.device) -> str:
+    """Equal in two processes that use the same card, whatever index each of them knows it by."""
+    return f"{getattr(_properties(device), 'uuid', device)} on {socket.gethostname()}"
 
 
 def check_versions() -> None:
@@ -48,6 +110,8 @@ def stack(device: torch.device) -> dict[str, Any]:
     """What must be equal for two computations to agree bit for bit."""
     if device.type == "cuda":
         hardware = f"{torch.cuda.get_device_name(device)}, cuDNN {torch.backends.cudnn.version()}"
+    elif name := getattr(_properties(device), "name", None):
+        hardware = name
     else:
         hardware = f"{_processor()}, {torch.backends.cpu.get_cpu_capability()}"
     return {
@@ -65,28 +129,3 @@ def _processor() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
         facts = re.findall(r"^(?:cpu family|model|model name|CPU part)\s*: (.*)$", file.read(2048), re.MULTILINE)
     return " ".join([platform.machine(), *facts[:3]])
-
-
-def autocast(device: torch.device, precision: Precision) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    if precision == "fp32":
-        return contextlib.nullcontext
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise ConfigError(f"precision bf16 is not supported by {torch.cuda.get_device_name(device)}. Use fp16.")
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float16
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        native = getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
-        if not native:
-            return functools.partial(_autocast_without_onednn, dtype)
-    return lambda: torch.autocast(device.type, dtype)
-
-
-@contextlib.contextmanager
-def _autocast_without_onednn(dtype: torch.dtype) -> Iterator[None]:
-    """Autocast sends an LSTM to oneDNN even on a processor for which that has no kernel of this type."""
-    before = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        with torch.autocast("cpu", dtype):
-            yield
-    finally:
-        torch._C._set_mkldnn_enabled(before)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 import xxhash
 
+from milepost.runtime import devices
+
 CPU = torch.device("cpu")
 
 _TWISTER_BYTES = 624 * 4 + 4
@@ -32,11 +34,19 @@ def seed_host(seed: int) -> None:
 def seed_all(seed: int, device: torch.device = CPU) -> None:
     """Like `torch.manual_seed` and its NumPy and Python twins, but touching no device other than `device`."""
     seed_host(seed)
-    if device.type == "cuda":
-        torch.cuda.init()
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device.type == "mps":
-        torch.mps.manual_seed(seed)
+    if device.type != "cpu":
+        with devices.selected(device):
+            torch.get_device_module(device).manual_seed(seed)
+
+
+def drop_hidden_state(device: torch.device) -> None:
+    """Before each batch of a deterministic run: what the device draws must depend only on what `get_state` gives.
+
+    cuDNN keeps a generator of its own for an RNN's dropout. It is seeded anew from the device's whenever that is set.
+    """
+    if device.type != "cpu" and torch.are_deterministic_algorithms_enabled():
+        module = torch.get_device_module(device)
+        module.set_rng_state(module.get_rng_state(device), device)
 
 
 def get_state(device: torch.device = CPU) -> dict[str, Any]:
@@ -95,7 +105,7 @@ def _numpy_restorer() -> Callable[[], None]:
 def borrowed(seed: int | None = None, device: torch.device = CPU) -> Iterator[None]:
     """Run a block with its own random state. Whatever it draws, the code around it cannot tell."""
     torchs, pythons, restore_numpy = torch.get_rng_state(), random.getstate(), _numpy_restorer()
-    devices = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
     try:
         restore_numpy() if seed is None else seed_all(seed, device)
         yield
@@ -103,5 +113,5 @@ def borrowed(seed: int | None = None, device: torch.device = CPU) -> Iterator[No
         torch.set_rng_state(torchs)
         random.setstate(pythons)
         restore_numpy()
-        if devices is not None:
-            torch.get_device_module(device).set_rng_state(devices, device)
+        if own is not None:
+            torch.get_device_module(device).set_rng_state(own, device)

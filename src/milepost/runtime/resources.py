@@ -11,6 +11,7 @@ import torch
 
 from milepost.errors import ConfigError
 from milepost.notices import size_text, warn
+from milepost.runtime import devices
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
 
@@ -23,11 +24,7 @@ def allotted(device: torch.device, threads: int | None, memory: int | None, *, g
     taken on top of what the process holds already. Nothing is reserved up front.
     """
     with contextlib.ExitStack() as stack:
-        if device.type == "cuda":
-            # `torch.cuda.device` would return to card 0 afterwards and might open a context on it.
-            if torch.cuda.is_initialized():
-                stack.callback(torch.cuda.set_device, torch.cuda.current_device())
-            torch.cuda.set_device(device)
+        stack.enter_context(devices.selected(device))
         if threads and threads != torch.get_num_threads():
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
@@ -91,4 +88,4 @@ def release_memory(device: torch.device) -> None:
     """Hand cached device memory back, so that another process can have it."""
     if device.type != "cpu":
         gc.collect()
-        torch.get_device_module(device).empty_cache()
+        getattr(torch.get_device_module(device), "empty_cache", lambda: None)()

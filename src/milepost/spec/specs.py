@@ -9,7 +9,8 @@ from annotated_types import Ge, Lt
 
 from milepost.errors import SettingError
 from milepost.run.rules import Declaration, EarlyStopping, Goal, KeepBest, Retention
-from milepost.runtime.devices import Precision, check_device_name
+from milepost.runtime.devices import check_device_name
+from milepost.runtime.precision import Precision
 from milepost.settings import Count, Location, NonNegative, Positive, Settings, Whole, check_name, parse_size
 from milepost.spec.exporters import BestExporter, Exporter
 from milepost.spec.hooks import Hook
@@ -42,6 +43,8 @@ class RunConfig(_Resources):
     _: KW_ONLY
     seed: Annotated[int, Ge(0), Lt(2**63)] = 0
     device: str = "auto"
+    deterministic: bool = False
+    """Use only kernels that repeat bit for bit. On an accelerator, exact resuming needs it, and it costs speed."""
     save_checkpoints_steps: Count | None = None
     save_checkpoints_secs: Positive | None = None
     """600, if none of the three is set."""
@@ -66,7 +69,7 @@ class RunConfig(_Resources):
     peer_timeout_secs: Annotated[float, Ge(1)] = 60.0
     """A peer that is silent for this long is lost. One that is only busy is never silent."""
     remote_cluster: str | None = None
-    """The `ray://` address of a cluster to run on. This process is then only a client."""
+    """A Ray cluster to run on: its `ray://` address, or on one of its nodes its own. This process is then a client."""
     remote_trainers: Count = 1
     remote_resources: Mapping[str, NonNegative] | None = None
     """Ray's resources for each process there, such as `{"CPU": 4, "GPU": 1}`."""
@@ -76,8 +79,10 @@ class RunConfig(_Resources):
         check_device_name(self.device)
         if self.model_dir == "":
             raise SettingError("model_dir", "must not be empty")
-        if self.remote_cluster is not None and not re.fullmatch(r"ray://\S+", self.remote_cluster):
-            raise SettingError("remote_cluster", f"must be like ray://HOST:10001, not {self.remote_cluster!r:.80}")
+        if self.remote_cluster is not None and not re.fullmatch(r"ray://\S+|[^\s/]+:\d+", self.remote_cluster):
+            raise SettingError(
+                "remote_cluster", f"must be like ray://HOST:10001 or HOST:6379, not {self.remote_cluster!r:.80}"
+            )
         units = [unit for unit in ("steps", "secs", "epochs") if getattr(self, f"save_checkpoints_{unit}")]
         if len(units) > 1:
             raise SettingError(f"save_checkpoints_{units[1]}", f"cannot be set beside save_checkpoints_{units[0]}")

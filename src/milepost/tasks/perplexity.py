@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torchmetrics
 
+from milepost.runtime import devices
 from milepost.spec.per_example import Mean
 
 
@@ -19,7 +20,7 @@ class Perplexity(torchmetrics.Metric):
 
     def __init__(self) -> None:
         super().__init__()
-        wide = torch.float32 if torch.backends.mps.is_available() else torch.float64  # MPS has no doubles.
+        wide = devices.widest_float(devices.choose_device("auto"))
         self.add_state("total", torch.zeros((), dtype=wide), dist_reduce_fx="sum")
         self.add_state("tokens", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 

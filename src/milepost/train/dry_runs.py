@@ -13,8 +13,9 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.base import MicroBatch, Source
 from milepost.errors import ConfigError, MilepostError, explain
-from milepost.runtime import devices, randomness
+from milepost.runtime import randomness
 from milepost.runtime.distributed import sharding
+from milepost.runtime.precision import Precision, autocast
 from milepost.spec.task import Task, as_sum, check_loss, overrides
 from milepost.state import preserve, weights
 from milepost.state.losses import per_example_losses
@@ -61,7 +62,7 @@ class DryRuns:
             return {"weights": start, "loss": float(loss.total)}
         return {}
 
-    def try_loss(self, precision: devices.Precision, *, gradients: bool) -> None:
+    def try_loss(self, precision: Precision, *, gradients: bool) -> None:
         """Raise if the loss cannot be computed on a training batch. It leaves no trace."""
         task, model, device = self._task, self._model, self._device
         if overrides(task, "train_step"):
@@ -72,7 +73,7 @@ class DryRuns:
                 randomness.borrowed(device=device),
                 preserve.task_state(task),
                 preserve.preserved(model),
-                devices.autocast(device, precision)(),
+                autocast(device, precision)(),
                 torch.set_grad_enabled(gradients),
             ):
                 check_loss(sharding.call(model, lambda: task.loss(model, batch)))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from milepost.data import nested
 from milepost.data.base import MicroBatch
 from milepost.errors import ConfigError
+from milepost.runtime import randomness
 from milepost.train.state import TaskState
 
 
@@ -40,6 +41,7 @@ class Stepper:
             return False
         if state.device.type != "cpu":
             pieces = [MicroBatch(nested.to_device(batch, state.device), examples) for batch, examples in pieces]
+            randomness.drop_hidden_state(state.device)
         fetched = time.perf_counter()
         self._before_update()
         ctx.batch = pieces[-1].batch

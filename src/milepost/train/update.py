@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from milepost.data.base import MicroBatch
 from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.notices import warn
-from milepost.runtime import devices
+from milepost.runtime import precision
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Loss, Task, as_sum, check_loss
 
@@ -46,7 +46,7 @@ class Updater:
         )
         self._spec, self._device = spec, device = setup.spec, setup.device
         self._before_optimizer_step = setup.before_optimizer_step
-        self._autocast = devices.autocast(device, spec.precision)
+        self._autocast = precision.autocast(device, spec.precision)
         self.scaler = torch.amp.GradScaler(device.type) if spec.precision == "fp16" else None
         self._skips = spec.on_non_finite == "skip"
         self._check_every = 1 if self._skips else check_every

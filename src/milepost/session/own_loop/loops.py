@@ -15,6 +15,7 @@ from milepost.data.batching import Batching
 from milepost.data.passes import Passes, open_passes
 from milepost.errors import ConfigError
 from milepost.notices import warn
+from milepost.runtime import randomness
 from milepost.session.facts import Facts, changes, with_data
 from milepost.session.own_loop.state import LoopState
 from milepost.session.start import Start
@@ -200,6 +201,7 @@ class Loops:
         """Account for what the loop has done since the session last had control. True if a save or stop may be due."""
         state, session, ctx = self._state, self._session, self._ctx
         state.updates.next_batch()
+        randomness.drop_hidden_state(state.device)
         now = time.perf_counter()
         if self._batch_began is not None:
             state.meter.step_secs += now - self._batch_began

@@ -13,7 +13,7 @@ from milepost.errors import ConfigError
 from milepost.evaluate import running
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
-from milepost.runtime import devices, randomness
+from milepost.runtime import devices, randomness, switches
 from milepost.runtime.distributed import joining, replicas, sharding
 from milepost.runtime.signals import StopSignals
 from milepost.session.context import TrainingContext
@@ -81,6 +81,7 @@ class Session:
             raise ConfigError(f"device is {config.device}, and the model is on {device}. A Session moves nothing.")
         experiment = self._experiment.replace(config=dataclasses.replace(config, device=str(device)))
         with contextlib.ExitStack() as stack:
+            stack.enter_context(switches.deterministic(config.deterministic))
             group = stack.enter_context(ranks_of(experiment.run(), experiment.config, place))
             start = stack.enter_context(starting(experiment, place, group, StopSignals()))
             state = self._state_for(start, device, stack.enter_context(contextlib.closing(CallRecorder(self._model))))
