@@ -8,7 +8,7 @@ from torch import nn
 import milepost as mp
 from milepost.state.snapshot import Staging
 
-from support import Call, Plain, eval_data, final, train
+from support import Call, Plain, eval_data, final, task_with, train
 
 
 class Tied(Plain):
@@ -61,3 +61,15 @@ def test_however_slow_the_disk_there_is_one_copy_and_it_is_not_overwritten(run, 
     train(run, steps=15, hooks=[Call(after_step=note)])
     assert buffers == [buffers[0]] * 3
     assert [item["fingerprint"] for item in mp.status(run)["checkpoints"]] == [live[5], live[10], live[15]]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"])
+def test_the_rarer_float8_types_are_saved_and_proved(run, name):
+    pytest.importorskip("safetensors", "0.8")
+
+    def build(self):
+        (model := Plain().build_model()).register_buffer("scales", torch.tensor([0.5, 4]).to(getattr(torch, name)))
+        return model
+
+    metrics, _ = train(run, task := task_with(build_model=build), 1, mp.EvalSpec(eval_data()))
+    assert "probe" in metrics.result.checks and mp.load(run, task).scales.float().tolist() == [0.5, 4]

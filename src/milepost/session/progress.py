@@ -51,7 +51,9 @@ class _Window:
 def _mean(values: list[Any]) -> float | None:
     """Of the finite values, so that one skipped step does not blank out a hundred. None for what is no number."""
     if set(map(type, values)) == {torch.Tensor} and not any(map(torch.Tensor.dim, values)):
-        numbers = torch.stack(values).tolist()
+        places = dict.fromkeys(value.device for value in values)  # A constant loss is often made on the host.
+        stacks = (torch.stack([value for value in values if value.device == place]) for place in places)
+        numbers = [number for stack in stacks for number in stack.tolist()]
     elif set(map(type, values)) <= {int, float}:
         numbers = values
     elif all(isinstance(value, torch.Tensor) or hasattr(value, "__float__") for value in values):

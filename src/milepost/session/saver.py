@@ -24,6 +24,7 @@ from milepost.spec.specs import RunConfig
 from milepost.spec.task import description_of
 from milepost.state import probe, proof, weights
 from milepost.state.snapshot import Snapshot, Staging
+from milepost.state.task_device import host_tensors
 from milepost.state.tensor_files import check_storable
 
 
@@ -107,7 +108,8 @@ class Saver:
         live = self._state.weights()
         for kind, tensors in live.items():
             snapshot.add_weights(kind, tensors)
-        snapshot.add_state(proof.TASK, {**self._about, "state": self._state.task.state_dict()})
+        own = self._state.task.state_dict()
+        snapshot.add_state(proof.TASK, {**self._about, "state": own, **host_tensors(own, self._state.device)})
         if self.recipe and (readings := self._probe(self.recipe, snapshot, live)):
             snapshot.add_state(probe.PART, {**self.recipe, **readings}, lenient=True)
 

@@ -30,6 +30,10 @@ class Rounding(nn.Module):
         self.constants: tuple[float, int] | None = None
         self.register_load_state_dict_post_hook(_note_range)  # type: ignore[no-untyped-call]
 
+    def disable_fake_quant(self) -> None:
+        """In test mode, and for its layer's weights too. The probe knows torch's own quantisers by this name."""
+        self.ready = False
+
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         if self.training:
             self.ready = True

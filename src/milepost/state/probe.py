@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from milepost.data import nested
-from milepost.runtime import codec, devices, randomness
+from milepost.runtime import codec, devices, randomness, switches
 from milepost.runtime.distributed import sharding
 from milepost.spec.serving import replaced
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
@@ -27,6 +27,8 @@ from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
 
 PART = "probe"
+UNROUNDED = "unrounded"
+"""In a reading: a second one with fake quantisation off, which would turn a last bit into a whole step of its grid."""
 
 OTHER_THREADS = 1e-5
 OTHER_STACK = 1e-4
@@ -50,6 +52,20 @@ def run(
 
     `saved` is a copy of the weights in use. The model, the task and every generator are left as they were.
     """
+    read = functools.partial(_read, task, model, recipe, device, saved, swap)
+    quantisers = [module for module in model.modules() if hasattr(module, "disable_fake_quant")]
+    return read(()) | ({UNROUNDED: read(quantisers)} if quantisers else {})
+
+
+def _read(
+    task: Task,
+    model: nn.Module,
+    recipe: Mapping[str, Any],
+    device: torch.device,
+    saved: Tensors,
+    swap: Tensors | None,
+    disabled: Collection[Any],
+) -> dict[str, Any]:
     batch = nested.to_device(codec.copied(recipe["batch"], "the probe batch", lenient=True), device)
     with (
         _swapped(model, swap),
@@ -62,6 +78,8 @@ def run(
         _traced(model) as trace,
     ):
         model.eval()
+        for quantiser in disabled:
+            quantiser.disable_fake_quant()
         own = [generator for generator in preserve.generators_in(model, task) if _reseed(generator)]
         start, own_start = randomness.get_state(device), [preserve.generator_state(generator) for generator in own]
         loss: torch.Tensor | Loss | None
@@ -124,15 +142,7 @@ def _exact_arithmetic(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if "torch._dynamo" in sys.modules:  # The user's own code may have compiled a part.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Reading these raises if the program set them through the newer per-backend interface.
-        with contextlib.suppress(RuntimeError):
-            if (before := torch.get_float32_matmul_precision()) != "highest":
-                stack.callback(torch.set_float32_matmul_precision, before)
-                torch.set_float32_matmul_precision("highest")
-        if device.type == "cuda":
-            with contextlib.suppress(RuntimeError):
-                enabled = torch.backends.cudnn.enabled
-                stack.enter_context(torch.backends.cudnn.flags(enabled, False, deterministic=True, allow_tf32=False))
+        stack.enter_context(switches.exact(device))
         yield
 
 
@@ -202,9 +212,14 @@ def tolerance(recorded: Mapping[str, Any], replayed: Mapping[str, Any], model: n
     differing = {key for key, value in recorded["stack"].items() if replayed["stack"].get(key) != value}
     if not differing:
         return 0.0
-    if any(parameter.element_size() < 4 and parameter.is_floating_point() for parameter in model.parameters()):
-        return LOW_PRECISION
-    return OTHER_THREADS if differing == {"threads"} else OTHER_STACK
+    widest = loosest(model)
+    return OTHER_THREADS if differing == {"threads"} and widest == OTHER_STACK else widest
+
+
+def loosest(model: nn.Module) -> float:
+    """The tolerance for other kernels."""
+    half = any(parameter.element_size() < 4 and parameter.is_floating_point() for parameter in model.parameters())
+    return LOW_PRECISION if half else OTHER_STACK
 
 
 def differing(recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed: float) -> dict[str, float]:
@@ -212,6 +227,11 @@ def differing(recorded: Mapping[str, Any], replayed: Mapping[str, Any], allowed:
     expected, found = recorded["values"], replayed["values"]
     gaps = {name: _gap(expected.get(name), found.get(name), allowed) for name in {**expected, **found}}
     return {name: gap for name, gap in gaps.items() if gap}
+
+
+def identical(left: Mapping[str, Any], right: Mapping[str, Any]) -> bool:
+    """To the last bit, in the outputs and in every module's trace."""
+    return not differing(left, right, 0) and not _gap(left["samples"], right["samples"], 0)
 
 
 def compare(

@@ -19,10 +19,11 @@ from milepost.runtime.distributed import sharding
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.resources import out_of_memory
 from milepost.spec.task import Task
-from milepost.state import preserve, probe, weights
+from milepost.state import preserve, probe, task_device, weights
 from milepost.state.tensor_files import Tensors, read_state, read_tensors
 
 TASK = "task"
+_MOST_RUNS = 6
 
 
 @dataclass(kw_only=True)
@@ -72,16 +73,20 @@ class CheckpointLoader:
         vars(task).update({key: item for key, item in self._attributes.items() if before.get(key) is None})
         self.model = self.trained if other is None else _apart(other, live).eval()
         """The network that evaluates and predicts."""
-        self._over, self._placed = over, False
+        self._over, self._placed, self._live = over, False, [] if live is None else [live]
 
     @contextlib.contextmanager
     def bound(self) -> Iterator[None]:
-        """What `build_model` put on the task, such as `self.head`, is this network's for the block."""
+        """What `build_model` put on the task, such as `self.head`, is this network's for the block.
+
+        All else that the task holds is on this device.
+        """
         attributes = vars(self.task)
         before = {key: attributes.get(key) for key in self._attributes}
         attributes.update(self._attributes)
         try:
-            yield
+            with task_device.place(self.task, self.device, self.trained, self.model, *self._live):
+                yield
         finally:
             attributes.update(before)
 
@@ -117,7 +122,7 @@ class CheckpointLoader:
             weights=kind,
             fingerprint=checkpoint.fingerprints[kind],
             tensors=tensors,
-            task_state=saved["state"],
+            task_state=task_device.moved_state(saved["state"], self.device, saved.get(task_device.ON_HOST, ())),
             checks=["checksums", "fingerprint"],
         )
         problem = None
@@ -156,29 +161,38 @@ class CheckpointLoader:
 
 def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[str, Any], proof: Proof) -> str | None:
     """Run a checkpoint's probe on a model that holds its tensors. Returns what differs."""
-    recorded = saved[proof.weights]
-    replayed = probe.run(task, model, saved, device, proof.tensors)
-    allowed = probe.tolerance(recorded, replayed, model)
+    recorded, group = saved[proof.weights], sharding.group_of(model)
+    runs = [probe.run(task, model, saved, device, proof.tensors)]
+    allowed, cause = probe.tolerance(recorded, runs[0], model), "this is not the stack that trained"
     if recorded["random"]:
-        other_generator = any(recorded["stack"][key] != replayed["stack"][key] for key in ("device", "torch"))
+        other_generator = any(recorded["stack"][key] != runs[0]["stack"][key] for key in ("device", "torch"))
         if other_generator:
             proof.skip("the model is random in test mode, and this stack draws other numbers: no probe")
             return None
         proof.notes.append("the model is random in test mode: the probe ran under a fixed seed")
-    difference = probe.compare(recorded, replayed, allowed)
-    if sharding.group_of(model).all_max(difference is not None)[0]:
-        # What differs even between two runs here cannot accuse the checkpoint. The rest still can.
-        unsteady = probe.differing(replayed, probe.run(task, model, saved, device, proof.tensors), allowed)
-        if unsteady:
-            proof.skip(
-                f"the model is random in test mode, beyond the reach of a seed, so {some(unsteady)} is not proved"
-            )
-            if unsteady.keys() >= replayed["values"].keys():
-                return None
-            difference = probe.compare(recorded, replayed, allowed, unsteady)
+    # What differs even between runs here cannot accuse the checkpoint. Two of them may agree by chance.
+    if group.all_max(probe.compare(recorded, runs[0], allowed) is not None)[0]:
+        steady = True
+        while steady and len(runs) < _MOST_RUNS:
+            runs.append(probe.run(task, model, saved, device, proof.tensors))
+            steady = not group.all_max(not probe.identical(runs[0], runs[-1]))[0]
+        if not steady and allowed < probe.OTHER_STACK:
+            allowed, cause = probe.loosest(model), "the model's kernels do not repeat to the last bit"
+    if allowed and probe.UNROUNDED in runs[0]:
+        if probe.UNROUNDED in recorded:
+            recorded, runs = recorded[probe.UNROUNDED], [run[probe.UNROUNDED] for run in runs]
+            cause += ", and it ran without fake quantisation"
+        elif probe.compare(recorded, runs[0], allowed):
+            proof.skip("the checkpoint's probe has fake quantisation, which only the stack that trained repeats")
+            return None
+    if unsteady := probe.differing(runs[0], runs[-1], allowed):
+        proof.skip(f"the model is random in test mode, beyond the reach of a seed, so {some(unsteady)} is not proved")
+        if unsteady.keys() >= runs[0]["values"].keys():
+            return None
     proof.checks.append("probe")
     if allowed:
-        proof.notes.append(f"the probe had a tolerance of {allowed:g}, since this is not the stack that trained")
+        proof.notes.append(f"the probe had a tolerance of {allowed:g}, since {cause}")
+    difference = probe.compare(recorded, runs[0], allowed, unsteady)
     return _explained(difference) if difference else None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors
 import torch
+from torch.torch_version import TorchVersion
 
 from milepost.errors import ConfigError
 from milepost.run.checkpoints import Checkpoint
@@ -36,12 +37,18 @@ _DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+if TorchVersion(safetensors.__version__) >= "0.8":  # What an older one could not read back is not written.
+    _NEWER = {"float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ", "float8_e8m0fnu": "F8_E8M0"}
+    _DTYPES |= {getattr(torch, name): code for name, code in _NEWER.items() if hasattr(torch, name)}
 
 
 def check_storable(tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         if tensor.dtype not in _DTYPES:
-            raise ConfigError(f"{name} is of type {tensor.dtype}, which safetensors cannot hold")
+            raise ConfigError(
+                f"{name} is of type {tensor.dtype}, which cannot be saved with safetensors {safetensors.__version__}. "
+                "Hold it as a view of another type, such as torch.uint8."
+            )
 
 
 def serialize(tensors: Tensors, *, tied_once: bool = False) -> Iterator[Chunk]:

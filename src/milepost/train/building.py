@@ -17,15 +17,15 @@ from milepost.data.base import Source
 from milepost.data.opening import open_source
 from milepost.notices import say
 from milepost.run.checkpoints import Checkpoint
-from milepost.runtime import devices, randomness
+from milepost.runtime import devices, precision, randomness
 from milepost.session.context import TrainingContext
 from milepost.session.facts import Facts, gather_facts, with_data
 from milepost.session.resume import load_model
 from milepost.spec.experiment import Experiment
 from milepost.spec.task import overrides, prepared
-from milepost.state import preserve, proof
+from milepost.state import preserve, proof, task_device
 from milepost.state.modes import modes_of
-from milepost.state.tensor_files import read_tensors
+from milepost.state.tensor_files import read_state, read_tensors
 from milepost.state.warm_start import warm_start
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
@@ -37,7 +37,7 @@ from milepost.train.state import TaskState, last_step
 from milepost.train.strategy import Strategy
 from milepost.train.update import UpdateSetup
 
-_STEP_SETTINGS = "clip_norm clip_value ema_decay ema_warmup precision compile on_non_finite sync_bn"
+_STEP_SETTINGS = "clip_norm clip_value ema_decay ema_warmup compile on_non_finite sync_bn"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +58,7 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
     task, config, spec, group = experiment.task, experiment.config, experiment.training, strategy.group
     device = devices.choose_device(config.device)
     check_state_methods(task)
+    precision.check(device, spec.precision)
     _import_dynamo()
     hooks, data = Hooks(spec.hooks or (), chief=group.chief), prepared(task, spec.input_fn, "train")
     source = open_source(data, seed=config.seed, role="the training data", pin=device.type == "cuda", group=group)
@@ -66,12 +67,15 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
         model = proof.build_model(task)
         if not strategy.sharded:  # Otherwise the device gets only its shard.
             model.to(device)
+        task_device.place(task, device, model)
         if not model.training:  # Otherwise the task's own choice of frozen blocks stands.
             model.train()
         dry_runs = DryRuns(task, model, source, device)
         rehearsal = {} if strategy.sharded else dry_runs.rehearsal()
         settle_batch_norm(model, spec.sync_bn or task.needs_sync_bn(), group, device)
         settings = {**{name: getattr(spec, name) for name in _STEP_SETTINGS.split()}, "seed": config.seed}
+        settings |= {"precision": precision.resolved(device, spec.precision)}
+        settings |= {"deterministic": torch.are_deterministic_algorithms_enabled()}
         facts = with_data(
             gather_facts(task, model, device, settings, ranks=group.size, distribute=strategy.name), source.describe()
         )
@@ -130,7 +134,8 @@ def restored(parts: Parts, checkpoint: Checkpoint) -> TaskState:
         state.updater.scaler.load_state_dict(saved["scaler"])
     state.updater.skipped_in_a_row, state.updater.guesses = saved["skipped_in_a_row"], saved["guesses"]
     if saved["task"] is not None:
-        task.load_state_dict(saved["task"])
+        on_host = read_state(checkpoint, proof.TASK, copy=False).get(task_device.ON_HOST, ())
+        task.load_state_dict(task_device.moved_state(saved["task"], parts.device, on_host))
     state.hooks.load_state_dict(saved["hooks"], f"checkpoint {step}")
     for generator, own in zip(preserve.generators_in(state.model, task), saved["generators"], strict=False):
         preserve.set_generator_state(generator, own)
