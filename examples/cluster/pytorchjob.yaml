@@ -1,5 +1,6 @@
 # Synchronous training on three pods, for Kubeflow's Training Operator (v1). It was not run on a real cluster.
 # The operator sets WORLD_SIZE, RANK, MASTER_ADDR and MASTER_PORT, so each pod is one rank and needs no launcher.
+# With `nprocPerNode`, WORLD_SIZE counts the ranks of all pods, and the command must begin `torchrun -m milepost`.
 # Supply an image with Milepost and your config in its working directory, and a ReadWriteMany claim `milepost-runs`.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob

@@ -1,11 +1,17 @@
 """Two hosts, each a network namespace, and a link between them that can be cut."""
 
+import dataclasses
+import os
 import time
 
 import psutil
 import pytest
+import torch
 
 import milepost as mp
+from milepost.runtime.distributed import joining
+from milepost.runtime.distributed.environment import find_placement
+from milepost.runtime.distributed.placement import Address
 
 import namespaces
 from jobs import succeeded
@@ -135,3 +141,19 @@ def test_a_rank_on_an_interfaces_second_address_says_where_gloo_listens(hosts, r
     hosts.names["192.0.2.3"] = hosts.names[FAR]
     worker = hosts.start_and_hold({**SYNCHRONOUS, "worker": ["192.0.2.3:2222"]}, run)["worker", 0]
     assert hosts.listening(FAR, worker) == {FAR} and f"collectives listen on {FAR}" in worker.output
+
+
+def test_gloo_takes_the_interface_that_reached_the_chief(hosts, jobs):
+    """The chief's own name leads to loopback, as on Debian, and no rank is told its address."""
+
+    def program(name):
+        namespaces.enter(name)
+        chief = Address("127.0.0.1" if os.environ["RANK"] == "0" else NEAR, 2222)
+        place = dataclasses.replace(find_placement(), chief=chief)
+        with joining.joined(place, torch.device("cpu"), 30, 30) as group:
+            return group.gather(os.environ["GLOO_SOCKET_IFNAME"])
+
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": NEAR, "MASTER_PORT": "2222"}
+    names = enumerate(hosts.names.values())
+    ranks = [jobs.start(lambda name=name: program(name), {**shared, "RANK": str(rank)}) for rank, name in names]
+    assert succeeded(ranks) == [["wire", "wire"]] * 2

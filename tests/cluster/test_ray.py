@@ -135,8 +135,8 @@ def ended(process):
     return process.wait()
 
 
-def command(*arguments):
-    return lambda: main(["train", *map(str, arguments), "--cluster", ADDRESS])
+def command(*arguments, address=ADDRESS):
+    return lambda: main(["train", *map(str, arguments), "--cluster", address])
 
 
 @pytest.fixture
@@ -159,9 +159,10 @@ def test_a_script_outlives_a_killed_actor_and_ends_as_an_unbroken_run(ray, clien
     assert error.count("starts again") == 1 and "resuming from step" in error and "eval at step 20" in error
 
 
-def test_a_yaml_config_runs_on_two_trainers_and_an_evaluator(client, run):
+@pytest.mark.parametrize("address", [ADDRESS, "127.0.0.1:6379"])
+def test_a_yaml_config_runs_on_two_trainers_and_an_evaluator(client, run, address):
     config = TESTS.parent / "examples/digits.yaml"
-    process = client(command(config, "--model-dir", run, "--processes", 2, "-o", "train.max_steps=20"))
+    process = client(command(config, "--model-dir", run, "--processes", 2, "-o", "train.max_steps=20", address=address))
     assert ended(process) == 0, process.output
     assert "running 2 trainers and an evaluator" in process.output and scored(run) == [20]
     assert f"accuracy {scores(run)[0][1]['accuracy']:.4g}" in process.output
@@ -187,6 +188,15 @@ def test_a_client_whose_server_dies_says_so_and_leaves_no_actor(ray, client, run
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     assert ended(process) == 1 and f"{ADDRESS} was lost" in process.output, process.output
+
+
+def test_a_client_whose_server_dies_as_it_starts_gets_another(ray, client, run):
+    def servers():
+        return {*ray.processes("specific-server")} - {*ray.processes("setup_worker")}
+
+    earlier, process = servers(), client(lambda: train(run, config=REMOTE))
+    os.kill(wait_until(lambda: servers() - earlier).pop(), signal.SIGKILL)
+    assert ended(process) == 0 and "is asked again" in process.output and on_disk(run) == [5, 10], process.output
 
 
 def test_a_wrong_token_is_refused(client, run):

@@ -18,9 +18,12 @@ def localized(config: RunConfig, specs: Sequence[EvalSpec], place: Placement) ->
         return config, specs
     threads = config.threads
     if threads is None and place.local_count > 1 and "OMP_NUM_THREADS" not in os.environ:
-        threads = max(torch.get_num_threads() // place.local_count, 1)
+        # Where the scheduler binds each task to its cores, torch has counted only those.
+        threads = min(place.cores or max(torch.get_num_threads() // place.local_count, 1), torch.get_num_threads())
     specs = [
-        dataclasses.replace(spec, device=_own_device(spec.device, place)) if spec.device in ("auto", "cuda") else spec
+        dataclasses.replace(spec, device=_own_device(spec.device, place))
+        if spec.device and ":" not in spec.device
+        else spec
         for spec in specs
     ]
     return dataclasses.replace(config, device=_own_device(config.device, place), threads=threads), specs
@@ -30,11 +33,11 @@ def _own_device(name: str, place: Placement) -> str:
     if place.role == "ps":
         return "cpu"
     device = devices.choose_device(name)
-    if device.type == "mps" and place.ranks > 1:
+    if place.ranks > 1 and not devices.backend(device):
         if name != "auto":
-            raise ConfigError("device mps has no collectives, so it cannot be one of several ranks. Use cpu.")
+            raise ConfigError(f"device {name} has no collectives, so it cannot be one of several ranks. Use cpu.")
         return "cpu"
-    if device.type != "cuda" or ":" in name:
+    if device.type == "cpu" or ":" in name:
         return name
-    # A scheduler may show each process only its own card.
-    return f"cuda:{place.local_index % torch.cuda.device_count()}"
+    # A scheduler may show each process only its own card. Ranks that would share one are refused when they meet.
+    return f"{device.type}:{place.local_index % devices.count(device.type)}"

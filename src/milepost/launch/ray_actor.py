@@ -1,6 +1,7 @@
 """What runs on a Ray cluster: an actor that plays one role on one thread, and answers the client on another."""
 
 import logging.handlers
+import os
 import queue
 import traceback
 from typing import Any
@@ -13,10 +14,13 @@ from milepost.evaluate.running import Outcome
 from milepost.launch import roles
 from milepost.notices import logger
 from milepost.run.directory import Run
+from milepost.runtime import switches
 from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.placement import Address, Placement
 from milepost.runtime.signals import StopSignals
 from milepost.spec.experiment import Experiment
+
+_CARDS = "CUDA_VISIBLE_DEVICES"
 
 
 class Actor:
@@ -29,6 +33,12 @@ class Actor:
     def address(self) -> Address:
         host = require("ray.util", "ray").get_node_ip_address()
         return Address(host, sockets.free_port(host))
+
+    def cards(self) -> str:
+        return os.environ.get(_CARDS, "")
+
+    def show_cards(self, cards: str) -> None:
+        os.environ[_CARDS] = cards
 
     def header(self, model_dir: str) -> dict[str, Any] | None:
         """The client may have no access to the run."""
@@ -55,7 +65,7 @@ class Actor:
 
 def pack_experiment(experiment: Experiment) -> bytes:
     try:
-        return pickling.packed((experiment, pickling.switches()))
+        return pickling.packed((experiment, switches.current()))
     except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
         raise ConfigError(
             f"the task or the specs cannot be sent to the cluster: {explain(error)}. "
@@ -66,13 +76,13 @@ def pack_experiment(experiment: Experiment) -> bytes:
 def _unpack_experiment(payload: bytes) -> Experiment:
     experiment: Experiment
     try:
-        experiment, switches = cloudpickle.loads(payload)
+        experiment, theirs = cloudpickle.loads(payload)
     except ImportError as error:
         raise ConfigError(
             f"the cluster cannot import what the task or the specs use: {error}. Install it on every node, "
             "or call ray.init with a runtime_env first."
         ) from error
-    pickling.set_switches(*switches)
+    switches.apply(theirs)
     return experiment
 
 

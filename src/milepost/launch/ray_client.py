@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import re
 import signal
 import threading
 import time
@@ -22,7 +23,8 @@ from milepost.spec.experiment import Experiment
 from milepost.spec.specs import RunConfig
 
 _MOST_RESTARTS = 3
-_MOST_SIGN_INS = 5
+_MOST_SIGN_INS = 8
+_SERVER_DIED = "Starting Ray client server failed|Proxy failed to Connect to backend"
 _RELAY_SECS = 0.2
 _LEAST_PATIENCE_SECS = 10.0
 _ECHO_SECS = 10.0
@@ -40,6 +42,7 @@ def run_remotely(experiment: Experiment, place: Placement) -> Outcome:
         while True:
             try:
                 with _actors(ray, config, config.remote_trainers + evaluator, signals) as (actors, addresses):
+                    _share_cards(ray, actors[: config.remote_trainers], addresses)
                     if experiment.overwrite:  # A restart must neither delete this job's work, nor resume the old run.
                         headers.append(ray.get(actors[0].header.remote(str(config.model_dir))))
                         experiment = dataclasses.replace(experiment, overwrite=headers[-1] == headers[0])
@@ -74,18 +77,21 @@ def _connected(ray: Any, config: RunConfig) -> Iterator[None]:
         try:
             yield
         except Exception:  # Ray has no one class for this, and cleaning up raises others on top.
-            if ray.util.client.ray.is_connected():
+            if ray.is_initialized():
                 raise
             raise PeerError(f"the connection to {cluster} was lost. Run the same command again to resume.") from None
 
 
 def _sign_in(ray: Any, config: RunConfig, signals: StopSignals) -> None:
-    """Ray forks a server for each client. On a busy head that process sometimes dies at once, and the next does not."""
+    """For `ray://`, the head forks a server from a process with gRPC's threads, which now and then kills the child.
+
+    That shows as one of several errors, by the moment at which it dies. A cluster's own address needs no such server.
+    """
     for left in reversed(range(_MOST_SIGN_INS)):
         try:
             ray.init(config.remote_cluster, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            if not left or "Starting Ray client server failed" not in str(error):
+            if not left or not re.search(_SERVER_DIED, str(error)):
                 raise PeerError(
                     f"the Ray cluster at {config.remote_cluster} did not accept the client: {error}"
                 ) from None
@@ -99,7 +105,7 @@ def _sign_in(ray: Any, config: RunConfig, signals: StopSignals) -> None:
 def _address(url: str) -> Address:
     host, _, port = url.removeprefix("ray://").rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ConfigError(f"remote_cluster must be like ray://HOST:10001, not {url!r:.80}")
+        raise ConfigError(f"remote_cluster must be like ray://HOST:10001 or HOST:6379, not {url!r:.80}")
     return Address(host.strip("[]"), int(port))
 
 
@@ -108,6 +114,8 @@ def _actors(ray: Any, config: RunConfig, count: int, signals: StopSignals) -> It
     """All of them have started, and none outlives the block."""
     signals.check()
     gpu = config.device.startswith("cuda") or (config.device == "auto" and ray.cluster_resources().get("GPU"))
+    if config.device == "auto" and not gpu and "GPU" not in (config.remote_resources or {}):
+        say("the cluster has no GPU now, so CPUs train. With `device: cuda`, an autoscaler is asked for some")
     wanted = {"CPU": config.threads or 1, "GPU": int(bool(gpu)), **(config.remote_resources or {})}
     each = ", ".join(f"{amount:g} {name}" for name, amount in wanted.items() if amount) or "no resources"
     named = {"num_cpus": wanted.pop("CPU"), "num_gpus": wanted.pop("GPU"), "memory": wanted.pop("memory", None)}
@@ -129,6 +137,20 @@ def _actors(ray: Any, config: RunConfig, count: int, signals: StopSignals) -> It
             signals.check()
             deadline.wait_for(f"Ray to start {len(missing)} of {count} processes with {each} each (remote_resources)")
         yield actors, ray.get(addresses)
+
+
+def _share_cards(ray: Any, trainers: Sequence[Any], addresses: Sequence[Address]) -> None:
+    """Ray shows an actor only its own cards, and NCCL must see its neighbours' to reach them directly."""
+    cards = ray.get([actor.cards.remote() for actor in trainers])
+    shown = visible_cards(cards, [address.host for address in addresses])
+    ray.get([actor.show_cards.remote(own) for actor, own in zip(trainers, shown, strict=True) if own])
+
+
+def visible_cards(cards: Sequence[str], hosts: Sequence[str]) -> list[str]:
+    """For each trainer, its own cards first, so that `cuda:0` stays its own, and then the others on its host."""
+    placed = list(zip(cards, hosts, strict=False))
+    lists = ([own, *(card for card, where in placed if where == host and card)] for own, host in placed)
+    return [",".join(dict.fromkeys(",".join(each).split(","))) if each[0] else "" for each in lists]
 
 
 def _kill(ray: Any, config: RunConfig, actor: Any) -> None:

@@ -15,7 +15,8 @@ from milepost.launch import job
 from milepost.notices import say
 from milepost.run.directory import TRAINER
 from milepost.run.waiting import WaitLimit
-from milepost.runtime import devices, resources
+from milepost.runtime import devices, resources, switches
+from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.session.start import ranks_of
@@ -31,15 +32,18 @@ def play(experiment: Experiment, place: Placement, signals: StopSignals) -> runn
     """Only the chief gets an outcome with anything in it."""
     if place.source:
         say(str(place))
+    if place.host:
+        sockets.await_name(place.host, sockets.Deadline(experiment.config.join_timeout_secs, place.name))
     config, specs = job.localized(experiment.config, experiment.eval_specs, place)
     experiment = experiment.replace(config=config, eval_specs=specs)
-    if place.role == "evaluator":
-        _evaluate(experiment, signals)
-    elif place.servers:
-        _train_asynchronously(experiment, place, signals)
-    else:
-        with ranks_of(experiment.run(), config, place) as group:
-            train(_without_the_evaluators_work(experiment, place), place, signals, strategy_for(experiment, group))
+    with switches.deterministic(config.deterministic):
+        if place.role == "evaluator":
+            _evaluate(experiment, signals)
+        elif place.servers:
+            _train_asynchronously(experiment, place, signals)
+        else:
+            with ranks_of(experiment.run(), config, place) as group:
+                train(_without_the_evaluators_work(experiment, place), place, signals, strategy_for(experiment, group))
     return running.outcome(experiment.run(), specs) if place.is_chief else running.Outcome()
 
 

@@ -93,6 +93,12 @@ class Replicated(_Parallel):
         super().__init__(group, setup, check_every)
         self._buckets: dict[str, Buckets] = {}
         self._sparse = {id(module.weight) for module in sparse_embeddings(self._model)}
+        # Its collectives would come before a bucket on one rank, and after it on a rank that took another branch.
+        # NCCL may deadlock on that even in separate groups, so the buckets wait for the end of the backward pass.
+        self._overlaps = not any(
+            isinstance(item, nn.SyncBatchNorm) and not isinstance(item, _PlainBatchNorm)
+            for item in self._model.modules()
+        )
 
     def _before_backward(self, name: str, parameters: Sequence[torch.Tensor], loss: torch.Tensor, last: bool) -> None:
         if not last:
@@ -102,8 +108,9 @@ class Replicated(_Parallel):
         if buckets is None or list(map(id, buckets.parameters)) != list(map(id, dense)):  # A hook may thaw a block.
             if buckets:
                 buckets.close()
-            buckets = self._buckets[name] = Buckets(dense, self._device, _SUMS)
-        buckets.arm()
+            buckets = self._buckets[name] = Buckets(dense, self._device, _SUMS, self._group)
+        if self._overlaps:
+            buckets.arm()
 
     def _sparse_among(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [item for item in parameters if id(item) in self._sparse] if self._sparse else []
@@ -132,6 +139,13 @@ class Sharded(_Parallel):
             raise ConfigError(
                 "Adafactor's state cannot be sharded as its parameters are. Use ddp, or another optimizer."
             )
+
+    def _gradients(self, function: LossFunction, name: str, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+        with self._autocast():
+            kind = self._device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        with sharding.gathering_in(self._model, dtype):
+            return super()._gradients(function, name, parameters)
 
     def _before_backward(self, name: str, parameters: Sequence[torch.Tensor], loss: torch.Tensor, last: bool) -> None:
         if not loss.requires_grad:

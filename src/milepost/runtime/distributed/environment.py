@@ -38,7 +38,6 @@ def from_torchrun(environment: Mapping[str, str]) -> Placement | None:
         local_index=whole_number(environment, "LOCAL_RANK", 0, size - 1, rank if together else 0),
         local_count=whole_number(environment, "LOCAL_WORLD_SIZE", 1, size, size if together else 1),
         launcher_store=environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
-        attempt=environment.get("TORCHELASTIC_RESTART_COUNT", "0"),
     )
 
 
@@ -61,6 +60,7 @@ def from_slurm(environment: Mapping[str, str]) -> Placement | None:
         host=host if host in LOOPBACK else None,
         local_index=whole_number(environment, "SLURM_LOCALID", 0, size - 1, 0),
         local_count=int(per_node[0]) if per_node else 1,
+        cores=whole_number(environment, "SLURM_CPUS_PER_TASK", 1, 2**16, 0) or None,
     )
 
 

@@ -34,7 +34,7 @@ _KINDS: tuple[type[Exception], ...] = (
 class Group:
     """Every rank must call the same methods in the same order. Values are whatever the codec can hold.
 
-    These go over gloo on the host, so they never wait for a device. Gradients use torch's default group.
+    These go over gloo on the host, so they never wait for a device. Gradients use the device's own collectives.
     """
 
     def __init__(self, rank: int = 0, names: Sequence[str] = ("the trainer",), channel: Any = None) -> None:
@@ -42,6 +42,8 @@ class Group:
         self.channel = channel
         self.background = self
         """The same ranks on a channel of their own, for the threads that write checkpoints."""
+        self.gradients: Any = None
+        """The process group for the buckets. The model's own collectives are on the default one, in their own order."""
         self.jobs: dict[str, Callable[..., Any]] = {}
         """What the chief may ask for with `call_on_all`."""
 

@@ -1,11 +1,13 @@
 """Forming the group of ranks, and leaving it so that every rank learns why."""
 
 import atexit
+import collections
 import contextlib
 import functools
 import itertools
 import os
 import re
+import uuid
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -14,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from milepost import notices
-from milepost.errors import PeerError, some
+from milepost.errors import ConfigError, PeerError, some
+from milepost.runtime import devices
 from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.environment import find_placement
 from milepost.runtime.distributed.group import ALONE, Group
@@ -32,7 +35,7 @@ def placement() -> Placement:
     """From the environment, or else from a process group that the program has formed itself."""
     found = find_placement()
     if not found.source and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        local = torch.cuda.current_device() if torch.cuda.is_initialized() else dist.get_rank()
+        local = dist.get_rank() if (index := devices.current_index()) is None else index
         names = rank_names(dist.get_world_size())
         return Placement(source="torch.distributed", index=dist.get_rank(), trainers=names, local_index=local)
     return found
@@ -42,9 +45,11 @@ class _Meeting:
     """One for each process. Its group serves every call, and is formed anew only after a failure."""
 
     def __init__(self, place: Placement) -> None:
-        self._place, self._calls = place, itertools.count()
+        self._place = place
         self._server: Any = None
         self._owns_default = False
+        self._route = ("", "")
+        """The addresses of this end and of the chief's, of the connection that reached it."""
         self.group: Group | None = None
         atexit.register(self.dissolve)
 
@@ -58,61 +63,100 @@ class _Meeting:
                 own = sockets.listen(Address(place.host or "", port), place.name).detach()
                 self._server = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=own)
             with sockets.connect(place.chief, place.trainers[0], deadline) as reached:
-                store = dist.TCPStore(reached.getpeername()[0], port, timeout=timedelta(seconds=timeout))
-        # torchrun keeps its store over restarts, and the addresses of the last attempt's ranks with it.
-        return dist.PrefixStore(f"milepost/{place.attempt}/{prefix}", store)
+                self._route = reached.getsockname()[0], reached.getpeername()[0]
+                store = dist.TCPStore(self._route[1], port, timeout=timedelta(seconds=timeout))
+        return dist.PrefixStore(f"milepost/{prefix}", store)
 
     def open(self, join_secs: float, peer_secs: float) -> Heartbeat:
-        place, call = self._place, next(self._calls)
+        place = self._place
         if self.group:
             self.group.barrier()  # Between two calls, a rank may take as long as it likes.
-        store = self._client(f"{call}", join_secs)
-        store.set(f"here/{place.index}", "1")
-        deadline, absent = sockets.Deadline(join_secs, place.name), list(range(place.ranks))
+        lobby, deadline = self._client("", join_secs), sockets.Deadline(join_secs, place.name)
+        absent = [0]
         try:
+            meeting = uuid.uuid4().hex if place.index == 0 else _ask_chief(lobby, place, deadline)
+            store, absent = dist.PrefixStore(meeting, lobby), list(range(place.ranks))
+            store.set(f"here/{place.index}", self._route[1])
             while absent := [rank for rank in absent if not store.check([f"here/{rank}"])]:
+                for rank in absent if place.index == 0 else ():
+                    if lobby.check([f"asks/{rank}"]):
+                        lobby.set(f"answer/{lobby.get(f'asks/{rank}').decode()}", meeting)
                 deadline.wait_for(some(place.trainers[rank] for rank in absent))
         except RuntimeError as error:
             missing = some(place.trainers[rank] for rank in absent)
             raise PeerError(f"{place.trainers[0]} left while {place.name} was waiting for {missing}") from error
-        self._form = functools.partial(self._form_group, call, join_secs)
+        self._form = functools.partial(self._form_group, f"/{meeting}", join_secs)
         return Heartbeat(store, place.index, place.trainers, peer_secs)
 
     def formed(self, device: torch.device) -> Group:
         self.group = self.group or self._form(device)
         return self.group
 
-    def _form_group(self, call: int, join_secs: float, device: torch.device) -> Group:
-        place = self._place
-        if place.host:
-            interface = sockets.interface_of(place.host)
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(name, interface)
+    def _form_group(self, meeting: str, join_secs: float, device: torch.device) -> Group:
+        place, store = self._place, self._client(meeting, join_secs)
+        self._choose_interface(store)
         if not dist.is_initialized():
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            backend, store = (
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                self._client(f"{call}", join_secs),
-            )
+            _check_cards(store, place, device)
+            devices.select(device)
+            backend = devices.backend(device)
             dist.init_process_group(backend, store=store, rank=place.index, world_size=place.ranks, timeout=_STEP)
             self._owns_default = True
         group, background = (
             Group(place.index, place.trainers, dist.new_group(backend="gloo", timeout=_FOREVER)) for _ in range(2)
         )
-        group.background = background
+        group.background, group.gradients = background, dist.new_group(timeout=_STEP)
         return group
+
+    def _choose_interface(self, store: Any) -> None:
+        """Left alone, gloo listens where the host's name leads, which is often loopback."""
+        if host := self._place.host:
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, sockets.interface_of(host))
+        elif (own := self._route[0]) and "GLOO_SOCKET_IFNAME" not in os.environ:
+            if sockets.is_loopback(own):  # This is the chief's host, and the others know its address.
+                reached = map(bytes.decode, store.multi_get([f"here/{rank}" for rank in range(self._place.ranks)]))
+                own = next(itertools.filterfalse(sockets.is_loopback, reached), own)
+            with contextlib.suppress(ConfigError):  # They came through a translated address.
+                os.environ["GLOO_SOCKET_IFNAME"] = sockets.interface_of(own)
 
     def dissolve(self) -> None:
         """Closing the connections wakes any rank that is waiting for this one."""
         group, self.group = self.group, None
         if group and dist.is_initialized():
+            dist.destroy_process_group(group.gradients)
+            group.gradients = None
             for each in (group.background, group):
                 dist.destroy_process_group(each.channel)
                 each.channel = None
         if self._owns_default and dist.is_initialized():
             dist.destroy_process_group()
         self._owns_default = False
+
+
+def _ask_chief(lobby: Any, place: Placement, deadline: sockets.Deadline) -> str:
+    """For the name of this meeting. The question is new each time, so no earlier answer can be taken for it.
+
+    torchrun keeps its store over restarts, and each of its agents counts those for itself.
+    """
+    lobby.set(f"asks/{place.index}", question := uuid.uuid4().hex)
+    while not lobby.check([f"answer/{question}"]):
+        deadline.wait_for(place.trainers[0])
+    return str(lobby.get(f"answer/{question}").decode())
+
+
+def _check_cards(store: Any, place: Placement, device: torch.device) -> None:
+    """A scheduler may show each rank only its own card, so neither indices nor counts can tell."""
+    if device.type == "cpu":
+        return
+    store.set(f"card/{place.index}", devices.identity(device))
+    cards = store.multi_get([f"card/{rank}" for rank in range(place.ranks)])
+    card, users = collections.Counter(cards).most_common(1)[0]
+    if users > 1:
+        sharing = some(name for name, own in zip(place.trainers, cards, strict=True) if own == card)
+        raise ConfigError(
+            f"{sharing} would share one card ({card.decode()}), and each rank needs its own. Start no more ranks on a "
+            "host than it has cards, and name no index in `device`. Or set device to cpu."
+        )
 
 
 _meeting = functools.cache(_Meeting)

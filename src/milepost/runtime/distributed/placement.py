@@ -36,7 +36,8 @@ class Placement:
     """A `TF_CONFIG` cluster may have an evaluator that its map does not list."""
     launcher_store: bool = False
     """torchrun's agent, and not the chief, listens at the chief's address."""
-    attempt: str = "0"
+    cores: int | None = None
+    """Those that a scheduler has given this process alone."""
     model_dir: str | None = None
 
     @property

@@ -1,11 +1,13 @@
 """A model whose parameters are divided among the ranks by FSDP2, behind functions that also take a whole one."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from milepost.errors import ConfigError, some
@@ -46,12 +48,33 @@ def divided(tensor: Any, like: Any) -> Any:
     return from_local(tensor[start : start + len(local(like))].to(like.device, copy=True), like)
 
 
+class _Gather:
+    """FSDP's all-gather, with single precision sent as `dtype`.
+
+    FSDP's own `MixedPrecisionPolicy` is fixed once the model has run, and the probe needs the weights as they are.
+    """
+
+    dtype: torch.dtype | None = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        if self.dtype is None or input_tensor.dtype != torch.float32:
+            return gather(output_tensor, input_tensor, group=group, async_op=async_op)
+        gather(narrow := torch.empty_like(output_tensor, dtype=self.dtype), input_tensor.to(self.dtype), group=group)
+        output_tensor.copy_(narrow)
+        return None
+
+
 class _Root(nn.Module):
     """FSDP gathers parameters when a module is called, and a task may reach for any part of its model instead."""
 
     def __init__(self, model: nn.Module, group: Group, relaid: bool) -> None:
         super().__init__()
         self.model, self.group, self.relaid = model, group, relaid
+        self.gather = _Gather()
         self.used: set[int] = set()
         """By id, the shards of the parameters that have had a gradient on this rank."""
         self._watched: set[int] = set()
@@ -123,10 +146,25 @@ def shard(model: nn.Module, units: Sequence[nn.Module] | None, group: Group, dev
     names = {module: f"`{name}`" for name, module in model.named_modules()}
     for module in (*(blocks(model) if units is None else units), root):
         fully_shard(module, mesh=mesh)
+        if choose := getattr(module, "set_custom_all_gather", None):  # Older FSDP has no such choice.
+            choose(root.gather)
         root.watch(module, names.get(module, "the start of the loss"))
     if fills_unused():
         root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
     vars(model)[_ROOT] = root  # Not by `setattr`, which would make it a part of the model.
+
+
+@contextlib.contextmanager
+def gathering_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
+    """For the passes of an update, in which autocast would round the weights to `dtype` anyway."""
+    root: _Root = vars(model)[_ROOT]
+    root.gather.dtype = dtype
+    try:
+        yield
+    finally:
+        root.gather.dtype = None
+        for module in root.modules() if dtype else ():  # A block without a backward pass would stay gathered.
+            getattr(module, "reshard", lambda: None)()
 
 
 def fills_unused() -> bool:

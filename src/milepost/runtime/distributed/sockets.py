@@ -31,6 +31,21 @@ def resolve(host: str) -> tuple[socket.AddressFamily, str]:
     return min((family, str(place[0])) for family, _, _, _, place in socket.getaddrinfo(host, None))
 
 
+def await_name(host: str, deadline: "Deadline") -> None:
+    """Kubernetes publishes a pod's name only some time after the pod has started."""
+    while True:
+        try:
+            resolve(host)
+        except socket.gaierror as error:
+            deadline.wait_for(f"its own name, {host}, to resolve ({error.strerror})")
+        else:
+            return
+
+
+def is_loopback(ip: str) -> bool:
+    return ip.startswith("127.") or ip == "::1"
+
+
 def interface_of(host: str) -> str:
     family, ip = resolve(host)
     ip = "127.0.0.1" if ip.startswith("127.") else ip
