@@ -34,3 +34,16 @@ def test_the_largest_products_saturate_on_no_processor(tmp_path, method):
     assert len(weights) == 2
     for weight in weights:
         assert weight.dtype == np.uint8 or (weight.dtype == np.int8 and 2 * 255 * abs(weight.astype(int)).max() < 2**15)
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_weights_in_a_file_of_their_own_are_quantised_and_leave_no_float_copy(tmp_path, monkeypatch, large):
+    model, path, x = nn.Linear(64, 64), tmp_path / "model.onnx", torch.rand(2, 64)
+    onnx_files.write(torch.export.export(model.eval(), (x,)), path, {"x": {}}, ["y"])
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.onnx.data")
+    monkeypatch.setattr(int8, "_ONE_FILE_BYTES", 0 if large else 2**20)
+    int8.calibrate(path, [{"x": x}])
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(found, model(x).detach(), atol=0.02)
+    sizes = {file.name: file.stat().st_size for file in tmp_path.iterdir()}
+    assert ("model.onnx.data" in sizes) is large and sum(sizes.values()) < model.weight.nbytes / 2

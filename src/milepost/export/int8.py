@@ -4,6 +4,7 @@ On x86 without VNNI, onnxruntime adds pairs of unsigned-by-signed products in 16
 weights are either signed and within 64 of zero, which keeps the fastest kernels, or unsigned, which keeps all 8 bits.
 """
 
+import tempfile
 import types
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,8 @@ from milepost.export.tracing import explained
 from milepost.spec.serving import Feed
 
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
+_ONE_FILE_BYTES = 3 * 2**29
+"""Where torch too gives the weights a file of their own, short of protobuf's 2 GB."""
 _OFF_THE_GRID = 0.01
 """In steps of the grid. Folding BatchNorm into a channel scales its grid with it, and costs only the last bits."""
 
@@ -24,11 +27,11 @@ _OFF_THE_GRID = 0.01
 def calibrate(path: Path, feeds: Iterable[Feed]) -> None:
     """After training: onnxruntime takes each activation's range from `feeds`."""
     quantization = require("onnxruntime.quantization", "export")
-    each = map(arrays, feeds)
-    with explained("the model cannot be quantised"):
+    onnx, each = require("onnx", "export"), map(arrays, feeds)
+    with explained("the model cannot be quantised"), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         quantization.quantize_static(
             path,
-            path,
+            quantised := Path(folder, path.name),
             types.SimpleNamespace(get_next=lambda: next(each, None)),
             quant_format=quantization.QuantFormat.QDQ,
             # Not additions or products in general, which would round a detector's coordinates.
@@ -37,10 +40,10 @@ def calibrate(path: Path, feeds: Iterable[Feed]) -> None:
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
             reduce_range=True,
+            use_external_data_format=_weights_file(path).exists(),
             extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
         )
-    onnx = require("onnx", "export")
-    model = onnx.load(path)
+        model = onnx.load(quantised)
     del model.graph.value_info[:]
     _save(model, path)
 
@@ -90,4 +93,10 @@ def _save(model: Any, path: Path) -> None:
     integers = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
     if not any(item.data_type in integers and len(item.dims) > 1 for item in model.graph.initializer):
         raise ExportError("the model has no convolution or linear layer that could be stored in int8")
-    onnx.save(model, path)
+    (weights := _weights_file(path)).unlink(missing_ok=True)
+    large = sum(len(item.raw_data) for item in model.graph.initializer) > _ONE_FILE_BYTES
+    onnx.save(model, path, save_as_external_data=large, location=weights.name)
+
+
+def _weights_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
