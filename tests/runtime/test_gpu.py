@@ -1,58 +1,27 @@
-"""Run with `make test-gpu`."""
+"""What only CUDA has: pinned memory, `memory_limit`, its kernels and NCCL. `make test-gpu` runs these and more."""
 
-import time
+import copy
+import os
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import milepost as mp
+from milepost.runtime import devices
+from milepost.runtime.distributed import sharding
+from milepost.runtime.distributed.group import Group
 from milepost.state.snapshot import Staging
+from milepost.train import buckets
 
-from support import Augmented, Call, Noisy, estimator, eval_data, final, points, results, task_with, train, train_data
+from support import Call, estimator, eval_data, results, task_with, train
 
-pytestmark = pytest.mark.gpu
 CUDA = {"device": "cuda"}
+ALSO_THE_CPU = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_resuming_is_exact_and_the_proof_holds_there_and_on_the_cpu(run, other, precision):
-    settings = {"config": CUDA, "precision": precision, "ema_decay": 0.9}
-    evals = [mp.EvalSpec(eval_data(), name="cuda"), mp.EvalSpec(eval_data(), name="cpu", device="cpu")]
-    train(other, Noisy(), 20, **settings)
-    for steps in (7, 20):
-        metrics, _ = train(run, Noisy(), steps, evals, **settings)
-    assert final(run) == final(other) and metrics["cpu"] == pytest.approx(metrics["cuda"], abs=1e-4)
-    assert "probe" in metrics["cpu"].result.checks and not metrics["cuda"].result.notes
-
-
-@pytest.mark.parametrize("kind", ["tensors", "tensors on the card", "examples", "stream"])
-@pytest.mark.parametrize(
-    "settings", [{}, {"precision": "bf16", "clip_norm": 1.0, "ema_decay": 0.9}], ids=["plain", "clipped"]
-)
-def test_the_loop_does_not_wait_for_the_device_between_log_lines(run, kind, settings):
-    """torch raises at any wait while the hook watches, which is from one log line up to the step of the next."""
-    data = {
-        "tensors": train_data(micro_batches=2),
-        "tensors on the card": lambda: mp.Batches(tuple(column.cuda() for column in points().tensors), 8),
-        "examples": lambda: mp.Batches(Augmented(64), 8),
-        "stream": lambda: list(mp.Batches(points(), 8)),
-    }[kind]
-
-    def watch(ctx):
-        ctx.log("own", ctx.loss)
-        torch.cuda.set_sync_debug_mode("error" if 20 < ctx.step < 39 else "default")
-        time.sleep(0.05)  # So that the loop also polls the run while it is watched.
-
-    config = {**CUDA, "save_checkpoints_steps": 1000, "log_step_count_steps": 20, "save_summary_steps": 20}
-    train(run, Noisy(), 7, data=data, config=config, **settings)  # The looks must fall on log lines after a resume too.
-    try:
-        train(run, Noisy(), 40, data=data, config=config, hooks=[Call(after_step=watch)], **settings)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert final(run)[0] == 40
-
-
+@pytest.mark.gpu
 def test_a_save_goes_through_pinned_buffers_that_are_reused():
     staging, tensors = Staging(), {"w": torch.randn(64, 8, 3, 3, device="cuda").to(memory_format=torch.channels_last)}
     first = staging.copy("raw", tensors)["w"]
@@ -61,6 +30,7 @@ def test_a_save_goes_through_pinned_buffers_that_are_reused():
     assert second.is_pinned() and second.data_ptr() == first.data_ptr() and torch.equal(second, tensors["w"].cpu())
 
 
+@pytest.mark.gpu
 def test_an_evaluation_stays_within_its_limit_and_gives_the_memory_back(run):
     class Hungry(nn.Linear):
         def forward(self, x):
@@ -76,6 +46,7 @@ def test_an_evaluation_stays_within_its_limit_and_gives_the_memory_back(run):
     assert max(sizes) == 16 and results(run)[0]["examples"] == 301 and torch.cuda.memory_reserved() <= before
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a card for each rank")
 @pytest.mark.parametrize("distribute", ["ddp", "fsdp"])
 def test_two_cards_with_sync_bn_match_one(run, other, jobs, distribute):
@@ -87,3 +58,52 @@ def test_two_cards_with_sync_bn_match_one(run, other, jobs, distribute):
         return metrics
 
     assert jobs.run(2, lambda: program(run))[0] == pytest.approx(program(other), abs=1e-4)
+
+
+@ALSO_THE_CPU
+def test_atomics_and_tf32_raise_no_alarm(spawn, run, name):
+    class Scattered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.nodes, self.head = nn.Conv1d(1, 64, 1), nn.Linear(64, 3)
+
+        def forward(self, x):
+            values = self.nodes(x.repeat(1, 64)[:, None].cumsum(2)).transpose(1, 2).flatten(0, 1) / 512
+            owners = torch.arange(len(values), device=x.device) // 512
+            return self.head(values.new_zeros(len(x), 64).index_add_(0, owners, values))
+
+    def program():
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
+        task, config = task_with(build_model=lambda _: Scattered()), {"device": name, "save_checkpoints_steps": 1}
+        train(run, task, 2 if name == "cpu" else 50, mp.EvalSpec(eval_data(4)), config=config)
+        assert mp.load(run, task) and torch.backends.cudnn.benchmark
+
+    process = spawn(program)
+    assert process.wait(200) == 0, process.output
+    assert {result["checks"][-1] for result in results(run)} == {"probe"}
+
+
+@ALSO_THE_CPU
+def test_one_rank_sums_and_gathers_over_the_devices_own_collectives(spawn, name):
+    def program():
+        devices.select(device := devices.choose_device(name))
+        dist.init_process_group(devices.backend(device), store=dist.HashStore(), rank=0, world_size=1)
+        group, x = Group(channel=dist.new_group(backend="gloo")), torch.randn(4, 8, device=device)
+        group.gradients, buckets.BUCKET_BYTES = dist.new_group(), 64
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 3), nn.Linear(3, 3)).to(device)
+        alone, sharded = copy.deepcopy(model), copy.deepcopy(model)
+        alone[:2](x).sum().backward()
+        merged = buckets.Buckets(list(model.parameters()), device, 1, group)
+        for _ in range(2):
+            model.zero_grad(), merged.arm(), model[:2](x).sum().backward()
+            assert merged.reduce(torch.full((1,), 7.0, device=device)).tolist() == [7]
+            torch.testing.assert_close(*([item.grad for item in own.parameters()] for own in (model, alone)))
+        sharding.shard(sharded, None, group, device)
+        with sharding.gathering_in(sharded, torch.bfloat16):
+            sharding.call(sharded, lambda: sharded[1](sharded[0](x)).sum()).backward()
+        torch.testing.assert_close(sharding.whole(sharded[0].weight.grad), alone[0].weight.grad, atol=0.05, rtol=0.05)
+        dist.destroy_process_group()
+
+    process = spawn(lambda: (os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"), program()))
+    assert process.wait(200) == 0, process.output
