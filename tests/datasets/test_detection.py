@@ -175,7 +175,7 @@ def test_all_errors_are_listed_by_file_and_id(tmp_path):
 
 
 def test_a_cut_image_is_found_in_a_large_set_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(collecting, "_BYTES_TO_DECODE", 0)
+    monkeypatch.setattr(collecting, "BYTES_TO_DECODE", 0)
     path = voc(tmp_path)
     put(tmp_path / "JPEGImages/a.jpg", picture()[:-30])
     put(tmp_path / "JPEGImages/b.JPG", picture() + b"what a phone appends")

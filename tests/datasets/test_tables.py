@@ -15,8 +15,8 @@ import polars as pl
 import pytest
 import torch
 
+from milepost.datasets.splits import uniform
 from milepost.datasets.tables import TableOptions, decoding, open_table, plain_text, profile, profiles
-from milepost.datasets.tables.options import uniform
 from milepost.errors import ConfigError
 
 HEADER = ["kind", "zip", "length", "mass"]

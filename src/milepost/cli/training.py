@@ -97,7 +97,13 @@ def train(
 
     with stdout_kept_clean(as_json):
         experiment = load_experiment(
-            config, overrides or (), model_dir=model_dir, resume=resume, flags=flags, slim=slim_config
+            config,
+            overrides or (),
+            model_dir=model_dir,
+            resume=resume,
+            flags=flags,
+            slim=slim_config,
+            overwrite=overwrite,
         )
         specs = predicting_only(experiment.eval_specs) if save_prediction_only else experiment.eval_specs
         settings = dataclasses.replace(experiment.config, remote_cluster=cluster or experiment.config.remote_cluster)

@@ -24,6 +24,10 @@ class DataSet:
     """
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        parts = [f"{key} {self.options[key]}" for key in ("subset", "split", "labels") if key in self.options]
+        return f"{self.path} ({', '.join(parts)})" if parts else str(self.path)
+
     def plain(self) -> Any:
         return {"path": self.path, **self.options} if self.options else self.path
 

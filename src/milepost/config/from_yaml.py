@@ -3,22 +3,26 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from milepost.api.hooks import DumpParameters
 from milepost.config import user_code, yaml_files
 from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_fn
+from milepost.config.defaults import Begun, Defaults, of_config, of_run
 from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
 from milepost.config.slim_files import slimmed_by
+from milepost.config.splitting import Chosen, Named, choose, count_shared, usable_test
 from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
-from milepost.notices import say
+from milepost.run.directory import Run
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Settings, hints, validate
-from milepost.spec.experiment import Experiment, located
+from milepost.spec.experiment import TEST, Experiment, located
 from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
 from milepost.spec.optimizers import Decay
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
@@ -26,10 +30,11 @@ from milepost.spec.task import Task
 from milepost.state.pretrained import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
 
-_SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim")
+_SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim", "defaults")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last")
 _EVAL_BATCHING = ("batch_size", "workers")
 _FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
+_AS_THE_FIRST_SET = ("weights", "precision", "gradients", "device", "threads", "save_predictions", "per_example_limit")
 _OBJECTS: dict[str, Mapping[str, Any]] = {
     "exporters": {"best": BestExporter, "latest": LatestExporter, "final": FinalExporter},
     "hooks": {"dump_parameters": DumpParameters},
@@ -37,8 +42,12 @@ _OBJECTS: dict[str, Mapping[str, Any]] = {
 
 
 class Builder:
-    def __init__(self, config: Node, name: str, *, trusted: bool) -> None:
-        """A config that came out of a run directory is not `trusted`, and may name no code."""
+    def __init__(self, config: Node, name: str, *, trusted: bool, afresh: bool = False, finds: bool = True) -> None:
+        """A config that came out of a run directory is not `trusted`, and may name no code.
+
+        `afresh` says that the run is about to be overwritten. Without `finds`, no split is looked for or held out.
+        """
+        self._afresh, self._finds = afresh, finds and trusted
         self._config, self._name, self._trusted = config, name, trusted
         if data := config.get("data"):
             self._config = dataclasses.replace(config, value={**config.value, "data": data.expanded("train")})
@@ -62,13 +71,18 @@ class Builder:
             _check_keys(entries, [*hints(EvalSpec).keys() - {"input_fn", "score"}, *_EVAL_BATCHING, "sets"])
         with self._section("run") as entries:
             config = RunConfig.from_mapping(typed_entries(entries, hints(RunConfig)))
-        task_class = self._task_class()
-        train_set, eval_sets = self._data(task_class)
+        model_dir = config.model_dir or find_placement().model_dir or str(Path.cwd() / "runs" / self._name)
+        config = located(dataclasses.replace(config, model_dir=model_dir))
+        own = None if self._afresh or not self._trusted else of_run(Run(str(config.model_dir)))
+        begun, task_class = self._begun(own), self._task_class()
+        sets = self._data(task_class, begun.defaults.edition)
+        train_set, eval_sets = sets.train, sets.evals
         task = self._task(task_class, train_set)
         if slim := self._config.get("slim"):
             task = slimmed_by(task, slim)
             self._resolved["slim"] = task.describe()["slim"]
-        defaults = task.config_defaults()
+        defaults = begun.recipe(task.config_defaults())
+        self._resolved["defaults"] = begun.recorded(task.config_defaults())
         train_spec = self._train(task, train_set, defaults) if training else None
         eval_specs = [
             self._eval(task, name, source, index == 0, defaults)
@@ -77,11 +91,25 @@ class Builder:
         saves = config.save_checkpoints_steps or config.save_checkpoints_secs or config.save_checkpoints_epochs
         if not saves and train_spec and train_spec.max_epochs:
             config = dataclasses.replace(config, save_checkpoints_epochs=1)
-        model_dir = config.model_dir or find_placement().model_dir or str(Path.cwd() / "runs" / self._name)
-        config = dataclasses.replace(config, model_dir=model_dir)
-        self._resolved["run"] = config.plain()
+        test_set = usable_test(sets, task) if training else sets.test
+        test_spec = self._test(task, test_set, eval_specs, defaults) if test_set else None
+        if training and self._trusted and own is None:
+            others = eval_sets | ({TEST: test_set} if test_set else {})
+            count_shared(task_class, train_set, others, drawn=sets.held_out)
+        self._resolved["run"] = config.plain() | {"model_dir": os.fspath(model_dir)}
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
-        return Experiment(task, located(config), train_spec, eval_specs, resolved=resolved, eval_sets=eval_sets)
+        return Experiment(
+            task, config, train_spec, eval_specs, test_spec=test_spec, resolved=resolved, eval_sets=eval_sets
+        )
+
+    def _begun(self, own: Begun | None) -> Begun:
+        """The defaults that the config states, or else those of its run, or of the run that it goes on from."""
+        if self._config.get("defaults") or not self._trusted:
+            with self._section("defaults"):
+                return of_config(self._config)
+        if own is None and (resume := self._config.get("train", "resume")):
+            own = of_run(Run(re.sub(r"/checkpoints/[0-9]+/?$", "", str(resume.as_path()))))
+        return own or Begun(defaults=Defaults())
 
     def _code(self, node: Node, key: str) -> Any:
         self._allow(node.as_path(), key)
@@ -132,24 +160,34 @@ class Builder:
         reads = self._trusted and not user_code.names_code(train_set.path)
         return cls.config_settings(given, train_set.path, **train_set.options) if reads else given
 
-    def _data(self, task: type[Task]) -> tuple[DataSet, dict[str, DataSet]]:
+    def _data(self, task: type[Task], edition: int) -> Chosen:
         with self._section("data") as entries:
-            _check_keys(entries, ("train", "eval", "eval_fraction"))
+            _check_keys(entries, ("train", "eval", "eval_fraction", TEST))
             if (train := self._config.get("data", "train")) is None:
                 raise SettingError("train", "is required")
-            train_set, node = data_set(train, "data.train", task), self._config.get("data", "eval")
-            name = self._config.get("eval", "name")
+            node, name = self._config.get("data", "eval"), self._config.get("eval", "name")
+            label, test = str(name.as_text()) if name else "eval", self._config.get("data", TEST)
             if node and isinstance(node.value, dict) and "path" not in node.value:
                 if name:
                     raise ConfigError(f"eval.name cannot be set where data.eval's keys name the sets ({name.place})")
-                self._held_out(entries, task, train_set, named=True)
-                named = {key: item for key, item in node.value.items() if item.value is not None}
-                eval_sets = {key: data_set(item, f"data.eval.{key}", task) for key, item in named.items()}
+                listed = {key: item for key, item in node.value.items() if item.value is not None}
+                evals = {key: data_set(item, f"data.eval.{key}", task) for key, item in listed.items()}
             else:
-                lone = data_set(node, "data.eval", task) if node else None
-                if held := self._held_out(entries, task, train_set, named=bool(node)):
-                    train_set, lone = held
-                eval_sets = {str(name.as_text()) if name else "eval": lone} if lone else {}
+                evals = {label: data_set(node, "data.eval", task)} if node else {}
+            if test and TEST in (label, *evals):
+                raise SettingError(TEST, "cannot be set beside an evaluation that is named test")
+            fraction = self._config.get("data", "eval_fraction")
+            named = Named(
+                train=data_set(train, "data.train", task),
+                evals=evals,
+                test=data_set(test, "data.test", task) if test else None,
+                fraction=validate("eval_fraction", Decay, fraction.value) if fraction else None,
+                silent=frozenset(["eval", *[TEST] * (label != TEST)]).difference(entries),
+            )
+            given = self._config.value["task"].expanded("kind").entries("task")
+            settings = typed_entries(given, hints(task) if issubclass(task, Settings) else {})
+            chosen = choose(named, task, settings, label, edition=edition, finds=self._finds)
+        train_set, eval_sets = chosen.train, chosen.evals
         if not eval_sets and (section := self._config.get("eval")) and section.value:
             raise ConfigError(f"eval has settings, and data.eval names no set to evaluate on ({section.place})")
         if self._trusted:  # The command line may narrow a run's own config to fewer sets.
@@ -161,25 +199,17 @@ class Builder:
             "eval": next(iter(sets.values())) if len(sets) == 1 else sets,
         }
         self._resolved["eval"] = {"name": next(iter(sets))} if len(sets) == 1 else {}
-        return train_set, eval_sets
+        return chosen
 
-    def _held_out(
-        self, entries: Mapping[str, Node], task: type[Task], whole: DataSet, *, named: bool
-    ) -> tuple[DataSet, DataSet] | None:
-        """The training set in two parts, where `eval_fraction` or the task's default asks for that."""
-        splits = "split" in (task.config_data.options or ()) and "split" not in whole.options
-        splits = splits and not user_code.names_code(whole.path)
-        if (node := entries.get("eval_fraction")) is None or node.value is None:
-            by_default = splits and not named and self._trusted and "eval" not in entries
-            if not (share := task.config_data.eval_fraction * by_default):
-                return None
-            say(f"data names no eval set, so {share:.0%} of the rows are held out for one (data.eval_fraction)")
-        elif not (share := validate("eval_fraction", Decay, node.value)):
-            return None
-        elif named or not splits:
-            raise SettingError("eval_fraction", "needs one whole table or text as data.train, and no data.eval")
-        train, held = ({**whole.options, "split": part} for part in ([0, 1 - share], [1 - share, 1]))
-        return DataSet(whole.path, train), DataSet(whole.path, held)
+    def _test(
+        self, task: Task, source: DataSet, eval_specs: Sequence[EvalSpec], defaults: Mapping[str, Any]
+    ) -> EvalSpec:
+        """It is computed as the first evaluation is, but on the whole set and with none of its rules."""
+        self._allow(source.path, "test data")
+        self._resolved["data"][TEST] = source.plain()
+        size = self._resolved["eval"].get("batch_size") or defaults.get("eval_batch_size", eval_batch_size(task))
+        like = {key: getattr(spec, key) for spec in eval_specs[:1] for key in _AS_THE_FIRST_SET}
+        return EvalSpec(input_fn(source.reader(task, "eval"), {"batch_size": size}), name=TEST, **like)
 
     def _train(self, task: Task, source: DataSet, defaults: Mapping[str, Any]) -> TrainSpec:
         self._allow(source.path, "training data")
@@ -217,7 +247,8 @@ class Builder:
                 if key not in ("sets", "name") and (first or key not in _FIRST_SET_ONLY)
             }
         with self._section(f"eval.sets.{name}" if own else "eval", shared | own) as entries:
-            batching = {"batch_size": eval_batch_size(task)} | _take(entries, _EVAL_BATCHING)
+            batching = {"batch_size": defaults.get("eval_batch_size", eval_batch_size(task))}
+            batching |= _take(entries, _EVAL_BATCHING)
             by_default = first and "exporters" not in entries
             exporters, exporter_settings = self._objects(entries, "exporters")
             hooks, hook_settings = self._objects(entries, "hooks")

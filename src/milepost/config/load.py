@@ -10,7 +10,8 @@ from milepost.config.foreign import conversion, offline
 from milepost.config.foreign.flags import Flags
 from milepost.config.from_python import from_python
 from milepost.config.from_yaml import Builder
-from milepost.config.nodes import Node, merge
+from milepost.config.nodes import Node, merge, node_of
+from milepost.datasets.detection import format_of
 from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
@@ -41,6 +42,7 @@ def load_experiment(
     training: bool = True,
     flags: Flags | None = None,
     slim: Path | None = None,
+    overwrite: bool = False,
 ) -> Experiment:
     """Without `training`, the training data of a YAML config need not be there. `slim` is laid over the config."""
     chosen = flags or Flags()
@@ -64,13 +66,13 @@ def load_experiment(
         if tool == conversion.PADDLE and training and chosen.eval is None and not config.get("eval", "when"):
             say("without --eval, checkpoints are kept for `milepost evaluate`")
             chosen = replace(chosen, eval=False)
-        experiment = _from_foreign(path, replace(converted, config=config), chosen, training)
+        experiment = _from_foreign(path, replace(converted, config=config), chosen, training, overwrite)
     elif path.suffix == ".py":
         empty = Node({}, path.name, Path.cwd())
         experiment = from_python(path, lambda own: chosen.applied(changed(empty, overrides, own), training=training))
     else:
-        config = chosen.applied(changed(yaml_files.read_config(path), overrides), training=training)
-        experiment = Builder(config, path.stem, trusted=True).build(training=training)
+        config = chosen.applied(changed(_read(path), overrides), training=training)
+        experiment = Builder(config, path.stem, trusted=True, afresh=overwrite).build(training=training)
     if training and (teacher := teacher_config_of(experiment.task)):
         experiment = experiment.replace(
             task=with_teacher_task(experiment.task, load_experiment(teacher, training=False).task)
@@ -78,12 +80,22 @@ def load_experiment(
     return replace(experiment, resolved=experiment.resolved and comments + experiment.resolved)
 
 
+def _read(path: Path) -> Node:
+    """A YOLO data file is a config by itself, for the default detector."""
+    if path.is_file() and format_of(path) == "yolo":
+        say(f"{path.name} is a YOLO data file, so a detector is trained on it")
+        return node_of({"task": {"kind": "detection"}, "data": {"train": str(path.absolute())}}, path.name)
+    return yaml_files.read_config(path)
+
+
 def _model_dir(config: Node, path: Path) -> str:
     named = config.get("run", "model_dir")
     return str(named.as_path() if named else find_placement().model_dir or Path.cwd() / "runs" / path.stem)
 
 
-def _from_foreign(path: Path, converted: conversion.Conversion, flags: Flags, training: bool) -> Experiment:
+def _from_foreign(
+    path: Path, converted: conversion.Conversion, flags: Flags, training: bool, afresh: bool
+) -> Experiment:
     config, comments = converted.config, converted.comments
     if training:
         say(comments.rstrip())
@@ -100,7 +112,8 @@ def _from_foreign(path: Path, converted: conversion.Conversion, flags: Flags, tr
         warn(f"{note}. `-o task.backbone={wanted}` insists on it.")
         config = yaml_files.overridden(config, [f"task.backbone={offline.FALLBACK}"])
         comments += f"# Substituted: {note}.\n"
-    experiment = Builder(flags.applied(config, training=training), path.stem, trusted=True).build(training=training)
+    builder = Builder(flags.applied(config, training=training), path.stem, trusted=True, afresh=afresh, finds=False)
+    experiment = builder.build(training=training)
     return replace(experiment, resolved=f"{comments}{experiment.resolved}")
 
 

@@ -1,6 +1,5 @@
 """Reading YAML configs, with `base`, `${NAME}` and `-o` overrides. No tag is honoured, so no file can run code."""
 
-import codecs
 import io
 import itertools
 import os
@@ -14,6 +13,7 @@ from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 
 from milepost.config.nodes import Node, merge
+from milepost.datasets.decoding import decoded, encoding_of
 from milepost.errors import ConfigError
 from milepost.run.layout import is_resolved_config
 
@@ -23,17 +23,15 @@ MOST_DEPTH = 32
 
 # Braces would end a flow mapping, so `${NAME}` is hidden from the parser behind two private characters.
 _OPEN, _CLOSE = "\ue000", "\ue001"
-_BOMS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 _STANDARD = "tag:yaml.org,2002:"
 
 
 def decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8")
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
+        return decoded(data, name)
+    except ConfigError as error:
         # A comment in another encoding does no harm. In a value, a guess could name the wrong file or class.
-        lines = data.decode(encoding, "replace").split("\n")
+        lines = data.decode(encoding_of(data, None), "replace").removeprefix("\ufeff").split("\n")
         for number, line in enumerate(lines, 1):
             if "\ufffd" in re.sub(r"(^|\s)#[^'\"]*$|^\s*#.*", "", line):
                 raise ConfigError(f"{name}, line {number}, is not UTF-8 text. Save the file as UTF-8.") from error

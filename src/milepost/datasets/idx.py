@@ -1,38 +1,30 @@
 """IDX, the format of MNIST and its kin, plain or gzipped."""
 
-import gzip
 import math
 import re
 import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from milepost.datasets.decoding import unpacked
 from milepost.errors import ConfigError
 from milepost.notices import size_text
 
 MOST_BYTES = 2**32
 
 
-def _open(path: Path) -> Any:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"  # Browsers often unpack a download and leave its name alone.
-    return gzip.open(path) if zipped else path.open("rb")
-
-
 def is_idx(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(3)
-    return start[:2] == b"\x1f\x8b" or start == b"\0\0\x08"
+    with unpacked(path, str(path)) as file:
+        return file.read(3) == b"\0\0\x08"
 
 
 def read_idx(path: Path) -> np.ndarray[Any, Any]:
     if not path.is_file():
         raise ConfigError(f"{path} does not exist")
     try:
-        with _open(path) as file:
+        with unpacked(path, str(path)) as file:
             magic = file.read(4)
             if len(magic) < 4 or magic[:3] != b"\0\0\x08" or not 1 <= magic[3] <= 4:
                 raise ConfigError(f"{path} is not an IDX file of bytes")
@@ -42,7 +34,7 @@ def read_idx(path: Path) -> np.ndarray[Any, Any]:
             data = bytearray()
             while len(data) <= size and (chunk := file.read(2**24)):
                 data += chunk
-    except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
+    except struct.error as error:
         raise ConfigError(f"{path} is cut short or damaged: {error}") from error
     if len(data) != size:
         raise ConfigError(

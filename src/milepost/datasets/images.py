@@ -1,5 +1,6 @@
-"""Labelled images: class folders, IDX files, or scikit-learn's digits. All come out as bytes, channels first."""
+"""Labelled images as bytes, channels first: class folders, a table of labels, IDX files, or scikit-learn's digits."""
 
+import dataclasses
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,13 +12,27 @@ import numpy as np
 import torch
 import xxhash
 
-from milepost.datasets import idx
-from milepost.datasets.pictures import MOST_BYTES_TO_HASH, SUFFIXES, files_under, in_mode, opened
+from milepost.datasets import idx, image_labels
+from milepost.datasets.decoding import check_encoding
+from milepost.datasets.detection.stored import BYTES_TO_DECODE, Stored
+from milepost.datasets.pictures import (
+    MOST_BYTES_TO_HASH,
+    files_under,
+    in_mode,
+    is_deep,
+    is_image,
+    opened,
+    range_of,
+    spread,
+)
+from milepost.datasets.splits import LEAST_TO_HOLD_OUT, by_split, check_split, children, in_split, say_unused
 from milepost.errors import ConfigError, require, some
 from milepost.notices import warn
+from milepost.settings import Count, Location, Settings, Whole
+from milepost.spec.sets import EDITION, Options, Sets, Splits
 
 DIGITS = "sklearn:digits"
-_MOST_FILES_TO_CHECK = 20_000
+_SHOWN_ERRORS = 20
 _SAMPLED_FILES = 256
 
 
@@ -29,25 +44,55 @@ class ImageSet:
     """One per image, as the source has them: folder names or numbers. Empty if they were not asked for."""
 
 
-def open_images(path: str, *, labelled: bool, labels: str | None = None) -> ImageSet:
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions(Settings):
+    labels: Location | None = None
+    """An IDX file or a table. By default it is looked for beside the images."""
+    label: str | None = None
+    """The table's column of labels."""
+    encoding: str | None = None
+    split: Sequence[float] | None = None
+    split_seed: Whole = 0
+    edition: Count = EDITION
+
+    def check(self) -> None:
+        check_encoding(self.encoding)
+        check_split(self.split)
+
+
+def open_images(path: str, *, labelled: bool, **options: Any) -> ImageSet:
+    given = ImageOptions.from_mapping(options)
+    if given.split is None:
+        return _whole(path, labelled, given)
+    found = _whole(path, True, given)
+    classes = np.unique(found.labels, return_inverse=True)[1]
+    if not (kept := in_split(given.split, given.split_seed, classes, classes, np.arange(len(classes))).tolist()):
+        raise ConfigError(f"{path} has no images in the split {list(given.split)}, of {len(classes)} in all")
+    files = [found.files[index] for index in kept] if found.files else []
+    return ImageSet(None if found.pixels is None else found.pixels[kept], files, [found.labels[at] for at in kept])
+
+
+def _whole(path: str, labelled: bool, options: ImageOptions) -> ImageSet:
     if path.startswith("sklearn:"):
         return _digits(path)
     place = Path(path)
     if place.is_dir():
-        return _folder(place, labelled)
+        return _folder(place, labelled, options)
     if not place.exists():
         raise ConfigError(f"{place} does not exist")
-    if place.suffix.lower() in SUFFIXES and not labelled:
+    if place.suffix.lower() in image_labels.SUFFIXES:
+        return _folder(image_labels.folder_for(place), labelled, dataclasses.replace(options, labels=place))
+    if is_image(place.name) and not labelled:
         return ImageSet(None, [place], [])
     if not idx.is_idx(place):
-        raise ConfigError(f"{place} is neither a folder of class folders nor an IDX file")
+        raise ConfigError(f"{place} is neither a folder of class folders nor a table of labels or an IDX file")
     pixels = torch.from_numpy(idx.read_idx(place))
     if pixels.ndim < 3 or (pixels.ndim == 4 and pixels.shape[3] not in (1, 3)) or not pixels.numel():
         raise ConfigError(f"{place} holds no images: its array has the shape {list(pixels.shape)}")
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels.permute(0, 3, 1, 2)
     if not labelled:
         return ImageSet(pixels, [], [])
-    numbers = idx.read_idx(source := Path(labels) if labels else idx.labels_beside(place))
+    numbers = idx.read_idx(source := Path(options.labels) if options.labels else idx.labels_beside(place))
     if numbers.shape != (len(pixels),):
         raise ConfigError(
             f"{place} has {len(pixels)} images, and {source} has labels of the shape {list(numbers.shape)}"
@@ -66,35 +111,92 @@ def _digits(path: str) -> ImageSet:
     return ImageSet(pixels[:, None], [], digits.target[rows].tolist())
 
 
-def _folder(root: Path, labelled: bool) -> ImageSet:
+def _folder(root: Path, labelled: bool, options: ImageOptions) -> ImageSet:
     files, others = list[Path](), list[Path]()
     for file in files_under(root):
-        (files if file.name.lower().endswith(SUFFIXES) else others).append(file)
+        (files if is_image(file.name, options.edition) else others).append(file)
     if not files:
         found = f", only {some((file.name for file in others), 3)}" if others else ""
         raise ConfigError(f"{root} holds no images{found}")
-    if labelled and (loose := [file.name for file in files if file.parent == root]):
-        raise ConfigError(f"{root} must hold one folder per class, and {some(loose, 3)} lie in no class's folder")
-    if others := [file for file in others if file.parent != root]:
+    loose = [file.name for file in files if file.parent == root]
+    table = Path(options.labels) if options.labels and options.edition > 1 else None
+    # Class folders say what they hold, whatever table lies beside them.
+    if labelled and (loose or {file.relative_to(root).parts[0].lower() for file in files} == {"images"}):
+        table = table or image_labels.table_for(root)
+    if labelled and table:
+        return ImageSet(None, *image_labels.labelled(root, files, table, options.label, options.encoding))
+    if labelled and loose:
+        raise ConfigError(
+            f"{root} must hold one folder per class, and {some(loose, 3)} lie in no class's folder. "
+            "For a table of their labels, set the option `labels`."
+        )
+    if others := [file for file in others if file.parent != root or not labelled]:
         warn(f"{len(others)} files in {root} are no images and are left out: {some((file.name for file in others), 3)}")
     # macOS stores an accented name decomposed, and others composed.
     names = [unicodedata.normalize("NFC", file.relative_to(root).parts[0]) for file in files] if labelled else []
     return ImageSet(None, files, names)
 
 
-def natural_shape(images: ImageSet) -> tuple[int, int]:
+class ImageSets(Sets):
+    noun = "images"
+
+    def splits(self, path: Any, options: Options) -> Splits:
+        if path == DIGITS:
+            return {"train": (f"{DIGITS}/train", options), "val": (f"{DIGITS}/test", options)}
+        inside = children(root := Path(path))
+        folders = [folder for folder in inside if folder.is_dir()]
+        found = by_split(folders)
+        # Beside `bus` and `car`, a folder `train` that holds only images is a class.
+        if len(found) == 1 < len(folders) and not any(map(Path.is_dir, children(found["train"]))):
+            found = found if image_labels.table_for(found["train"]) else {}
+        if found:
+            say_unused(root, found.values())
+        tables = [file for file in inside if file.suffix.lower() in image_labels.SUFFIXES and len(folders) < 2]
+        arrays = [file for file in inside if "-images" in file.name and file.is_file()]
+        found = found or by_split(arrays, lambda file: file.name.partition("-images")[0])
+        found = found or ({} if "labels" in options else by_split(tables, lambda file: file.stem))
+        return {split: (str(place), options) for split, place in found.items()}
+
+    def is_enough(self, path: Any, options: Options) -> bool:
+        labels = open_images(path, labelled=True, **options).labels
+        return len(labels) >= max(LEAST_TO_HOLD_OUT, 2 * len(set(labels)))
+
+    def identities(self, path: Any, options: Options) -> list[int]:
+        images = open_images(path, labelled=True, **options)
+        if images.pixels is not None:
+            return [xxhash.xxh3_64_intdigest(pixels.tobytes()) for pixels in images.pixels.numpy()]
+        return [Stored(str(file)).identity() for file in images.files]
+
+
+def damage_in(files: Iterable[Path]) -> list[str]:
+    """Every file's header and ending are checked, and the first files are decoded too."""
+    errors, left = [], BYTES_TO_DECODE
+    for file in files:
+        try:
+            left -= Stored(str(file)).inspect(left)[2]
+        except ConfigError as error:
+            errors.append(str(error))
+    return errors
+
+
+def pixel_range(images: ImageSet) -> list[float] | None:
+    return range_of(filter(None, (Stored(str(file)).deep() for file in spread(images.files))))
+
+
+def natural_shape(images: ImageSet, edition: int = EDITION) -> tuple[int, int]:
     """The channels and the longest side of the images, judged from a sample."""
     if images.pixels is not None:
         return images.pixels.shape[1], max(images.pixels.shape[2:])
     channels = side = 1
     for file in images.files[:: -(-len(images.files) // 100)]:
         with opened(file) as image:
-            channels = max(channels, 1 if image.mode in ("1", "L", "LA", "I", "I;16") else 3)
+            is_grey = image.mode in ("1", "L", "LA", "I", "I;16") or (edition > 1 and is_deep(image))
+            channels = max(channels, 1 if is_grey else 3)
             side = max(side, *image.size)
     return channels, side
 
 
-def read_image(path: Path, channels: int, size: int) -> torch.Tensor:
+def read_image(path: Path, channels: int, size: int, pixel_range: Sequence[float] | None = None) -> torch.Tensor:
     """Upright by its EXIF tag, on white where it is transparent, and stretched to a square."""
     from PIL import Image, ImageOps
 
@@ -104,24 +206,33 @@ def read_image(path: Path, channels: int, size: int) -> torch.Tensor:
             image = ImageOps.exif_transpose(stored)
         except (OSError, SyntaxError) as error:
             raise ConfigError(f"{path} is damaged: {error}") from error
-    image = in_mode(image, "L" if channels == 1 else "RGB").resize((size, size), Image.Resampling.BILINEAR)
+    image = in_mode(image, "L" if channels == 1 else "RGB", pixel_range).resize((size, size), Image.Resampling.BILINEAR)
     return torch.from_numpy(np.array(image).reshape(size, size, channels)).permute(2, 0, 1)
 
 
 class ImageFiles:
     """A dataset of `(pixels, class index)`, or of `(pixels,)` without targets."""
 
-    def __init__(self, files: Sequence[Path], targets: torch.Tensor | None, channels: int, size: int) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        targets: torch.Tensor | None,
+        channels: int,
+        size: int,
+        pixel_range: Sequence[float] | None = None,
+    ) -> None:
         self.names = [str(file) for file in files]
         self._targets, self._channels, self._size = targets, channels, size
-        for file in files if len(files) <= _MOST_FILES_TO_CHECK else ():
-            opened(file).close()
+        self._pixel_range = pixel_range
+        if errors := damage_in(files):
+            more = [f"and {len(errors) - _SHOWN_ERRORS:,} more, which `milepost data --json` lists"]
+            raise ConfigError("\n  ".join(errors[:_SHOWN_ERRORS] + more * (len(errors) > _SHOWN_ERRORS)))
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
-        pixels = read_image(Path(self.names[index]), self._channels, self._size)
+        pixels = read_image(Path(self.names[index]), self._channels, self._size, self._pixel_range)
         return (pixels,) if self._targets is None else (pixels, self._targets[index])
 
     def fingerprint(self) -> str:

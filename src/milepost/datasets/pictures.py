@@ -1,23 +1,43 @@
 """Finding and decoding image files, without torch."""
 
+import functools
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from milepost.errors import ConfigError, require
+from milepost.errors import ConfigError, SettingError, require
+from milepost.notices import say, warn
+from milepost.spec.sets import EDITION
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+"""All that edition 1 takes for images."""
 MOST_PIXELS = 89_000_000
 MOST_BYTES_TO_HASH = 2**28
 
+_NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+"""Formats that Pillow recognises, but does not decode by itself."""
+_MOST_FOR_A_RANGE = 200
 _CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+@functools.cache
+def _suffixes() -> tuple[str, ...]:
+    pillow = require("PIL.Image", "vision")
+    readers = {**dict.fromkeys(FIRST_SUFFIXES, "JPEG"), ".mpo": "JPEG", **pillow.registered_extensions()}
+    return tuple(end for end, kind in readers.items() if kind in (*pillow.OPEN, "MPO") and kind not in _NOT_PICTURES)
+
+
+def is_image(name: str, edition: int = EDITION) -> bool:
+    """By its name: whether the installed Pillow reads such files."""
+    return name.lower().endswith(FIRST_SUFFIXES) or (edition > 1 and name.lower().endswith(_suffixes()))
 
 
 def visible(name: str) -> bool:
@@ -49,12 +69,50 @@ def opened(name: str | Path, content: IO[bytes] | None = None) -> "ImageFile":
     return image
 
 
-def in_mode(image: "Image", mode: str) -> "Image":
-    """As `L` or `RGB`, on white where it is transparent."""
+def is_deep(image: "Image") -> bool:
+    """Whether its pixels are 16-bit or 32-bit numbers."""
+    return image.mode.startswith(("I", "F"))
+
+
+def spread(items: Sequence[Any]) -> Sequence[Any]:
+    """An even sample, large enough to judge the range of pixels from."""
+    return items[:: max(1, -(-len(items) // _MOST_FOR_A_RANGE))]
+
+
+def range_of(images: Iterable["Image"]) -> list[float] | None:
+    """The lowest and the highest pixel of those images that are deep. None if there are none."""
+    low, high = math.inf, -math.inf
+    for image in filter(is_deep, images):
+        pixels = np.asarray(image)
+        if (finite := pixels[np.isfinite(pixels)]).size:
+            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+    if low > high:
+        return None
+    say(f"16-bit and float pixels are scaled from {low:g} and {high:g} to 0 and 255 (task.pixel_range)")
+    return [low, high if high > low else low + 1]
+
+
+def check_range(pixel_range: Sequence[float] | None) -> None:
+    if pixel_range is not None and not (len(pixel_range) == 2 and pixel_range[0] < pixel_range[1]):
+        raise SettingError("pixel_range", f"must be two rising numbers, such as [0, 4095], not {pixel_range}")
+
+
+@functools.cache
+def _warn_of_floats() -> None:
+    warn("float images are read as they are, from 0 to 255, since the run has no task.pixel_range")
+
+
+def in_mode(image: "Image", mode: str, pixel_range: Sequence[float] | None = None) -> "Image":
+    """As `L` or `RGB`, on white where it is transparent. `pixel_range` is black and white in a deep image."""
     from PIL import Image
 
-    if image.mode.startswith("I"):  # Converting would clip 16 bits to 8 instead of scaling them.
+    if pixel_range and is_deep(image):
+        shares = (np.asarray(image, np.float64) - pixel_range[0]) / (pixel_range[1] - pixel_range[0])
+        image = Image.fromarray(np.rint(np.nan_to_num(shares.clip(0, 1)) * 255).astype(np.uint8))
+    elif image.mode.startswith("I"):  # Converting would clip 16 bits to 8 instead of scaling them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        _warn_of_floats()
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)

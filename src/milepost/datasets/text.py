@@ -1,9 +1,8 @@
 """Text files as people save them, and the windows of tokens that a language model reads."""
 
-import codecs
-import gzip
+import json
+import re
 import unicodedata
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,20 +11,21 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from milepost.errors import ConfigError
-from milepost.notices import size_text
+from milepost.datasets.decoding import check_encoding, decoded, unpacked
+from milepost.datasets.splits import file_splits
+from milepost.errors import ConfigError, some
+from milepost.notices import size_text, warn
+from milepost.spec.sets import EDITION, Options, Sets, Splits
 
 MOST_BYTES = 2**32
 PADDING = -1
 """Fills the last window. As a target it counts for nothing."""
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+SUFFIXES = (".txt", ".jsonl", ".ndjson", ".md")
+
+_LEAST_TO_HOLD_OUT = 2000
+_LEAST_LINE = 60
+"""Shorter lines, such as headings and the names of speakers, recur in any text."""
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an office document",
     b"\xfd7zXZ\0": "an xz archive",
@@ -36,10 +36,21 @@ _NOT_TEXT = {
 }
 
 
-def read_text(path: str, encoding: str | None = None, split: Sequence[float] | None = None) -> str:
+def read_text(
+    path: str,
+    encoding: str | None = None,
+    split: Sequence[float] | None = None,
+    field: str | None = None,
+    edition: int = EDITION,
+) -> str:
     """A file's text with `\\n` for every line end. `split` keeps the characters between two shares of its length."""
     start, stop = _shares(path, split)
     text = _decoded(_bytes_of(Path(path)), path, encoding)
+    if field or _is_json(path, text):
+        if edition > 1:
+            text = _records(path, text, field or "text")
+        else:
+            warn(f"{path} is JSON, and this run began on its raw text, with the braces and keys. Start a new run.")
     text = text[round(start * len(text)) : round(stop * len(text))]
     if not text or text.isspace():
         raise ConfigError(f"{path} holds no text{'' if split is None else f' in the split {list(split)}'}")
@@ -59,18 +70,11 @@ def _bytes_of(path: Path) -> bytearray:
     if not path.is_file():
         raise ConfigError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
     data = bytearray()
-    try:
-        with path.open("rb") as raw:
-            # By content: browsers often unpack a download and leave its name alone.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            while chunk := file.read(2**24):
-                data += chunk
-                if len(data) > MOST_BYTES:
-                    raise ConfigError(f"{path} holds more than the {size_text(MOST_BYTES)} that a text file may")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ConfigError(f"{path} is cut short or damaged: {error}") from error
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}") from error
+    with unpacked(path, str(path)) as file:
+        while chunk := file.read(2**24):
+            data += chunk
+            if len(data) > MOST_BYTES:
+                raise ConfigError(f"{path} holds more than the {size_text(MOST_BYTES)} that a text file may")
     for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
             raise ConfigError(f"{path} is {kind}. Unpack it, or save it as plain text.")
@@ -78,16 +82,14 @@ def _bytes_of(path: Path) -> bytearray:
 
 
 def _decoded(data: bytearray, path: str, encoding: str | None) -> str:
-    encoding = encoding or next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = _plain(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        before = _plain(data[: error.start].decode(encoding, "replace"))
-        raise _undecodable(path, before, f"is not {encoding.upper()} text", "cp1252") from None
-    except (LookupError, TypeError, UnicodeError):
-        raise ConfigError(f"the encoding of {path} must be a name such as cp1252, not {encoding!r}") from None
+    check_encoding(encoding)
+    text = _plain(decoded(data, path, encoding))
     if (at := text.find("\0")) >= 0:  # UTF-16 without its mark is often valid UTF-8.
-        raise _undecodable(path, text[:at], "has a zero byte, which text does not", "utf-16-le")
+        line = text.count("\n", 0, at) + 1
+        raise ConfigError(
+            f"{path}, line {line}, has a zero byte, which text does not. Save the file as UTF-8, or name its "
+            f"encoding in the config, such as {{path: {Path(path).name}, encoding: utf-16-le}}."
+        )
     return unicodedata.normalize("NFC", text)  # Some tools save é as e and an accent, which a model would see as two.
 
 
@@ -96,12 +98,45 @@ def _plain(text: str) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
-def _undecodable(path: str, before: str, problem: str, example: str) -> ConfigError:
-    line = before.count("\n") + 1
-    return ConfigError(
-        f"{path}, line {line}, {problem}. Save the file as UTF-8, or name its encoding in the config, "
-        f"such as {{path: {Path(path).name}, encoding: {example}}}."
-    )
+def _is_json(path: str, text: str) -> bool:
+    by_name = path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
+    return by_name or bool(re.match(r'\s*\{\s*"[^"\n]*"\s*:[^\n]*\}[ \t]*(\n|$)', text))
+
+
+def _records(path: str, text: str, field: str) -> str:
+    """The texts of JSON Lines, each ending in a line break."""
+    found = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{path}, line {number}, is not JSON Lines, with one record a line: {error}") from None
+        if not isinstance(own := record.get(field) if isinstance(record, dict) else record, str):
+            keys = (
+                f" Its keys are {some(record, 12)}, and the option `field` chooses one."
+                if isinstance(record, dict)
+                else ""
+            )
+            raise ConfigError(f"{path}, line {number}, is JSON with no text under {field!r}.{keys}")
+        if re.search("[\ud800-\udfff]", own):
+            raise ConfigError(f"{path}, line {number}, has half of a character in its JSON")
+        found.append(own.removesuffix("\n") + "\n")
+    return unicodedata.normalize("NFC", _plain("".join(found)))
+
+
+class TextSets(Sets):
+    noun = "lines"
+
+    def splits(self, path: Any, options: Options) -> Splits:
+        return file_splits(path, options, SUFFIXES)
+
+    def is_enough(self, path: Any, options: Options) -> bool:
+        return len(read_text(path, **options)) >= _LEAST_TO_HOLD_OUT
+
+    def identities(self, path: Any, options: Options) -> list[int]:
+        return [hash(line) for line in read_text(path, **options).split("\n") if len(line) >= _LEAST_LINE]
 
 
 def windows(tokens: np.ndarray[Any, Any], start: int, context: int) -> TensorDataset:

@@ -16,6 +16,9 @@ from milepost.spec.task import Task
 from milepost.storage.opening import open_files
 from milepost.storage.retries import without_secrets
 
+TEST = "test"
+"""The name of the test set's one result."""
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -25,6 +28,8 @@ class Experiment:
     """None where Milepost's loop is not the one that trains."""
     eval_specs: Sequence[EvalSpec] = ()
     _: KW_ONLY
+    test_spec: EvalSpec | None = None
+    """Scored once, on the best checkpoint, when training has ended."""
     overwrite: bool = False
     resolved: str | None = None
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from milepost.errors import ConfigError, MismatchError, some
 from milepost.run import documents
 from milepost.spec.serving import Serving
+from milepost.spec.sets import Sets
 
 Role = Literal["train", "eval", "predict"]
 WRAPPER = "wrapped by"
@@ -76,6 +77,8 @@ class ConfigData:
     """Whether `read_data` takes a list of paths."""
     eval_fraction: float = 0.0
     """What a config that names no evaluation set holds out, through the option `split`."""
+    sets: Sets | None = None
+    """Finds a root's splits and shared examples. It counts only beside the `read_data` that it fits."""
 
 
 class Task(abc.ABC):

@@ -11,13 +11,23 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from milepost.data.identity import digest_data
-from milepost.datasets.images import ImageFiles, ImageSet, natural_shape, open_images
+from milepost.datasets.images import (
+    ImageFiles,
+    ImageOptions,
+    ImageSet,
+    ImageSets,
+    natural_shape,
+    open_images,
+    pixel_range,
+)
+from milepost.datasets.pictures import check_range
 from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say
-from milepost.settings import Count, Location
+from milepost.settings import Count, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.per_example import Choice, Ranking
 from milepost.spec.serving import Serving
+from milepost.spec.sets import EDITION
 from milepost.spec.task import ConfigData, EvalOutput
 from milepost.tasks.base import BuiltInTask
 from milepost.tasks.published import fetch_failed, timm_facts
@@ -41,10 +51,13 @@ class ImageClassification(BuiltInTask):
     """Before the last layer. By default 0.25 for `cnn`, and none for a timm model."""
     label_smoothing: Decay = 0.0
     augment: Sequence[Literal["flip", "crop"]] = ()
+    pixel_range: Sequence[float] | None = None
+    """Black and white in 16-bit and float images."""
 
-    config_data = ConfigData(options={"labels": Location})
+    config_data = ConfigData(options=hints(ImageOptions), eval_fraction=0.2, sets=ImageSets())
 
     def check(self) -> None:
+        check_range(self.pixel_range)
         if len(self.classes) < 2 or len(set(self.classes)) < len(self.classes):
             raise SettingError("classes", f"must be two or more different names, not {some(self.classes) or 'none'}")
         if self.model != CNN:
@@ -58,7 +71,9 @@ class ImageClassification(BuiltInTask):
         if {"classes", "size", "channels"} <= given.keys():
             return dict(given)
         images = open_images(path, labelled=True, **options)
-        channels, side = natural_shape(images)
+        channels, side = natural_shape(images, edition := options.get("edition", EDITION))
+        if edition > 1 and "pixel_range" not in given and (found_range := pixel_range(images)):
+            given = {**given, "pixel_range": found_range}
         size = min(side, _LARGEST_FOR_CNN)
         if (model := given.get("model", CNN)) != CNN:
             facts = timm_facts("model", model)
@@ -144,7 +159,7 @@ class ImageClassification(BuiltInTask):
         targets = None if role == "predict" else self._targets(images, path)
         dataset: Any
         if images.pixels is None:
-            dataset = ImageFiles(images.files, targets, self.channels, self.size)
+            dataset = ImageFiles(images.files, targets, self.channels, self.size, self.pixel_range)
         else:
             pixels = _fitted(images.pixels, self.channels, self.size)
             dataset = TensorDataset(pixels) if targets is None else TensorDataset(pixels, targets)
@@ -171,6 +186,7 @@ class ImageClassification(BuiltInTask):
                 "channels": self.channels,
                 "resize": "bilinear, to a square",
                 "range": [0, 255],
+                **({"pixel_range": list(self.pixel_range)} if self.pixel_range else {}),
                 "inside_the_model": {"divide_by": 255, "mean": mean, "std": std},
             },
         }

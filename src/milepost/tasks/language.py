@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from annotated_types import Ge, Le
 from torch import nn
 
-from milepost.datasets.text import PADDING, Prompts, read_text, windows
+from milepost.datasets.text import PADDING, Prompts, TextSets, read_text, windows
 from milepost.errors import ConfigError, SettingError, some
 from milepost.notices import say, warn
 from milepost.settings import Count, NonNegative, validate
@@ -51,7 +51,11 @@ class LanguageModelling(BuiltInTask):
     tokenizer: str | None = field(default=None, repr=False)
     """These two are taken from `model` and kept, so that reading a run needs neither the hub nor the folder."""
 
-    config_data = ConfigData(options={"encoding": str, "split": Sequence[float]})
+    config_data = ConfigData(
+        options={"encoding": str, "split": Sequence[float], "field": str, "edition": Count},
+        eval_fraction=0.1,
+        sets=TextSets(),
+    )
 
     def check(self) -> None:
         if self.model is None:

@@ -1,4 +1,4 @@
-"""Images with boxes: COCO JSON, VOC XML, YOLO text and TF Object Detection's TFRecords, all read into one form."""
+"""Images with boxes: COCO, VOC, YOLO, TFRecords, LabelMe, CVAT and tables of boxes, all read into one form."""
 
 from milepost.datasets.detection.annotations import Annotations
 from milepost.datasets.detection.collecting import BadDataError

@@ -8,7 +8,7 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xxhash
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from milepost.datasets.detection.entries import Id
 from milepost.datasets.detection.stored import Stored
-from milepost.datasets.pictures import MOST_BYTES_TO_HASH
+from milepost.datasets.pictures import MOST_BYTES_TO_HASH, range_of, spread
 from milepost.errors import ConfigError, some
 
 if TYPE_CHECKING:
@@ -26,8 +26,10 @@ if TYPE_CHECKING:
 class Texts:
     """Many strings in one buffer."""
 
-    def __init__(self) -> None:
+    def __init__(self, texts: Iterable[str] = ()) -> None:
         self.buffer, self._ends = bytearray(), array("q", [0])
+        for text in texts:
+            self.append(text)
 
     def append(self, text: str) -> None:
         self.buffer += text.encode(errors="surrogatepass") + b"\0"
@@ -59,6 +61,8 @@ class Annotations:
     area: NDArray[np.float64]
     problems: list[str]
     """What the reader changed or left out, for the caller to print."""
+    pixel_range: Sequence[float] | None = None
+    """Black and white in images of more than 8 bits."""
     _by_file: str
     _ids: Texts
     _names: Texts
@@ -88,7 +92,25 @@ class Annotations:
         """Upright and RGB. Given a width and height, a JPEG may be decoded at a fraction of its size above them."""
         if not self._with_images:
             raise ConfigError(f"{self.source} was opened without its images")
-        return self._stored(index).decode(int(self._orientations[index]), at_least)
+        return self._stored(index).decode(int(self._orientations[index]), at_least, self.pixel_range)
+
+    def range_of_pixels(self) -> list[float] | None:
+        return range_of(filter(None, (self._stored(index).deep() for index in spread(range(len(self))))))
+
+    def identities(self) -> list[int]:
+        return [self._stored(index).identity() for index in range(len(self))]
+
+    def only(self, images: NDArray[np.intp]) -> Self:
+        """These images, given in rising order, with all the classes."""
+        counts = np.diff(self.offsets)
+        rows = np.repeat(np.isin(np.arange(len(self)), images), counts)
+        changes: dict[str, Any] = {"offsets": np.r_[0, np.cumsum(counts[images])]}
+        changes |= {key: getattr(self, key)[rows] for key in ("boxes", "labels", "crowd", "difficult", "area")}
+        changes |= {key: getattr(self, key)[images] for key in ("sizes", "_spans", "_orientations")}
+        changes |= {
+            key: Texts(getattr(self, key)[at] for at in images.tolist()) for key in ("_ids", "_names", "_paths")
+        }
+        return dataclasses.replace(self, **changes)
 
     def _stored(self, index: int) -> Stored:
         return Stored(self._paths[index], *self._spans[index].tolist())

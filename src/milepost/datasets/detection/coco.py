@@ -13,11 +13,10 @@ from milepost.datasets.detection.entries import (
     Findings,
     Id,
     Listing,
-    decoded,
     flag,
     number,
-    read_bytes,
     stated_size,
+    text_of,
 )
 from milepost.datasets.detection.stored import Finder
 from milepost.errors import ConfigError, some
@@ -25,7 +24,7 @@ from milepost.errors import ConfigError, some
 
 def read(path: Path, options: DetectionOptions, findings: Findings, images: bool) -> Listing:
     path = _only_file(path) if path.is_dir() else path
-    document = _document(path)
+    document = _document(path, text_of(path, findings.texts))
     names = _categories(path, document["categories"], findings)
     boxes, used = _boxes(path, document.pop("annotations"), names, findings)
     classes: dict[str, Id] = {}
@@ -59,8 +58,7 @@ def _without_outlines(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _document(path: Path) -> dict[str, Any]:
-    text = decoded(read_bytes(path))
+def _document(path: Path, text: str) -> dict[str, Any]:
     try:
         document = json.loads(text, object_hook=_without_outlines)
     except RecursionError:

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from milepost.datasets.detection.annotations import Annotations, Texts, with_free_ids
-from milepost.datasets.detection.entries import Box, Entry, Findings, Id, Listing
-from milepost.datasets.detection.stored import Stored, turned
+from milepost.datasets.detection.entries import Box, DetectionOptions, Entry, Findings, Id, Listing
+from milepost.datasets.detection.stored import BYTES_TO_DECODE, Stored, turned
+from milepost.datasets.splits import split_named
 from milepost.errors import ConfigError
 
 _SHOWN_ERRORS = 20
-_BYTES_TO_DECODE = 2**25
-"""Decoding finds damage in the middle of a file, but would take minutes for a large set."""
 _ROUNDING = 0.02
 """In pixels. Fractions of a side, and a corner plus a width, overshoot the edge by this much through rounding alone."""
 
@@ -34,17 +33,24 @@ class BadDataError(ConfigError):
         return "\n  ".join([f"{self.rest.source} has {count:,} error{'s' * (count > 1)}:", *lines])
 
 
-def collect(source: str, listings: Iterable[Listing], findings: Findings, *, images: bool, every: int) -> Annotations:
+def collect(
+    source: str, listings: Iterable[Listing], findings: Findings, options: DetectionOptions, *, images: bool
+) -> Annotations:
     collector, declared, seen = _Collector(findings, images), list[tuple[str, Id]](), 0
     for listing in listings:
         for entry in listing.entries:
             for box in entry.boxes:  # Also of images that are left out, so that `every` does not change the classes.
                 collector.labels_by_name.setdefault(box.name, len(collector.labels_by_name))
-            if seen % every == 0:
+            if options.subset and entry.subset and (split := split_named(entry.subset)) != options.subset:
+                if split is None:
+                    findings.note(f"images of the subset {entry.subset:.40}, which is no split, left out", source)
+                continue
+            if seen % options.every == 0:
                 with findings.at(_place(entry)):
                     collector.add(entry, listing.tidy)
             seen += 1
         declared += listing.classes.items()
+    findings.texts.report()
     if findings.errors:
         raise BadDataError(findings.errors, collector.finish(source, declared))
     if not seen:
@@ -66,7 +72,7 @@ class _Collector:
     def __init__(self, findings: Findings, images: bool) -> None:
         self.labels_by_name: dict[str, int] = {}
         self._findings, self._images = findings, images
-        self._left_to_decode = _BYTES_TO_DECODE if images else 0
+        self._left_to_decode = BYTES_TO_DECODE if images else 0
         self._taken: set[Id] = set()
         self._ids, self._names, self._paths = Texts(), Texts(), Texts()
         self._sizes, self._spans, self._offsets, self._labels = array("q"), array("q"), array("q", [0]), array("q")

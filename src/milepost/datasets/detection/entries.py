@@ -1,6 +1,6 @@
 """What the reader of each format is given, and what it gives."""
 
-import codecs
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from milepost.datasets.decoding import LabelTexts, check_encoding
+from milepost.datasets.splits import check_split
 from milepost.errors import ConfigError
-from milepost.settings import Count, Location, Settings
+from milepost.settings import Count, Location, Settings, Whole
+from milepost.spec.sets import EDITION
 
 Id = int | str
-Format = Literal["coco", "voc", "yolo", "tfrecord"]
+Format = Literal["coco", "voc", "yolo", "tfrecord", "labelme", "cvat", "csv"]
 
 _SHOWN_PLACES = 3
 
@@ -27,6 +30,16 @@ class DetectionOptions(Settings):
     """A label_map.pbtxt, label_list.txt, classes.txt or data.yaml. By default it is looked for beside the data."""
     every: Count = 1
     """Keep one image in this many."""
+    encoding: str | None = None
+    subset: Literal["train", "val", "test"] | None = None
+    """One of the splits that a data.yaml, a CVAT file or a table names."""
+    split: Sequence[float] | None = None
+    split_seed: Whole = 0
+    edition: Count = EDITION
+
+    def check(self) -> None:
+        check_encoding(self.encoding)
+        check_split(self.split)
 
 
 class Box(NamedTuple):
@@ -52,6 +65,8 @@ class Entry:
     boxes: Sequence[Box] = ()
     relative: bool = False
     """The corners are fractions of the image's size."""
+    subset: str = ""
+    """The split that the annotation puts it in."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +81,8 @@ class Listing:
 class Findings:
     """Errors, which are gathered so that one run shows them all, and problems that the reader got round."""
 
-    def __init__(self) -> None:
+    def __init__(self, encoding: str | None = None) -> None:
+        self.texts = LabelTexts(encoding)
         self.errors: list[str] = []
         self._places = defaultdict[str, Counter[str]](Counter)
 
@@ -104,19 +120,13 @@ def read_bytes(path: str | Path, limit: int | None = None) -> bytes:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def decoded(content: bytes) -> str:
-    """UTF-8, or what Windows programs write in its place."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+def text_of(path: str | Path, texts: LabelTexts, limit: int | None = None) -> str:
+    return texts.decode(read_bytes(path, limit), str(path))
 
 
-def lines_of(path: str | Path, limit: int | None = None) -> list[tuple[int, str]]:
+def lines_of(path: str | Path, texts: LabelTexts, limit: int | None = None) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    lines = (line.strip(" \t\x1a\xa0\ufeff") for line in decoded(read_bytes(path, limit)).splitlines())
+    lines = (line.strip(" \t\x1a\xa0\ufeff") for line in text_of(path, texts, limit).splitlines())
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
@@ -130,6 +140,13 @@ def number(value: object, what: str) -> float:
     except (ValueError, OverflowError):
         pass
     raise ConfigError(f"{what} is missing" if value is None else f"{what} must be a number, not {value!r:.40}")
+
+
+def around(points: Sequence[float]) -> tuple[float, float, float, float]:
+    """The box around x, y, x, y and so on."""
+    if len(points) < 4 or len(points) % 2 or not all(map(math.isfinite, points)):
+        raise ConfigError("an outline must be two or more points, each a finite x and y")
+    return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])
 
 
 def flag(value: object, what: str) -> bool:

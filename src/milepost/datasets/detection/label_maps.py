@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from milepost.datasets.detection.entries import DetectionOptions, decoded, lines_of, read_bytes
+from milepost.datasets.decoding import LabelTexts
+from milepost.datasets.detection.entries import DetectionOptions, lines_of, text_of
 from milepost.datasets.detection.messages import message, protobuf
 from milepost.errors import ConfigError, some
 
@@ -28,16 +29,21 @@ def find(options: DetectionOptions, folders: Iterable[Path], patterns: Iterable[
     return None
 
 
-def read(path: Path, first: int = 1) -> dict[str, int]:
+def named(options: DetectionOptions, texts: LabelTexts) -> dict[str, int]:
+    """For a format that has no label map of its own."""
+    return read(Path(options.label_map), texts) if options.label_map else {}
+
+
+def read(path: Path, texts: LabelTexts, first: int = 1) -> dict[str, int]:
     """Ids by name. Where the file gives none, they count from `first`."""
     if path.suffix.lower() in (".yaml", ".yml"):
-        pairs = [(name, index + first) for name, index in _from_yaml(path)]
-    elif items := _items(path):
+        pairs = [(name, index + first) for name, index in _from_yaml(path, texts)]
+    elif items := _items(path, texts):
         # The API's own COCO map has names such as /m/01g317. Other maps repeat a display name.
         shown = len({item.display_name or item.name for item in items}) == len({item.id for item in items})
         pairs = [(((shown and item.display_name) or item.name or item.display_name).strip(), item.id) for item in items]
     else:
-        pairs = [(name, index) for index, (_, name) in enumerate(lines_of(path, MOST_BYTES), first)]
+        pairs = [(name, index) for index, (_, name) in enumerate(lines_of(path, texts, MOST_BYTES), first)]
     if not pairs:
         raise ConfigError(f"{path} names no classes")
     ids, names = dict[str, int](), dict[int, str]()
@@ -49,16 +55,16 @@ def read(path: Path, first: int = 1) -> dict[str, int]:
     return ids
 
 
-def aliases(path: Path) -> dict[str, str]:
+def aliases(path: Path, texts: LabelTexts) -> dict[str, str]:
     """A record may call a class by its `name` or its `display_name`. This gives the one that `read` chose."""
-    names = {own: name for name, own in read(path).items()}
-    return {alias: names[item.id] for item in _items(path) for alias in (item.display_name, item.name) if alias}
+    names = {own: name for name, own in read(path, texts).items()}
+    return {alias: names[item.id] for item in _items(path, texts) for alias in (item.display_name, item.name) if alias}
 
 
-def _items(path: Path) -> list[Any]:
+def _items(path: Path, texts: LabelTexts) -> list[Any]:
     """Those of a label_map.pbtxt. A file of another kind has none."""
     text_format = protobuf("text_format")
-    text = "\n".join(decoded(read_bytes(path, MOST_BYTES)).replace("\xa0", " ").splitlines()).rstrip("\x1a")
+    text = "\n".join(text_of(path, texts, MOST_BYTES).replace("\xa0", " ").splitlines()).rstrip("\x1a")
     if path.suffix.lower() != ".pbtxt" and not re.search(r"^[ \t]*item\s*:?\s*[{<]", text, re.MULTILINE):
         return []
     try:
@@ -73,13 +79,13 @@ def _items(path: Path) -> list[Any]:
     return [item for item in items if item.id or item.name != "background"]
 
 
-def _yaml_document(path: Path) -> dict[str, Any]:
+def yaml_document(path: Path, texts: LabelTexts) -> dict[str, Any]:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
     try:
         # The base loader builds only strings, lists and mappings, so no tag runs code and `no` stays a name.
-        document = YAML(typ="base").load(decoded(read_bytes(path, MOST_BYTES)))
+        document = YAML(typ="base").load(text_of(path, texts, MOST_BYTES))
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
     except YAMLError as error:
@@ -87,8 +93,8 @@ def _yaml_document(path: Path) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def _from_yaml(path: Path) -> list[tuple[str, int]]:
-    names = _yaml_document(path).get("names")
+def _from_yaml(path: Path, texts: LabelTexts) -> list[tuple[str, int]]:
+    names = yaml_document(path, texts).get("names")
     items = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ())
     if not items or not all(str(index).isdecimal() and isinstance(name, str) for index, name in items):
         raise ConfigError(f"{path} must have `names`: a list of class names, or a mapping from numbers to them")

@@ -4,19 +4,30 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from milepost.datasets.detection import coco, tfrecord, voc, yolo
+import numpy as np
+
+from milepost.datasets.detection import box_tables, coco, cvat, labelme, tfrecord, voc, yolo
 from milepost.datasets.detection.annotations import Annotations
 from milepost.datasets.detection.collecting import collect
 from milepost.datasets.detection.entries import DetectionOptions, Entry, Findings, Listing
 from milepost.datasets.detection.recognising import expand, likeliest_format
-from milepost.datasets.detection.stored import is_image, stem
-from milepost.datasets.pictures import files_under
+from milepost.datasets.detection.stored import stem
+from milepost.datasets.pictures import files_under, is_image
+from milepost.datasets.splits import in_split
 from milepost.errors import ConfigError
 from milepost.notices import warn
 
 Paths = str | Path | Sequence[str | Path]
 
-_READERS = {"coco": coco.read, "voc": voc.read, "yolo": yolo.read, "tfrecord": tfrecord.read}
+READERS = {
+    "coco": coco.read,
+    "voc": voc.read,
+    "yolo": yolo.read,
+    "tfrecord": tfrecord.read,
+    "labelme": labelme.read,
+    "cvat": cvat.read,
+    "csv": box_tables.read,
+}
 
 
 def open_detections(path: Paths, options: DetectionOptions | None = None, *, images: bool = True) -> Annotations:
@@ -41,21 +52,29 @@ def _open(path: Paths, options: DetectionOptions, images: bool, labelled: bool) 
         raise ConfigError("the list of data paths is empty")
     if images and options.images and not os.path.isdir(options.images):
         raise ConfigError(f"images is {options.images}, which is not a folder")
-    findings = Findings()
+    findings = Findings(options.encoding)
 
     def listings() -> Iterator[Listing]:
         for place in (place for each in given for place in expand(each)):
-            if kind := options.format or likeliest_format(place):
-                yield _READERS[kind](place, options, findings, images)
+            kind = options.format or likeliest_format(place, options.encoding)
+            # Images to predict on stay in, whether or not someone has labelled them.
+            if kind and (labelled or options.format or kind != "labelme" or not place.is_dir()):
+                yield READERS[kind](place, options, findings, images)
             elif not labelled and (place.is_dir() or is_image(place.name)):
                 yield Listing(entries=_bare_images(place), classes={})
             else:
                 raise ConfigError(
-                    f"{place} is not recognised as COCO JSON, VOC XML, YOLO text or TFRecords. "
-                    "If it is one of them, set format to coco, voc, yolo or tfrecord."
+                    f"{place} is not recognised as COCO JSON, VOC XML, YOLO text, TFRecords, LabelMe, CVAT or a CSV "
+                    "of boxes. If it is one of them, set format to coco, voc, yolo, tfrecord, labelme, cvat or csv."
                 )
 
-    return collect(", ".join(given), listings(), findings, images=images, every=options.every)
+    found = collect(", ".join(given), listings(), findings, options, images=images)
+    if options.split is None:
+        return found
+    owners = np.repeat(np.arange(len(found)), np.diff(found.offsets))
+    if not len(kept := in_split(options.split, options.split_seed, np.zeros(len(found)), found.labels, owners)):
+        raise ConfigError(f"{found.source} has no images in the split {list(options.split)}, of {len(found)} in all")
+    return found.only(kept)
 
 
 def _bare_images(path: Path) -> Iterator[Entry]:

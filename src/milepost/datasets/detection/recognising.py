@@ -5,14 +5,14 @@ import os
 import re
 from pathlib import Path
 
-from milepost.datasets.detection import coco, tfrecord, voc, yolo
-from milepost.datasets.detection.entries import Format, decoded
-from milepost.datasets.detection.stored import is_image
-from milepost.datasets.pictures import files_under
+from milepost.datasets.decoding import encoding_of
+from milepost.datasets.detection import box_tables, coco, tfrecord, voc, yolo
+from milepost.datasets.detection.entries import Format
+from milepost.datasets.pictures import files_under, is_image
 from milepost.errors import ConfigError
 
 _HEAD_BYTES = 2**16
-_BY_SUFFIX: dict[str, Format] = {".json": "coco", ".txt": "voc", ".xml": "voc"}
+_BY_SUFFIX: dict[str, Format] = {".json": "coco", ".txt": "voc", ".xml": "voc", ".csv": "csv", ".tsv": "csv"}
 
 
 def expand(path: str) -> list[Path]:
@@ -29,17 +29,17 @@ def expand(path: str) -> list[Path]:
     return [Path(os.path.abspath(each)) for each in found]
 
 
-def format_of(path: str | Path) -> Format | None:
+def format_of(path: str | Path, encoding: str | None = None) -> Format | None:
     """None for what does not look like detection data, such as a table or a path with nothing at it."""
     try:
-        return _recognised(expand(os.fspath(path))[0])
+        return _recognised(expand(os.fspath(path))[0], encoding)
     except ConfigError:
         return None
 
 
-def likeliest_format(path: Path) -> Format | None:
+def likeliest_format(path: Path, encoding: str | None) -> Format | None:
     """For a path that is meant to be detection data. If it is damaged, its reader can best say how."""
-    if found := _recognised(path):
+    if found := _recognised(path, encoding):
         return found
     if path.is_dir():
         if coco.files_in(path / "annotations"):
@@ -58,19 +58,38 @@ def _head(path: Path) -> bytes:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from error
 
 
-def _recognised(path: Path) -> Format | None:
-    return _of_folder(path) if path.is_dir() else _of_file(path)
+def _recognised(path: Path, encoding: str | None) -> Format | None:
+    if path.is_dir():
+        return _of_folder(path) or _of_labelling_tool(path, encoding)
+    is_table = path.suffix.lower() in box_tables.SUFFIXES and path.is_file()
+    return _of_file(path) or ("csv" if is_table and box_tables.holds_boxes(path, encoding) else None)
+
+
+def _of_labelling_tool(folder: Path, encoding: str | None) -> Format | None:
+    """These come last, since a tool's own files often lie beside what they were converted to."""
+    if _of_file(folder / "annotations.xml") == "cvat":
+        return "cvat"
+    if box_tables.files_in(folder, encoding):
+        return "csv"
+    documents = (file for file in files_under(folder) if file.suffix.lower() == ".json")
+    return "labelme" if any(_of_file(file) == "labelme" for file in documents) else None
 
 
 def _of_file(path: Path) -> Format | None:
     head, suffix = _head(path), path.suffix.lower()
     if tfrecord.starts_with_record(head) or re.search(r"\.(tf)?records?\b", path.name.lower()[-25:]):
         return "tfrecord" if tfrecord.starts_with_record(head) or suffix not in (".csv", ".tsv", ".jsonl") else None
-    text = decoded(head).strip()
+    text = head.decode(encoding_of(head, None), "replace").removeprefix("\ufeff").strip()
+    if path.name == "obj.data":
+        return "yolo"
     if suffix == ".json":
         lists = re.search(r'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]', text)
+        if not lists and re.search(r'"(shapes|imagePath|imageData)"\s*:', text):
+            return "labelme"
         return "coco" if text.startswith("{") and lists and not re.search(r"}\s*\n{", text) else None
     if suffix == ".xml":
+        if re.search(r"<annotations\b", text) and re.search(r"<(image|meta|track)\b", text) and "<object" not in text:
+            return "cvat"
         return "voc" if re.search(r"<(annotation|object)\b", text, re.IGNORECASE) else None
     if suffix in (".yaml", ".yml"):
         return "yolo" if re.search(r"^names\s*:", text, re.MULTILINE) else None

@@ -3,12 +3,14 @@
 import io
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from milepost.datasets.pictures import SUFFIXES, in_mode, opened, visible
+import xxhash
+
+from milepost.datasets.pictures import in_mode, is_deep, is_image, opened, visible
 from milepost.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -19,6 +21,8 @@ _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 """From EXIF's orientations to Pillow's `Transpose`."""
 _LAST_BYTES = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SAMPLE_BYTES = 4096
+BYTES_TO_DECODE = 2**25
+"""Decoding finds damage in the middle of a file, but would take minutes for a large set."""
 
 
 class Stored(NamedTuple):
@@ -65,15 +69,27 @@ class Stored(NamedTuple):
                     size = image.size if image.format == "TIFF" else size
         return size, int(orientation) if orientation and orientation in _TRANSPOSES else 1, count
 
-    def decode(self, orientation: int, at_least: tuple[int, int] | None) -> "Image":
+    def decode(
+        self, orientation: int, at_least: tuple[int, int] | None, pixel_range: Sequence[float] | None
+    ) -> "Image":
         from PIL.Image import Transpose
 
         with self._content() as content, opened(str(self), content) as stored:
             if at_least:
                 stored.draft(None, turned((max(1, at_least[0]), max(1, at_least[1])), orientation))
-            image = in_mode(stored, "RGB")
+            image = in_mode(stored, "RGB", pixel_range)
         image.info.clear()  # Or whoever saves or turns it next would apply the tag again.
         return image.transpose(Transpose(_TRANSPOSES[orientation])) if orientation > 1 else image
+
+    def deep(self) -> "Image | None":
+        """With its pixels as they are stored, if it has more than 8 bits."""
+        with self._content() as content, opened(str(self), content) as stored:
+            return stored.copy() if is_deep(stored) else None
+
+    def identity(self) -> int:
+        """A copy has the same. Where compression spreads every difference, a piece of the file is enough."""
+        whole = not self.path.lower().endswith((".jpg", ".jpeg")) or self.byte_count() <= 4 * _SAMPLE_BYTES
+        return xxhash.xxh3_64_intdigest(self.sample(whole))
 
     def byte_count(self) -> int:
         with self._content() as content:
@@ -91,10 +107,6 @@ class Stored(NamedTuple):
 
 def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation >= 5 else size
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
 
 
 def base_name(name: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from milepost.datasets.decoding import LabelTexts
 from milepost.datasets.detection import label_maps
 from milepost.datasets.detection.entries import (
     Box,
@@ -14,7 +15,6 @@ from milepost.datasets.detection.entries import (
     Findings,
     Id,
     Listing,
-    decoded,
     stated_size,
 )
 from milepost.datasets.detection.messages import message, protobuf
@@ -73,7 +73,9 @@ def _features(record: bytes) -> Features:
     except protobuf("message").DecodeError as error:
         raise ConfigError("is not a tf.Example") from error
     return {
-        decoded(pair.key): pair.value.bytes_list.value or pair.value.float_list.value or pair.value.int64_list.value
+        pair.key.decode(errors="replace"): pair.value.bytes_list.value
+        or pair.value.float_list.value
+        or pair.value.int64_list.value
         for pair in example.features.feature
     }
 
@@ -81,11 +83,11 @@ def _features(record: bytes) -> Features:
 class _Classes:
     """Names boxes as TF Object Detection does: by their text if the label map has it, and else by their number."""
 
-    def __init__(self, label_map: Path | None) -> None:
+    def __init__(self, label_map: Path | None, texts: LabelTexts) -> None:
         self._label_map = label_map
-        self.ids: dict[str, Id] = dict(label_maps.read(label_map)) if label_map else {}
+        self.ids: dict[str, Id] = dict(label_maps.read(label_map, texts)) if label_map else {}
         self._names = {own: name for name, own in self.ids.items()}
-        self._aliases = label_maps.aliases(label_map) if label_map else {}
+        self._aliases = label_maps.aliases(label_map, texts) if label_map else {}
 
     def knows(self, text: str) -> bool:
         return not self._label_map or text in self.ids or text in self._aliases
@@ -108,7 +110,7 @@ class _Classes:
 
 def read(path: Path, options: DetectionOptions, findings: Findings, images: bool) -> Listing:
     here = path if path.is_dir() else path.parent
-    classes = _Classes(label_maps.find(options, [here, here.parent], label_maps.PBTXT))
+    classes = _Classes(label_maps.find(options, [here, here.parent], label_maps.PBTXT), findings.texts)
 
     def entries() -> Iterator[Entry]:
         for file in files_in(path) if path.is_dir() else [path]:
@@ -128,18 +130,18 @@ def files_in(folder: Path) -> list[Path]:
     return [file for file in sorted(folder.glob("[!.]*")) if is_named_so(file) and os.path.isfile(file)]
 
 
-def _first(features: Features, key: str) -> Any:
-    value = next(iter(features.get(key, ())), None)
-    return decoded(value) if isinstance(value, bytes) else value
-
-
 def _entry(path: Path, index: int, offset: int, record: bytes, classes: _Classes, findings: Findings) -> Entry:
     features = _features(record)
+
+    def first(key: str) -> Any:
+        value = next(iter(features.get(key, ())), None)
+        return findings.texts.decode(value, str(path)) if isinstance(value, bytes) else value
+
     encoded = next(iter(features.get("image/encoded", ())), None)
     if not encoded or not isinstance(encoded, bytes):
         raise ConfigError(f"has no image/encoded. Its keys are {some(sorted(features), 8) or 'none'}.")
-    name = str(_first(features, "image/filename") or "")
-    written = _first(features, "image/source_id")
+    name = str(first("image/filename") or "")
+    written = first("image/source_id")
     own = str(written) if written not in (None, "") else stem(name) or f"{path.name}-{index}"
     numeric = written is not None and own.isdecimal() and len(own) <= 20 and str(int(own)) == own
     return Entry(
@@ -148,7 +150,7 @@ def _entry(path: Path, index: int, offset: int, record: bytes, classes: _Classes
         file_name=name or own,
         path=str(path),
         span=(offset + record.index(encoded), len(encoded)),
-        size=stated_size(_first(features, "image/width"), _first(features, "image/height")),
+        size=stated_size(first("image/width"), first("image/height")),
         boxes=_boxes(features, classes, findings, f"{path}, image {own}"),
         relative=True,
     )
@@ -171,7 +173,7 @@ def _boxes(features: Features, classes: _Classes, findings: Findings, place: str
     rest = column("class/text", bytes), column("class/label", int), column("is_crowd"), column("difficult")
     boxes = []
     for *corners, written, own, crowd, difficult, area in zip(*sides, *rest, column("area"), strict=True):
-        name = classes.name(text := decoded(written or b"").strip(), own)
+        name = classes.name(text := findings.texts.decode(written or b"", place).strip(), own)
         if text and not classes.knows(text):
             findings.note("boxes whose class text is not in the label map, named by their number", place)
         boxes.append(Box(name, corners, bool(crowd), bool(difficult), area))

@@ -5,28 +5,26 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree.ElementTree import Element, ParseError, TreeBuilder
+from xml.etree.ElementTree import Element
 
-from milepost.datasets.detection import label_maps
+from milepost.datasets.decoding import LabelTexts
+from milepost.datasets.detection import label_maps, xml_files
 from milepost.datasets.detection.entries import (
     Box,
     DetectionOptions,
     Entry,
     Findings,
     Listing,
-    decoded,
     flag,
     lines_of,
     number,
-    read_bytes,
     stated_size,
 )
 from milepost.datasets.detection.stored import Finder, base_name, stem
 from milepost.datasets.pictures import files_under
-from milepost.errors import ConfigError, require, some
+from milepost.errors import ConfigError, some
 
 MOST_BYTES = 2**24
-MOST_DEPTH = 32
 
 _XML_FOLDERS = ("Annotations", "annotations")
 _IMAGE_FOLDERS = ("JPEGImages", "images", "Images", "imgs", "img")
@@ -46,17 +44,17 @@ def read(path: Path, options: DetectionOptions, findings: Findings, images: bool
     root = next((folder.parent for folder in (here, here.parent) if folder.name.lower() == "imagesets"), here)
     near = [root, root.parent] if root.name.lower() == "annotations" else [root]
     label_map = label_maps.find(options, near, ("label_list.txt", "classes.txt", *label_maps.PBTXT))
-    classes = label_maps.read(label_map) if label_map else {}
+    classes = label_maps.read(label_map, findings.texts) if label_map else {}
     if path.is_dir() or path.suffix.lower() == ".xml":
         items = _in_folder(path, options)
     else:
-        items = _in_list(path, root, options)
+        items = _in_list(path, root, options, findings.texts)
 
     def entries() -> Iterator[Entry]:
         finder = Finder() if images else None
         for item in items:
             with findings.at(str(item.xml)):
-                entry = _entry(item, finder)
+                entry = _entry(item, finder, findings.texts)
                 if classes and (unknown := sorted({box.name for box in entry.boxes} - classes.keys())):
                     raise ConfigError(f"{some(unknown)} is not in {label_map}, which has {some(classes, 20)}")
                 yield entry
@@ -90,11 +88,11 @@ def _in_folder(path: Path, options: DetectionOptions) -> Iterator[_Item]:
             yield _Item(file, folders[file.parent])
 
 
-def _in_list(path: Path, root: Path, options: DetectionOptions) -> Iterator[_Item]:
+def _in_list(path: Path, root: Path, options: DetectionOptions, texts: LabelTexts) -> Iterator[_Item]:
     top = xml_folder(root)
     folders = _image_folders(top, top, options)
     starts = [*([Path(options.images)] if options.images else []), path.parent, path.parent.parent]
-    for _, line in lines_of(path):
+    for _, line in lines_of(path, texts):
         if pair := PADDLE_LINE.fullmatch(line.replace("\\", "/")):
             start = next((start for start in starts if os.path.isfile(start / pair[2])), starts[0])
             yield _Item(start / pair[2], [start], pair[1])
@@ -104,38 +102,8 @@ def _in_list(path: Path, root: Path, options: DetectionOptions) -> Iterator[_Ite
         yield _Item(next(filter(os.path.isfile, choices), choices[2]), folders)
 
 
-class _ShallowTree(TreeBuilder):
-    depth = 0
-
-    def start(self, tag: str, attributes: dict[str, str], /) -> Element:
-        self.depth += 1
-        if self.depth > MOST_DEPTH:
-            raise ConfigError(f"is nested more than {MOST_DEPTH} deep")
-        return super().start(tag.rpartition("}")[2], attributes)
-
-    def end(self, tag: str, /) -> Element:
-        self.depth -= 1
-        return super().end(tag.rpartition("}")[2])
-
-
-def _parse(path: Path) -> Element:
-    safe, content = require("defusedxml.ElementTree", "vision"), read_bytes(path, MOST_BYTES)
-    # Expat knows no multi-byte encoding but UTF, and Windows tools often declare one encoding and write another.
-    declared = re.match(rb"\s*<\?xml[^>]*encoding=[\"']([\w-]+)", content)
-    try:
-        text = (
-            content.decode(declared[1].decode()) if declared and b"utf" not in declared[1].lower() else decoded(content)
-        )
-    except (LookupError, UnicodeDecodeError):
-        text = decoded(content)
-    parser = safe.XMLParser(target=_ShallowTree())
-    try:
-        parser.feed(text.strip())
-        root: Element = parser.close()
-    except ParseError as error:
-        raise ConfigError(f"is not valid XML: {error}") from error
-    except require("defusedxml", "vision").DefusedXmlException as error:
-        raise ConfigError("declares XML entities, and none are allowed") from error
+def _parse(path: Path, texts: LabelTexts) -> Element:
+    root = xml_files.parse(path, texts, MOST_BYTES)
     if root.tag.lower() != "annotation" and root.find("object") is None:
         raise ConfigError(f"is not a VOC annotation: its root is <{root.tag:.40}>")
     return root
@@ -145,8 +113,8 @@ def _text(element: Element, path: str) -> str | None:
     return (element.findtext(path) or "").strip() or None
 
 
-def _entry(item: _Item, finder: Finder | None) -> Entry:
-    root = _parse(item.xml)
+def _entry(item: _Item, finder: Finder | None, texts: LabelTexts) -> Entry:
+    root = _parse(item.xml, texts)
     written = base_name(_text(root, "filename") or "")
     # Files are often renamed in pairs after labelling, so the XML's own name counts for more than the one inside it.
     names = [item.image] if item.image else [written] if stem(written) == item.xml.stem else [item.xml.stem, written]

@@ -32,6 +32,11 @@ class Texts:
     codes: NDArray[Any]
     """Indices into `values`, of the shape (rows, width). -1 is a missing value, or padding."""
 
+    def strings(self) -> list[str]:
+        """Each row's first value, or an empty text."""
+        values = [*self.values, ""]
+        return [values[code] for code in self.codes[:, 0].tolist()]
+
 
 @dataclass(frozen=True)
 class Typed:

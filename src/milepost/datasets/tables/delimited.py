@@ -1,14 +1,12 @@
 """A CSV file, or other delimited text, as blocks of strings."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from milepost.datasets.tables.cells import BLOCK_CELLS, Block, polars, stripped
 from milepost.datasets.tables.csv_rows import HIDDEN_QUOTE, QUOTES_HINT, CsvRows, after_line, records
-from milepost.datasets.tables.decoding import line_blocks
 from milepost.datasets.tables.headers import cells_of, is_total, shape_of
 from milepost.datasets.tables.names import Names
 from milepost.datasets.tables.options import TableOptions
@@ -18,9 +16,15 @@ from milepost.notices import warn
 
 class Delimited:
     def __init__(
-        self, path: Path, name: str, options: TableOptions, expect: Sequence[str], layout: Sequence[Sequence[str]]
+        self,
+        lines: Callable[[int], Iterator[bytes]],
+        name: str,
+        options: TableOptions,
+        expect: Sequence[str],
+        layout: Sequence[Sequence[str]],
     ) -> None:
-        self.name, self._path, self._options = name, path, options
+        """`lines` gives the text in blocks of whole lines, at a multiple of their usual size."""
+        self.name, self._source, self._options = name, lines, options
         self._warned = False
         skipped, head = options.skip_rows or 0, b""
         for count, block in enumerate(self._lines(skipped)):
@@ -32,7 +36,7 @@ class Delimited:
         self.names = Names([column for column in self._shape.names if column], name)
 
     def _lines(self, skipped: int, scale: int = 1) -> Iterator[bytes]:
-        blocks = after_line(line_blocks(self._path, self.name, self._options.encoding, scale), skipped)
+        blocks = after_line(self._source(scale), skipped)
         if self._options.quotes is False:
             return (block.replace(b'"', HIDDEN_QUOTE.encode()) for block in blocks)
         return blocks

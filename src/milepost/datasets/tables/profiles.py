@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from milepost.datasets.splits import uniform
 from milepost.datasets.tables.cells import Texts, Typed
 from milepost.datasets.tables.names import loose
 from milepost.datasets.tables.numbers import Parsed
-from milepost.datasets.tables.options import uniform
 from milepost.datasets.tables.table import Stretch, Table
 
 MOST_COUNTS = 100_000
@@ -46,6 +46,8 @@ class ColumnProfile:
     high: float = math.nan
     whole: bool = False
     ascending: bool = False
+    rises: int = 0
+    """How many values are above the one before."""
     sample: NDArray[np.float64] = field(default_factory=lambda: np.empty(0), compare=False)
     """Sorted."""
 
@@ -57,23 +59,25 @@ class Profile:
     problems: list[str]
 
 
-def profile(table: Table, verbatim: Sequence[str] = ()) -> Profile:
+def profile(table: Table, verbatim: Sequence[str] = (), columns: Sequence[str] = ()) -> Profile:
+    """Of `columns`, or else of all."""
+    names = columns or table.columns
     kept = table.among(table.columns, verbatim)
     share = min(MOST_COUNTS, max(_FEW_CATEGORIES, _FRACTION_COUNTS // max(1, len(table.columns))))
-    tallies = [_Tally(name, name in kept, share) for name in table.columns]
+    tallies = [_Tally(name, name in kept, share) for name in names]
     rows = 0
-    for stretch in table.stretches(table.columns):
+    for stretch in table.stretches(names):
         rows += len(stretch.block.positions)
         for tally in tallies:
             if tally.complaint:
                 stretch.encode(tally.name)
-        numbers = stretch.numbers(table.columns, kept)
+        numbers = stretch.numbers(names, kept)
         for tally in tallies:
             tally.add(stretch, numbers[tally.name])
-    columns = {tally.name: tally.result(rows) for tally in tallies}
-    problems = [tally.problem() for tally in tallies if tally.complaint and columns[tally.name].kind == "number"]
-    problems += [f"column {name!r} {doubt}" for name, column in columns.items() if (doubt := _doubt(column))]
-    return Profile(rows=rows, columns=columns, problems=problems)
+    found = {tally.name: tally.result(rows) for tally in tallies}
+    problems = [tally.problem() for tally in tallies if tally.complaint and found[tally.name].kind == "number"]
+    problems += [f"column {name!r} {doubt}" for name, column in found.items() if (doubt := _doubt(column))]
+    return Profile(rows=rows, columns=found, problems=problems)
 
 
 def _doubt(column: ColumnProfile) -> str | None:
@@ -100,6 +104,7 @@ class _Moments:
 
     def __init__(self) -> None:
         self.count, self.low, self.high, self.whole, self.ascending = 0, math.inf, -math.inf, True, True
+        self._rises, self._last = 0, math.inf
         self._summed, self._mean, self._squares = 0, 0.0, 0.0
         self._waiting = self._sample = self._draws = np.empty(0)
 
@@ -107,6 +112,7 @@ class _Moments:
         if not len(values):
             return
         self.ascending = self.ascending and bool(values[0] > self.high and (values[1:] > values[:-1]).all())
+        self._rises, self._last = self._rises + int((values > np.r_[self._last, values[:-1]]).sum()), values[-1]
         self.whole = self.whole and bool((values == np.floor(values)).all())
         self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
         self._sample, self._draws = np.r_[self._sample, values], np.r_[self._draws, uniform(1, self.count, len(values))]
@@ -142,6 +148,7 @@ class _Moments:
             "high": self.high,
             "whole": self.whole,
             "ascending": self.ascending,
+            "rises": self._rises,
             "sample": np.sort(self._sample),
         }
 

@@ -1,5 +1,7 @@
 """One interface over every source of rows."""
 
+import dataclasses
+import functools
 import glob
 import os
 import re
@@ -11,13 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from milepost.datasets.decoding import unpacked
+from milepost.datasets.splits import uniform
+from milepost.datasets.tables import workbooks
 from milepost.datasets.tables.cells import Block, Part, Texts, Typed, encoded, to_texts
-from milepost.datasets.tables.decoding import opened
+from milepost.datasets.tables.decoding import line_blocks, unmarked_utf16
 from milepost.datasets.tables.delimited import Delimited
 from milepost.datasets.tables.numbers import NumberReader, Parsed
-from milepost.datasets.tables.options import TableOptions, uniform
+from milepost.datasets.tables.options import TableOptions
 from milepost.datasets.tables.typed import Parquet, in_memory
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, some
+from milepost.notices import warn
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,11 @@ class Table:
         self.columns: list[str] = list(parts[0].names.names)
         self._parts = [(part, NumberReader(part, options)) for part in parts]
 
+    @property
+    def markers(self) -> frozenset[str]:
+        """What stands for a missing value."""
+        return self.options.markers(defaults=bool(self._parts[0][0].separator))
+
     def find(self, name: str) -> str | None:
         """The column of that name, or else the one that differs only in letter case and spacing."""
         return self._parts[0][0].names.find(name)
@@ -92,6 +103,7 @@ class Table:
                 start, seen = seen, seen + len(block.positions)
                 if options.split is not None:
                     draws = uniform(options.split_seed, start, seen - start)
+                    draws[[row - start for row in options.split_first if start <= row < seen]] = 0
                     block = block.only((options.split[0] <= draws) & (draws < options.split[1]))
                 if len(block.positions):
                     empty = False
@@ -129,14 +141,24 @@ def open_table(
         return Table(part.name, [part], options)
     paths = _paths(os.fspath(source))
     short = len({path.name for path in paths}) == len(paths)
-    parts: list[Part] = []
-    for path in paths:
-        name = path.name if short else str(path)
-        with opened(path, name) as file:
-            start = file.read(5)
-        is_parquet = start.startswith(b"PAR1") and (start[4:] < b" " or path.suffix == ".parquet")
-        parts.append(Parquet(path, name) if is_parquet else Delimited(path, name, options, expect, layout))
+    parts = [_part(path, path.name if short else str(path), options, expect, layout) for path in paths]
     return Table(parts[0].name if len(parts) == 1 else Path(source).name, parts, options)
+
+
+def _part(path: Path, name: str, options: TableOptions, expect: Sequence[str], layout: Sequence[Sequence[str]]) -> Part:
+    with unpacked(path, name) as file:
+        start = file.read(5)
+    if start.startswith(b"PAR1") and (start[4:] < b" " or path.suffix == ".parquet"):
+        return Parquet(path, name)
+    if start.startswith(b"PK\x03\x04") and (text := workbooks.sheet_as_csv(path, name, options.sheet)) is not None:
+        options = dataclasses.replace(options, separator=workbooks.SEPARATOR, quotes=True)
+        return Delimited(lambda _: workbooks.in_blocks(text), name, options, expect, layout)
+    unmarked = None if options.encoding else unmarked_utf16(path, name)
+    lines = functools.partial(line_blocks, path, name, options.encoding or unmarked)
+    part = Delimited(lines, name, options, expect, layout)
+    if unmarked:
+        warn(f"{name} is read as {unmarked}, which gives the columns {some(part.names.names)}. Set `encoding`.")
+    return part
 
 
 def _paths(pattern: str) -> list[Path]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from milepost.datasets.pictures import check_range
 from milepost.errors import SettingError, require, some
 from milepost.settings import Count, Settings
 from milepost.spec.optimizers import Decay, Fraction
@@ -34,6 +35,8 @@ class DetectionSettings(Settings):
     scales: Sequence[Count] = ()
     """Short sides, of which training draws one for each image."""
     augment: Sequence[Literal["flip", "vflip", "crop", "color"]] = ("flip",)
+    pixel_range: Sequence[float] | None = None
+    """Black and white in 16-bit and float images."""
     score_threshold: Decay = 0.05
     nms_threshold: Fraction = 0.5
     max_detections: Count = 100
@@ -45,6 +48,7 @@ class DetectionSettings(Settings):
     def check(self) -> None:
         if not self.classes or len(set(self.classes)) < len(self.classes):
             raise SettingError("classes", f"must be one or more different names, not {some(self.classes) or 'none'}")
+        check_range(self.pixel_range)
         count = len(self.classes)
         if self.num_classes not in (None, count):
             raise SettingError("num_classes", f"is {self.num_classes}, and there are {count}: {some(self.classes, 12)}")

@@ -1,5 +1,6 @@
 """The `detection` task."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from milepost.datasets.detection import DetectionOptions, open_detections, open_unlabelled
+from milepost.datasets.detection.layouts import DetectionSets
 from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
 from milepost.settings import hints
@@ -20,19 +22,28 @@ from milepost.tasks.detection.outputs import BoxOutputs
 from milepost.tasks.detection.settings import DetectionSettings
 from milepost.tasks.published import fetch_failed, timm_facts
 
+_SAMPLED_IMAGES = 200
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
     """A batch is a list of resized images of bytes, and a list of targets. For a detector of your own, subclass it."""
 
-    config_data = ConfigData(options=hints(DetectionOptions), several_paths=True)
+    config_data = ConfigData(
+        options=hints(DetectionOptions), several_paths=True, eval_fraction=0.2, sets=DetectionSets()
+    )
 
     @classmethod
     def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
         """`given`, with the classes and their ids from the training data."""
         if given.get("classes") and given.get("category_ids"):
             return dict(given)
-        found = open_detections(path, DetectionOptions.from_mapping(options), images=False)
+        reading = DetectionOptions.from_mapping(options)
+        found = open_detections(path, reading, images=False)
+        if reading.edition > 1 and "pixel_range" not in given:
+            with contextlib.suppress(ConfigError):  # Reading the whole set reports all its errors together.
+                sample = dataclasses.replace(reading, every=max(reading.every, len(found) // _SAMPLED_IMAGES))
+                given = {**given, "pixel_range": open_detections(path, sample).range_of_pixels()}
         if named := given.get("classes"):
             found = found.matched_to(named, range(1, len(named) + 1))
         say(f"{len(found):,} training images with {len(found.boxes):,} boxes of the classes {some(found.classes, 12)}")
@@ -156,11 +167,12 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
 
         given = DetectionOptions.from_mapping(options)
         if role == "predict":
-            return Examples(self, open_unlabelled(path, given), role)
-        annotations = open_detections(path, given).matched_to(self.classes, self.category_ids)
-        for problem in annotations.problems:
-            warn(problem)
-        return Examples(self, annotations, role)
+            annotations = open_unlabelled(path, given)
+        else:
+            annotations = open_detections(path, given).matched_to(self.classes, self.category_ids)
+            for problem in () if given.split and given.split[0] else annotations.problems:  # Both parts have them all.
+                warn(problem)
+        return Examples(self, dataclasses.replace(annotations, pixel_range=self.pixel_range), role)
 
     def describe(self) -> dict[str, Any]:
         mean, std = self._normalization()
@@ -174,6 +186,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
                 **{key: getattr(self, key) for key in keys},
                 "resize": "bilinear with antialiasing, upright by the EXIF tag",
                 "range": [0, 255],
+                **({"pixel_range": list(self.pixel_range)} if self.pixel_range else {}),
                 "inside_the_model": {"divide_by": 255} | ({} if self._users_own else {"mean": mean, "std": std}),
             },
         }

@@ -5,6 +5,7 @@ all zeros: a missing value, an unknown one with no bucket of its own, or the pad
 """
 
 import abc
+import datetime
 import functools
 import hashlib
 import itertools
@@ -14,14 +15,17 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from milepost.datasets.splits import split_mix
 from milepost.datasets.tables import Chunk, plain_text
-from milepost.datasets.tables.options import split_mix
+from milepost.datasets.tables.dates import ORDERS, Order, days_of, parse_date
 from milepost.errors import ConfigError, SettingError, did_you_mean
 from milepost.settings import Count, Positive, Settings, Whole
 
 Array = np.ndarray[Any, Any]
 
 _MOST_IDS = 2**31 - 1
+_MOST_DEVIATIONS = 6
+DATE_PARTS = {"weekday": 7, "month": 12, "day": 31, "hour": 24}
 
 
 def text_hash(text: str) -> int:
@@ -29,7 +33,9 @@ def text_hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def looked_up(chunk: Chunk, key: str, lookup: Callable[[str], int], dtype: Any = np.int64, missing: int = 0) -> Array:
+def looked_up(
+    chunk: Chunk, key: str, lookup: Callable[[str], float], dtype: Any = np.int64, missing: float = 0
+) -> Array:
     """`lookup` is asked once for each distinct value."""
     texts = chunk.texts[key]
     return np.array([*map(lookup, texts.values), missing], dtype=dtype)[texts.codes]  # type: ignore[no-any-return]
@@ -74,9 +80,12 @@ class Numeric(Column):
     def size(self) -> int:
         return self.width * (1 + self.flag_missing)
 
+    def _raw(self, chunk: Chunk) -> Array:
+        return chunk.numbers[self.key]
+
     def values(self, chunk: Chunk) -> Array:
         """Before `mean` and `std`. What is missing and has no default is NaN."""
-        values = chunk.numbers[self.key]
+        values = self._raw(chunk)
         if values.shape[1] != self.width:
             raise ConfigError(
                 f"{self.key} has {values.shape[1]} values in a row, and its column's shape has {self.width}"
@@ -98,12 +107,40 @@ class Numeric(Column):
 
     def numbers(self, chunk: Chunk) -> Array:
         scaled = (self.values(chunk) - self.mean) / self.std
-        absent = np.isnan(chunk.numbers[self.key])
+        absent = np.isnan(self._raw(chunk))
         scaled[absent & np.isnan(scaled)] = 0
         if (bad := ~(np.abs(scaled) <= np.finfo(np.float32).max)).any():
             row = int(bad.any(1).argmax())
             raise ConfigError(f"{self.key} becomes {scaled[bad][0]}, which a network cannot take ({chunk.place(row)})")
         return np.hstack([scaled, absent]) if self.flag_missing else scaled
+
+
+def _dated(chunk: Chunk, key: str, order: Order, measure: Callable[[datetime.datetime], float]) -> Array:
+    """NaN where a value is missing or is no date."""
+
+    def of(text: str) -> float:
+        if date := parse_date(text, order):
+            return measure(date)
+        if any(parse_date(text, other) for other in ORDERS):
+            place = chunk.place(chunk.texts[key].strings().index(text))
+            raise ConfigError(f"{key} is {text!r} ({place}), and the model's dates are in the order {order}")
+        return np.nan
+
+    return looked_up(chunk, key, of, np.float64, np.nan)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Time(Numeric):
+    """A date as the days since 1970."""
+
+    kind = "time"
+
+    order: Order = "ymd"
+
+    def _raw(self, chunk: Chunk) -> Array:
+        """Dates such as 9999-12-31 stand for none, and must not swamp the network."""
+        days = _dated(chunk, self.key, self.order, days_of)
+        return days.clip(self.mean - _MOST_DEVIATIONS * self.std, self.mean + _MOST_DEVIATIONS * self.std)
 
 
 @dataclass(frozen=True)
@@ -147,6 +184,30 @@ class Hashed(Keyed):
 
     def ids(self, chunk: Chunk) -> Array:
         return looked_up(chunk, self.key, lambda text: text_hash(text) % self.hash_bucket_size + 1)
+
+
+@dataclass(frozen=True)
+class DatePart(Keyed):
+    """What recurs in a date. Monday, January, the first of a month and midnight have the id 1."""
+
+    kind = "date_part"
+
+    part: Literal["weekday", "month", "day", "hour"]
+    order: Order = "ymd"
+
+    @property
+    def name(self) -> str:
+        return f"{self.key}_{self.part}"
+
+    @property
+    def size(self) -> int:
+        return DATE_PARTS[self.part]
+
+    def of(self, date: datetime.datetime) -> int:
+        return {"weekday": date.isoweekday(), "month": date.month, "day": date.day, "hour": date.hour + 1}[self.part]
+
+    def ids(self, chunk: Chunk) -> Array:
+        return np.nan_to_num(_dated(chunk, self.key, self.order, self.of)).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -333,7 +394,8 @@ class Embedding(Indicator):
 
 
 _KINDS = {
-    cls.kind: cls for cls in (Numeric, Hashed, Vocabulary, Identity, Bucketized, _Text, Crossed, Indicator, Embedding)
+    cls.kind: cls
+    for cls in (Numeric, Time, DatePart, Hashed, Vocabulary, Identity, Bucketized, _Text, Crossed, Indicator, Embedding)
 }
 
 

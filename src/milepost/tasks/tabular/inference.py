@@ -1,5 +1,7 @@
 """Choosing columns, vocabularies and scaling from the training data, and from nothing else."""
 
+import dataclasses
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,29 +9,39 @@ from typing import Any
 import numpy as np
 
 from milepost.datasets.tables import ColumnProfile, Table, plain_text, profile
+from milepost.datasets.tables.dates import ORDERS, days_of, parse_date
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.notices import say, warn
 from milepost.tasks.tabular.columns import (
     Bucketized,
     Column,
+    DatePart,
     Embedding,
     Hashed,
     Indicator,
     Numeric,
+    Time,
     Vocabulary,
 )
 
-TYPES = ("number", "category", "hashed", "ignore")
+TYPES = ("number", "category", "hashed", "ignore", "date", "date_dmy", "date_mdy")
 
 _MOST_WORDS = 10_000
 _MOST_FOR_AN_INDICATOR = 64
 _MOST_NUMBERED_CLASSES = 20
-_MOST_CLASSES = 10_000
+MOST_CLASSES = 10_000
 _ROWS_PER_BUCKET, _MOST_BUCKETS = 500, 32
-_LEAST_ROWS_FOR_AN_ID = 50
+_LEAST_ROWS_FOR_AN_ID, _LEAST_ROWS_FOR_A_NAMED_ID = 50, 10
+_MOSTLY = 0.9
+_PERIODS: tuple[tuple[Any, int], ...] = (("hour", 1), ("weekday", 7), ("day", 180), ("month", 350))
+"""The days that training must span for each part of a date to be a feature."""
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uu?id|guid|index|idx|no|nr|key)\W*$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$|^[iI][dD][A-Z]"
+)
+_COUNTER_NAME = re.compile(r"(?i)(id|number|num|row|code|serial|#)\W*$|^column_1$")
 
 
-def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str]) -> dict[str, Any]:
+def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], edition: int) -> dict[str, Any]:
     """The task's settings: those given, and the rest from the table."""
     label = _column(table, "label", given["label"])
     weight = _column(table, "weight", given["weight"]) if given.get("weight") else None
@@ -37,27 +49,32 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str]) 
     for name, kind in types.items():
         if kind not in TYPES:
             raise SettingError("types", f"cannot make {name} {kind!r}", did_you_mean(str(kind), TYPES))
-    objective = given.get("objective") or {"number": "regression", "category": "classification"}.get(
-        types.get(label, "")
-    )
     found = profile(table, verbatim=[label])
     if not found.rows:
         raise ConfigError(f"{table.name} has no rows")
-    if objective == "regression" or (
-        objective is None and "classes" not in given and _is_measured(found.columns[label])
-    ):
-        chosen = _regression(label, found.columns[label])
+    target = found.columns[label]
+    if edition > 1:
+        target = _without_markers(label, target, table, {*label_map, *(given.get("classes") or ())})
+    if is_regression({**given, "types": types}, label, target):
+        chosen = _regression(label, target)
     else:
-        chosen = {"classes": given.get("classes") or _classes(label, found.columns[label], label_map)}
+        chosen = {"classes": given.get("classes") or _classes(label, target, label_map)}
     lines = [f"{table.name} has {found.rows:,} rows. To change a column's type, set task.types."]
     lines.append(
         f"  {label}: the label, "
         + (f"with the classes {some(chosen['classes'], 8)}" if "classes" in chosen else "a number")
     )
+    unused = set[str]()
     if "deep" not in given and "wide" not in given:
         columns: list[Column] = []
         for name in sorted(found.columns.keys() - {label, weight}, key=lambda name: name.casefold()):
-            own, meaning = _columns(name, found.columns[name], types.get(name), found.rows)
+            column, kind = found.columns[name], types.get(name)
+            if edition > 1 and kind is None and _is_id(name, column, found.rows):
+                own, meaning = list[Column](), "left out, since it is an id"
+            else:
+                dated = _dates(name, column, kind) if edition > 1 or str(kind).startswith("date") else None
+                own, meaning = dated or _columns(name, column, kind, found.rows)
+            unused |= set() if own else {name}
             columns += own
             lines.append(f"  {name}: {meaning}")
         if not columns:
@@ -67,7 +84,8 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str]) 
         chosen |= {"deep": columns * (model != "linear"), "wide": wide * (model != "dnn")}
     say("\n".join(lines))
     for problem in found.problems:
-        warn(problem)
+        if not any(problem.startswith(f"column {name!r} ") and found.columns[name].kind == "text" for name in unused):
+            warn(problem)
     return {**chosen, "layout": list(table.columns), "rows": found.rows, **given}
 
 
@@ -77,6 +95,92 @@ def _column(table: Table, setting: str, name: Any) -> str:
             setting, f"names {name!r}, and {table.name} has no such column", did_you_mean(str(name), table.columns)
         )
     return found
+
+
+def _without_markers(name: str, label: ColumnProfile, table: Table, named: set[str]) -> ColumnProfile:
+    """A marker that the config has `named` as a class stays one."""
+    markers = (table.markers & table.options.label_markers(label.counts)) - named
+    if "None" in label.counts and "None" in table.markers - markers - named:
+        say(f"None in {name} is a class. To make it a missing label, set the option `label_map: {{'None': null}}`.")
+    if not (marked := [text for text in label.counts if text in markers]):
+        return label
+    say(f"{some(marked)} in {name} is a missing label. To make it a class, set the option `missing: []`.")
+    if len(marked) < len(label.counts) and (plain := profile(table, columns=[name]).columns[name]).kind == "number":
+        label = dataclasses.replace(plain, counts=label.counts)
+    return dataclasses.replace(
+        label, counts={text: count for text, count in label.counts.items() if text not in marked}
+    )
+
+
+def is_regression(given: Mapping[str, Any], name: str, label: ColumnProfile) -> bool:
+    types = given.get("types")
+    kind = types.get(name) if isinstance(types, Mapping) else None
+    objective = given.get("objective") or {"number": "regression", "category": "classification"}.get(str(kind))
+    return objective == "regression" or (objective is None and not given.get("classes") and _is_measured(label))
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.search(name))
+
+
+def _is_id(name: str, column: ColumnProfile, rows: int) -> bool:
+    """Its values hardly repeat, and its name or its order says that they measure nothing."""
+    present = rows - column.missing
+    if present < _LEAST_ROWS_FOR_A_NAMED_ID or column.width > 1 or (column.kind == "number" and not column.whole):
+        return False
+    distinct = (
+        len(np.unique(column.sample)) / len(column.sample) if len(column.sample) else len(column.counts) / present
+    )
+    if distinct < _MOSTLY or (column.ascending and _useless(name, column, rows)):
+        return False
+    if is_named_as_id(name):
+        return True
+    dense = present >= _LEAST_ROWS_FOR_AN_ID and column.high - column.low < 2 * present
+    return dense and bool(_COUNTER_NAME.search(name) or (column.low in (0, 1) and column.rises >= _MOSTLY * present))
+
+
+def _dates(name: str, column: ColumnProfile, kind: str | None) -> tuple[list[Column], str] | None:
+    """The time itself, and each part of the calendar that training has seen come round. None for what is no date."""
+    asked = str(kind).startswith("date")
+    if not asked and (kind or column.kind != "text" or len(column.counts) < 2):
+        return None
+    orders = [order for order in ORDERS if kind in (None, "date", f"date_{order}")]
+    common = list(itertools.islice(column.counts, 100))
+    read = {
+        order: {text: date for text in column.counts if (date := parse_date(text, order))}
+        for order in orders
+        if any(parse_date(text, order) for text in common)
+    }
+    order = max(read, key=lambda order: len(read[order]), default=ORDERS[0])
+    dates = read.get(order, {})
+    others = [text for text in column.counts if text not in dates]
+    # A word or two, such as `never`, may stand in for a date in many rows.
+    if not dates or len(others) > max((1 - _MOSTLY) * len(column.counts), min(2, len(dates) // 5)):
+        if asked:
+            raise ConfigError(f"task.types makes {name} a date, and it has {some(map(repr, others), 3)}")
+        return None
+    if any(found.keys() - dates.keys() or (len(found) == len(dates) and found != dates) for found in read.values()):
+        doubt = (
+            f"the dates of {name}, such as {common[0]!r}, could have the day or the month first. "
+            f"Set task.types to {{{name}: date_dmy}} or date_mdy"
+        )
+        if asked:
+            raise ConfigError(doubt)
+        warn(f"{doubt}. Until then they are categories.")
+        return None
+    days = np.repeat([days_of(date) for date in dates.values()], [column.counts[text] for text in dates])
+    low, high = np.quantile(days, [0.01, 0.99])
+    usual = days.clip(low, high)
+    time = Time(
+        name,
+        mean=_rounded(usual.mean()),
+        std=_rounded(usual.std()) or 1.0,
+        flag_missing=bool(column.missing or others),
+        order=order,
+    )
+    parts = [DatePart(name, part, order) for part, period in _PERIODS if high - low >= period]
+    parts = [part for part in parts if len(set(map(part.of, dates.values()))) > 1]
+    return [time, *map(Indicator, parts)], f"a date, as {', '.join(['the time', *(part.part for part in parts)])}"
 
 
 def _is_measured(label: ColumnProfile) -> bool:
@@ -92,9 +196,9 @@ def _regression(name: str, label: ColumnProfile) -> dict[str, Any]:
 def _classes(name: str, label: ColumnProfile, label_map: Mapping[str, str]) -> list[str]:
     mapped = {label_map.get(plain_text(text), text) for text in label.counts} - {""}
     classes = list({plain_text(text): text for text in sorted(mapped)}.values())
-    if not 2 <= len(classes) <= _MOST_CLASSES:
+    if not 2 <= len(classes) <= MOST_CLASSES:
         raise ConfigError(
-            f"the label {name} has {len(classes):,} values ({some(classes)}), and must have 2 to {_MOST_CLASSES:,}"
+            f"the label {name} has {len(classes):,} values ({some(classes)}), and must have 2 to {MOST_CLASSES:,}"
         )
     if len({text.casefold() for text in classes}) < len(classes):
         warn(f"some classes of {name} differ only in letter case. The option label_map joins them.")

@@ -2,7 +2,7 @@
 
 import json
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -13,15 +13,17 @@ from milepost.tasks.tabular.columns import Array, looked_up
 _MISSING, _UNKNOWN = -1, -2
 
 
-def class_ids(chunk: Chunk, key: str, classes: Sequence[str], label_map: Mapping[str, str]) -> Array:
-    """-1 where there is no label."""
+def class_ids(
+    chunk: Chunk, key: str, classes: Sequence[str], label_map: Mapping[str, str], markers: Container[str]
+) -> Array:
+    """-1 where there is no label: an empty cell, or one of `markers` that is not a class."""
     spelt = {plain_text(name): index for index, name in enumerate(classes)}
     if list(spelt) == ["0", "1"]:
         spelt |= {"false": 0, "true": 1}
 
     def index_of(text: str) -> int:
         text = label_map.get(plain_text(text), text)
-        return spelt.get(plain_text(text), _UNKNOWN) if text else _MISSING
+        return spelt.get(plain_text(text), _MISSING if text in markers else _UNKNOWN) if text else _MISSING
 
     ids = looked_up(chunk, key, index_of, missing=_MISSING)
     if ids.shape[1] != 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from milepost.run.documents import digest
 from milepost.settings import Count, Positive, Whole, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
+from milepost.spec.sets import EDITION
 from milepost.spec.task import ConfigData, EvalOutput, Loss, Role
 from milepost.tasks.base import BuiltInTask
 from milepost.tasks.tabular import columns, inference, inputs, labels
@@ -29,6 +31,7 @@ from milepost.tasks.tabular.encoded_table import Encoded, EncodedTable, as_batch
 from milepost.tasks.tabular.features import NUMBERS, Features, Strangers
 from milepost.tasks.tabular.network import ACTIVATIONS, Deep, Network, Wide
 from milepost.tasks.tabular.recipe import Recipe
+from milepost.tasks.tabular.sets import TableSets
 
 _LABELS = "the labels"
 """The column that holds labels which came apart from their features."""
@@ -76,7 +79,11 @@ class Tabular(BuiltInTask):
     fitted_for: str | None = None
     """A digest of `label`, `model`, `objective` and `types` as they were at inference."""
 
-    config_data = ConfigData(options={**hints(TableOptions), "label_map": dict[str, str | None]}, eval_fraction=0.2)
+    config_data = ConfigData(
+        options={**hints(TableOptions), "label_map": dict[str, str | None], "edition": Count},
+        eval_fraction=0.2,
+        sets=TableSets(),
+    )
     recipe: ClassVar[Recipe] = Recipe()
 
     def check(self) -> None:
@@ -109,7 +116,9 @@ class Tabular(BuiltInTask):
         return task
 
     @classmethod
-    def infer(cls, given: Mapping[str, Any], path: str, label_map: Any = None, **options: Any) -> dict[str, Any]:
+    def infer(
+        cls, given: Mapping[str, Any], path: str, label_map: Any = None, edition: int = EDITION, **options: Any
+    ) -> dict[str, Any]:
         """`given`, with whatever it leaves out taken from the training data."""
         given = {key: value for key, value in given.items() if value is not None or key == "sparse"}
         if "label" not in given:
@@ -123,7 +132,11 @@ class Tabular(BuiltInTask):
             return dict(given)
         table = open_table(path, TableOptions.from_mapping(options), expect=[given["label"]])
         reading = {key: options[key] for key in _READING if options.get(key) is not None}
-        return {**inference.infer(given, table, labels.checked_map(label_map)), "reading": reading, "fitted_for": guide}
+        return {
+            **inference.infer(given, table, labels.checked_map(label_map), edition),
+            "reading": reading,
+            "fitted_for": guide,
+        }
 
     def defaults(self) -> dict[str, Any]:
         return {
@@ -201,7 +214,9 @@ class Tabular(BuiltInTask):
             return {"scores": metrics.Values(self.label_mean, self.label_dimension)}
         return {"scores": metrics.TwoClasses() if len(self.classes) == 2 else metrics.Classes()}
 
-    def read_data(self, path: Any, role: Role, label_map: Any = None, **options: Any) -> EncodedTable:
+    def read_data(
+        self, path: Any, role: Role, label_map: Any = None, edition: int = EDITION, **options: Any
+    ) -> EncodedTable:
         """`path` may also be a DataFrame or a dictionary of arrays."""
         read = functools.partial(self._records, path, None, role, labels.checked_map(label_map))
         given = (self.reading or {}) | options
@@ -209,6 +224,16 @@ class Tabular(BuiltInTask):
             with contextlib.suppress(ConfigError):
                 return read(TableOptions.from_mapping(given | {"encoding": None}))
         return read(TableOptions.from_mapping(given))
+
+    def input_columns(self, path: Any) -> Table:
+        """The table of rows to predict on, for the columns that go out with the predictions."""
+        options = TableOptions.from_mapping(self.reading or {})
+        with contextlib.suppress(ConfigError):
+            table = self._table(path, None, "predict", dataclasses.replace(options, encoding=None))[0]
+            for _ in table.stretches([]) if options.encoding else ():  # As above, all of it must be UTF-8.
+                pass
+            return table
+        return self._table(path, None, "predict", options)[0]
 
     def prepare_input(self, data: Any, role: Role) -> Any:
         def one(features: Any, given: Any) -> Any:
@@ -226,7 +251,10 @@ class Tabular(BuiltInTask):
         self, features: Any, given: Any, role: Role, label_map: Mapping[str, str], options: TableOptions | None = None
     ) -> EncodedTable:
         table, label = self._table(features, given, role, options)
-        return EncodedTable(table.name, lambda: self._encoded(table, label, label_map, report=True))
+        fitted_here = bool(self.fitted_for) and (role == "train" or table.options.split is not None)
+        return EncodedTable(
+            table.name, lambda: self._encoded(table, label, label_map, report=True, fitted_here=fitted_here)
+        )
 
     def _table(
         self, source: Any, given: Any, role: Role, options: TableOptions | None = None
@@ -250,19 +278,19 @@ class Tabular(BuiltInTask):
         return open_table(source, options, expect=expect, layout=layout), label
 
     def _encoded(
-        self, table: Table, label: str | None, label_map: Mapping[str, str], report: bool
+        self, table: Table, label: str | None, label_map: Mapping[str, str], report: bool, fitted_here: bool = False
     ) -> Iterator[Encoded]:
         numbers, texts = list(self.features.number_keys), list(self.features.text_keys)
         if label:
             (numbers if self.classes is None else texts).append(label)
             numbers += filter(None, [self.weight])
-        strangers, unlabelled = Strangers(self.features), 0
+        strangers, unlabelled = Strangers(self.features, fitted_here=fitted_here), 0
         for chunk in table.read(numbers, texts, verbatim=[label] if label and self.classes else []):
             if report:
                 strangers.add(chunk)
             encoded: Any = (self.features.encode(chunk),)
             if label:
-                targets, known = self._targets(chunk, label, label_map)
+                targets, known = self._targets(chunk, label, label_map, table.markers)
                 encoded += (targets, labels.example_weights(chunk, self.weight)) if self.weight else (targets,)
                 if not known.all():
                     unlabelled += int((~known).sum())
@@ -272,10 +300,12 @@ class Tabular(BuiltInTask):
         if unlabelled:
             warn(f"{unlabelled:,} rows of {table.name} have no label, and are left out")
 
-    def _targets(self, chunk: Chunk, label: str, label_map: Mapping[str, str]) -> tuple[columns.Array, columns.Array]:
+    def _targets(
+        self, chunk: Chunk, label: str, label_map: Mapping[str, str], markers: frozenset[str]
+    ) -> tuple[columns.Array, columns.Array]:
         """The labels, and which rows have one."""
         if self.classes is not None:
-            ids = labels.class_ids(chunk, label, self.classes, label_map)
+            ids = labels.class_ids(chunk, label, self.classes, label_map, markers)
             return ids, ids >= 0
         values = chunk.numbers[label]
         if values.shape[1] != self.label_dimension:

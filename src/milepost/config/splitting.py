@@ -1,0 +1,159 @@
+"""From the sets that a config names to those that a run uses: a root's splits, or else a hold-out."""
+
+import collections
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from milepost.config import user_code
+from milepost.config.data_sets import DataSet
+from milepost.datasets.splits import file_splits
+from milepost.errors import ConfigError, SettingError
+from milepost.notices import muted, say, warn
+from milepost.spec.sets import EDITION, Options, Sets, Splits
+from milepost.spec.task import Task
+
+
+class _ArraySets(Sets):
+    def splits(self, path: Any, options: Options) -> Splits:
+        return file_splits(path, options, (".npz", ".npy"))
+
+
+def sets_of(task: type[Task]) -> Sets | None:
+    """None for a task with a reader of its own, which may give a root any meaning and take no options."""
+    reader = next(cls for cls in task.__mro__ if "read_data" in vars(cls))
+    if reader is Task:
+        return _ArraySets()
+    return task.config_data.sets if "config_data" in vars(reader) else None
+
+
+def splits_of(sets: Sets | None, whole: DataSet) -> dict[str, DataSet]:
+    if sets is None or user_code.names_code(whole.path):
+        return {}
+    return {name: DataSet(*source) for name, source in sets.splits(whole.path, whole.options).items()}
+
+
+def part_of(sets: Sets | None, whole: DataSet, split: str) -> DataSet:
+    """That split of a root. A set without splits is itself."""
+    if (found := splits_of(sets, whole)) and split not in found:
+        raise ConfigError(f"{whole.path} has no {split} split, only {' and '.join(found)}")
+    return found.get(split, whole)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named:
+    """What the `data` section says."""
+
+    train: DataSet
+    evals: dict[str, DataSet]
+    test: DataSet | None
+    fraction: float | None
+    silent: frozenset[str]
+    """Those of `eval` and `test` that it leaves to the data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chosen:
+    train: DataSet
+    evals: dict[str, DataSet]
+    test: DataSet | None
+    test_is_found: bool = False
+    """The config did not name the test set, which may so be one without labels."""
+    held_out: bool = False
+
+
+def choose(named: Named, task: type[Task], settings: Options, name: str, *, edition: int, finds: bool) -> Chosen:
+    """`name` is for an evaluation set that the config leaves open. Without `finds`, every path is one whole set."""
+    sets = sets_of(task) if edition > 1 and finds else None
+    found = splits_of(sets, named.train)
+    train = found.get("train", named.train)
+    evals = {key: part_of(sets, item, "test" if key == "test" else "val") for key, item in named.evals.items()}
+    if "val" in found and "eval" in named.silent and named.fraction is None:
+        evals = {name: found["val"]}
+    test = named.test and part_of(sets, named.test, "test")
+    if "test" in named.silent and "test" not in evals and found.get("test") not in evals.values():
+        test = found.get("test")
+    share = _share(named, task, sets, train, evaluated=bool(evals), by_default=finds)
+    if share:
+        train, evals = _divided(train, share, sets, settings, name)
+    chosen = Chosen(train=train, evals=evals, test=test, test_is_found=not named.test, held_out=bool(share))
+    if found or evals != named.evals or test != named.test:
+        lines = [f"training on {train}", *(f"evaluating on {item}" for item in evals.values())]
+        say("\n".join(lines + [f"testing the best checkpoint on {test}"] * bool(test)))
+    return _of_edition(chosen, task, edition)
+
+
+def _share(
+    named: Named, task: type[Task], sets: Sets | None, train: DataSet, *, evaluated: bool, by_default: bool
+) -> float:
+    options = task.config_data.options or ()
+    divisible = "split" in options and "split" not in train.options and not user_code.names_code(train.path)
+    if named.fraction is not None:
+        if named.fraction and (evaluated or not divisible):
+            raise SettingError("eval_fraction", "needs one whole set as data.train, and no data.eval")
+        return named.fraction
+    if evaluated or not (divisible and by_default and "eval" in named.silent):
+        return 0
+    own = task.config_data.sets
+    if not (share := task.config_data.eval_fraction) or (own and not sets and not own.always_held_out):
+        return 0
+    with muted(True):
+        enough = not sets or sets.is_enough(train.path, train.options)
+    if not enough:
+        say("data names no eval set, and is too small to hold one out unless data.eval_fraction asks for it")
+        return 0
+    noun = own.noun if own else "rows"
+    say(f"data names no eval set, so {share:.0%} of the {noun} are held out for one (data.eval_fraction)")
+    return share
+
+
+def _divided(
+    whole: DataSet, share: float, sets: Sets | None, settings: Options, name: str
+) -> tuple[DataSet, dict[str, DataSet]]:
+    held = {**whole.options, "split": [1 - share, 1]}
+    held |= sets.hold_out(whole.path, held, settings) if sets else {}
+    return DataSet(whole.path, held | {"split": [0, 1 - share]}), {name: DataSet(whole.path, held)}
+
+
+def _of_edition(chosen: Chosen, task: type[Task], edition: int) -> Chosen:
+    if edition == EDITION or not sets_of(task) or "edition" not in (task.config_data.options or ()):
+        return chosen
+
+    def dated(source: DataSet) -> DataSet:
+        own = user_code.names_code(source.path)
+        return source if own else DataSet(source.path, {**source.options, "edition": edition})
+
+    return replace(chosen, train=dated(chosen.train), evals={key: dated(item) for key, item in chosen.evals.items()})
+
+
+def usable_test(chosen: Chosen, task: Task) -> DataSet | None:
+    """A test set is read before training, so that a fault in it does not wait for the end."""
+    if chosen.test:
+        try:
+            with muted(True):
+                chosen.test.reader(task, "eval")()
+        except ConfigError as error:
+            if not chosen.test_is_found:
+                raise
+            say(f"{chosen.test} cannot be scored, and is left for `milepost predict`: {error}")
+            return None
+    return chosen.test
+
+
+def count_shared(task: type[Task], train: DataSet, others: Mapping[str, DataSet], *, drawn: bool) -> None:
+    """Say how many examples of each other set training sees too. In a set that was `drawn`, they are its repeats."""
+    if (sets := sets_of(task)) is None or not others:
+        return
+
+    def identities(source: DataSet) -> list[int]:
+        with muted(True), contextlib.suppress(ConfigError):  # Whoever reads the set reports its faults, once.
+            return [] if user_code.names_code(source.path) else sets.identities(source.path, source.options)
+        return []
+
+    seen = set(identities(train))
+    for name, source in others.items():
+        own = collections.Counter(identities(source))
+        if shared := sum(count for key, count in own.items() if key in seen):
+            tell = say if drawn and name != "test" else warn
+            tell(f"{shared:,} of the {own.total():,} {sets.noun} of `{name}` are in the training data too")

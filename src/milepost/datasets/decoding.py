@@ -1,0 +1,104 @@
+"""From a file to its bytes, and from bytes to text. Every reader of users' files does both here."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from milepost.errors import ConfigError, SettingError, some
+from milepost.notices import warn
+
+# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+    ("\ufeff".encode("gb18030"), "gb18030"),
+)
+_WORD = re.compile(r"[^\s<>\"',:/\\\[\]{}]+")
+_MOST_WORDS = 12
+
+
+@contextlib.contextmanager
+def unpacked(path: Path, name: str) -> Iterator[io.BufferedIOBase]:
+    """Gzip is known by its first bytes, since browsers often unpack a download and leave its name alone."""
+    try:
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ConfigError(f"{name} is cut short or damaged: {error}") from error
+    except OSError as error:
+        raise ConfigError(f"{name} cannot be read: {error.strerror}") from error
+
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8").decode(encoding or "utf-8")
+    except (LookupError, ValueError, TypeError):
+        raise SettingError("encoding", f"must be a name such as cp1252, not {encoding!r}") from None
+
+
+def encoding_of(head: bytes | bytearray, given: str | None) -> str:
+    """A byte order mark outranks the option, so that one option serves files that were saved in two ways."""
+    return next((name for mark, name in _MARKS if head.startswith(mark)), given or "utf-8")
+
+
+def decoded(data: bytes | bytearray, name: str, encoding: str | None = None) -> str:
+    encoding = encoding_of(data, encoding)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise undecodable(name, 1, encoding, error) from None
+
+
+def undecodable(name: str, line: int, encoding: str, error: UnicodeError) -> ConfigError:
+    """Most bytes are valid in many legacy encodings, so a guess could be silently wrong. The user is shown a few."""
+    readings = []
+    if isinstance(error, UnicodeDecodeError):
+        data = bytes(error.object)
+        before = data[: error.start].decode(encoding, "replace")
+        line += before.count("\n") + before.count("\r") - before.count("\r\n")
+        start = max(error.start - 12, *(data.rfind(mark, 0, error.start) + 1 for mark in b"\r\n,;\t"))
+        near = (data[start : start + 32].splitlines() or [b""])[0]
+        for other in ("cp1252", "gb18030", "cp1251", "cp932") if encoding == "utf-8" else ():
+            with contextlib.suppress(UnicodeError):
+                readings.append(f"{codecs.getincrementaldecoder(other)().decode(near)!r} in {other}")
+    shown = f" It reads {', '.join(readings)}." if readings else ""
+    return ConfigError(
+        f"{name}, line {line}, is not {encoding.upper()} text.{shown} "
+        "Save the file as UTF-8, or set the option `encoding`, as in {path: FILE, encoding: cp1252}."
+    )
+
+
+class LabelTexts:
+    """Decodes a set's annotations. Without the option, what is not UTF-8 passes as cp1252, and `report` says so."""
+
+    def __init__(self, encoding: str | None = None) -> None:
+        self.encoding = encoding
+        self._files: dict[str, None] = {}
+        self._words: dict[str, None] = {}
+
+    def decode(self, data: bytes, name: str, declared: str | None = None) -> str:
+        """`declared` is the encoding that the file itself states."""
+        try:
+            return decoded(data, name, self.encoding or declared)
+        except ConfigError:
+            if self.encoding or encoding_of(data, "cp1252") != "cp1252":
+                raise
+        text = data.decode("cp1252", "replace")
+        self._files[name] = None
+        self._words |= dict.fromkeys(word[0][:60] for word in _WORD.finditer(text) if not word[0].isascii())
+        return text
+
+    def report(self) -> None:
+        if self._files:
+            warn(
+                f"{some(self._files, 3)}: not UTF-8, and so read as cp1252, which gives the names "
+                f"{some(self._words, _MOST_WORDS)}. Set the option `encoding`, such as cp1252 or gb18030."
+            )

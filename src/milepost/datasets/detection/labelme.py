@@ -1,0 +1,88 @@
+"""LabelMe's JSON: a file for each image."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from milepost.datasets.detection import label_maps
+from milepost.datasets.detection.entries import (
+    Box,
+    DetectionOptions,
+    Entry,
+    Findings,
+    Listing,
+    around,
+    number,
+    stated_size,
+    text_of,
+)
+from milepost.datasets.detection.stored import Finder, base_name, stem
+from milepost.datasets.pictures import files_under, is_image
+from milepost.errors import ConfigError
+
+MOST_BYTES = 2**26
+"""A file may hold a copy of its image."""
+
+_OUTLINES = ("polygon", "rotation", "oriented_rectangle", "mask")
+
+
+def read(path: Path, options: DetectionOptions, findings: Findings, images: bool) -> Listing:
+    files = list(files_under(path)) if path.is_dir() else [path]
+
+    def entries() -> Iterator[Entry]:
+        finder, used = Finder(), set[str]()
+        for file in files:
+            if file.suffix.lower() == ".json" or file == path:
+                with findings.at(str(file)):
+                    entry = _entry(file, options, finder, findings)
+                    used.add(Path(entry.path).name)
+                    yield entry
+        for file in files:
+            if is_image(file.name) and file.name not in used:
+                findings.note("images with no LabelMe file, left out", str(file))
+
+    return Listing(entries=entries(), classes=label_maps.named(options, findings.texts))
+
+
+def _entry(file: Path, options: DetectionOptions, finder: Finder, findings: Findings) -> Entry:
+    text = text_of(file, findings.texts, MOST_BYTES)
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"is not valid JSON: {error}") from error
+    if not isinstance(document, dict) or not isinstance(shapes := document.get("shapes"), list):
+        raise ConfigError("is not a LabelMe file: it has no list of `shapes`")
+    written = str(document.get("imagePath") or "")
+    near = [file.parent, file.parent.parent / "images", file.parent / "images"]
+    # As with VOC, files that were renamed in pairs still hold their old names.
+    names = [written] if stem(written) == file.stem else [file.stem, written]
+    image = finder.find([Path(options.images)] if options.images else near, *names)
+    boxes = [_box(shape, f"shape {index}", str(file), findings) for index, shape in enumerate(shapes, 1)]
+    return Entry(
+        source=str(file),
+        id=file.stem,
+        file_name=base_name(image),
+        path=image,
+        size=stated_size(document.get("imageWidth"), document.get("imageHeight")),
+        boxes=[box for box in boxes if box],
+    )
+
+
+def _box(shape: Any, which: str, place: str, findings: Findings) -> Box | None:
+    if not isinstance(shape, dict) or not (name := str(shape.get("label", "")).strip()) or shape["label"] is None:
+        raise ConfigError(f"{which} has no label")
+    kind, points = str(shape.get("shape_type") or "polygon"), shape.get("points")
+    if kind not in ("rectangle", "circle", *_OUTLINES):
+        findings.note(f"shapes of the type {kind:.20}, which have no box, left out", place)
+        return None
+    if not isinstance(points, list) or len(points) < 2 or not all(isinstance(p, list) and len(p) == 2 for p in points):
+        raise ConfigError(f"{which} must have two or more `points`, each an x and a y")
+    values = [number(value, f"a point of {which}") for point in points for value in point]
+    if kind == "circle":
+        (x, y), radius = values[:2], math.dist(values[:2], values[2:4])
+        values = [x - radius, y - radius, x + radius, y + radius]
+    if kind != "rectangle":
+        findings.note("outlines replaced by the box around them", place)
+    return Box(name, around(values), difficult=shape.get("difficult") is True)

@@ -1,0 +1,69 @@
+"""Where each format's tools put the splits, and what a config asks about detection data."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from milepost.datasets.decoding import LabelTexts
+from milepost.datasets.detection import box_tables, coco, tfrecord, yolo
+from milepost.datasets.detection.entries import DetectionOptions, Findings
+from milepost.datasets.detection.opening import READERS, open_detections
+from milepost.datasets.detection.recognising import format_of, likeliest_format
+from milepost.datasets.splits import LEAST_TO_HOLD_OUT, by_split, children, say_unused, split_named
+from milepost.spec.sets import Options, Sets, Splits
+
+
+class DetectionSets(Sets):
+    noun = "images"
+
+    def splits(self, path: Any, options: Options) -> Splits:
+        if not isinstance(path, str) or "subset" in options or not os.path.exists(path):
+            return {}
+        settings, root = DetectionOptions.from_mapping(options), Path(path)
+        root = root.parent if root.name == "obj.data" else root
+        if (file := yolo.data_file(root)) and (named := yolo.named_splits(file, LabelTexts(settings.encoding))):
+            return {split: (str(file), {**options, "subset": split}) for split in named if "train" in named}
+        if found := _in_folder(root, settings):
+            return {split: (str(place), {**options, **_images_of(place, settings)}) for split, place in found.items()}
+        if (kind := settings.format or likeliest_format(root, settings.encoding)) not in ("cvat", "csv"):
+            return {}
+        entries = READERS[kind](root, settings, Findings(settings.encoding), False).entries
+        names = by_split(map(Path, dict.fromkeys(entry.subset for entry in entries)))
+        return {split: (path, {**options, "subset": split}) for split in names}
+
+    def is_enough(self, path: Any, options: Options) -> bool:
+        return len(open_detections(path, DetectionOptions.from_mapping(options), images=False)) >= LEAST_TO_HOLD_OUT
+
+    def identities(self, path: Any, options: Options) -> list[int]:
+        return open_detections(path, DetectionOptions.from_mapping(options)).identities()
+
+
+def _images_of(split: Path, options: DetectionOptions) -> Options:
+    """The option `images` may name a folder that is split too."""
+    own = Path(options.images or "") / split.name
+    return {"images": str(own)} if options.images and own.is_dir() else {}
+
+
+def _in_folder(root: Path, options: DetectionOptions) -> dict[str, Path]:
+    """Files that list a split go before folders, which in COCO's own layout hold only images."""
+    inside = children(root)
+    folders = {folder.name.lower(): folder for folder in inside if folder.is_dir()}
+    notes = children(folders["annotations"]) if "annotations" in folders else []
+    named = [file for file in (*inside, *notes) if file.is_file() and split_named(file.stem)]
+    documents = [file for file in named if file in coco.files_in(file.parent)]
+    tables = [file for file in named if file.suffix.lower() in box_tables.SUFFIXES]
+    for files in (
+        [file for file in children(root / "ImageSets" / "Main") if file.stem.isalpha()],
+        [file for file in documents if file.name.startswith("instances")] or documents,
+        [file for file in named if file.suffix.lower() in (".txt", ".xml") and format_of(file, options.encoding)],
+        [file for file in tables if box_tables.holds_boxes(file, options.encoding)],
+        [file for file in named if tfrecord.is_named_so(file)],
+    ):
+        if found := by_split(files, lambda file: file.stem):
+            return found
+    if found := by_split(folders.values()):
+        say_unused(root, found.values())
+        return found
+    # VOC's files are found from the folder of XML, and YOLO's from that of images.
+    tops = [folders[name] for name in ("annotations", "images") if name in folders]
+    return next(filter(None, (by_split(filter(Path.is_dir, children(top))) for top in tops)), {})

@@ -1,0 +1,112 @@
+"""A table that gives each image its class: a column of labels, or a column of 0 and 1 for each class."""
+
+import collections
+import os
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from milepost.datasets.splits import children, split_named
+from milepost.datasets.tables import Table, TableOptions, open_table, plain_text
+from milepost.errors import ConfigError, did_you_mean, some
+from milepost.notices import warn
+
+MOST_BYTES = 2**28
+SUFFIXES = (".csv", ".tsv", ".xlsx")
+
+_IMAGE_COLUMNS = ("filename", "image", "image_id", "image_name", "id", "file", "path", "name")
+_LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "class_name")
+
+
+def table_for(folder: Path) -> Path | None:
+    """The one table in a folder, or else the one beside it that is named for it, as `train.csv` is for `train`."""
+    inside = [file for file in children(folder) if file.suffix.lower() in SUFFIXES]
+    beside = [file for file in children(folder.parent) if file.suffix.lower() in SUFFIXES]
+    split = split_named(folder.name)
+    own = [file for file in beside if file.stem == folder.name or (split and split_named(file.stem) == split)]
+    common = [file for file in beside if file.stem.lower() == "labels"]
+    if len(found := inside or own or common) > 1:
+        raise ConfigError(f"{some(found)} could each hold the labels of {folder}. Choose one with the option `labels`.")
+    return found[0] if found else None
+
+
+def folder_for(table: Path) -> Path:
+    """Where the images of a table are."""
+    folders = [folder for folder in children(table.parent) if folder.is_dir()]
+    split = split_named(table.stem)
+    own = (folder for folder in folders if folder.name == table.stem or (split and split_named(folder.name) == split))
+    return next(own, table.parent)
+
+
+def labelled(
+    root: Path, files: Sequence[Path], source: Path, column: str | None, encoding: str | None
+) -> tuple[list[Path], list[str]]:
+    """Those of `files` that have a label, in the order of `files`, and their labels."""
+    if source.is_file() and source.stat().st_size > MOST_BYTES:
+        raise ConfigError(f"{source} has {source.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}")
+    table = open_table(source, TableOptions(encoding=encoding), expect=[*_IMAGE_COLUMNS, *_LABEL_COLUMNS])
+    cells: dict[str, list[str]] = {name: [] for name in table.columns}
+    for chunk in table.read(texts=table.columns, verbatim=table.columns):
+        for name, values in cells.items():
+            values += chunk.texts[name].strings()
+    known = _by_name(root, files)
+    hits = {name: sum(bool(_find(known, text)) for text in values) for name, values in cells.items()}
+    # Labels and row numbers may be the names of images too.
+    usual = [name for name in map(table.find, _IMAGE_COLUMNS) if name and hits[name]]
+    key = max(usual or table.columns, key=lambda name: (hits[name], len(set(cells[name]))))
+    if not hits[key]:
+        raise ConfigError(f"no column of {source} names the images in {root}, such as {files[0].name}")
+    found: dict[Path, str] = {}
+    names = cells.pop(key)
+    if lost := [text for text in names if text and len(_find(known, text)) != 1]:
+        raise ConfigError(f"{source} names {len(lost):,} images that {root} lacks, or has twice: {some(lost)}")
+    labels = _labels(table, cells, names, column)
+    for image, label in zip(names, labels, strict=True):
+        if image and label and found.setdefault(file := _find(known, image)[0], label) != label:
+            raise ConfigError(f"{source} gives {image} both {found[file]} and {label}, and an image has one class")
+    if not found:
+        raise ConfigError(f"{source} gives no image a label")
+    if others := [file.name for file in files if file not in found]:
+        warn(f"{len(others):,} images in {root} have no label in {source.name}, and are left out: {some(others, 3)}")
+    kept = [file for file in files if file in found]
+    return kept, [found[file] for file in kept]
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./").lower()
+
+
+def _by_name(root: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
+    known = collections.defaultdict[str, list[Path]](list)
+    for file in files:
+        names = {file.relative_to(root).as_posix(), file.name}
+        for key in {_key(each) for name in names for each in (name, os.path.splitext(name)[0])}:
+            known[key].append(file)
+    return dict(known)
+
+
+def _find(known: dict[str, list[Path]], written: str) -> list[Path]:
+    """With or without its extension, and whatever folders stand before it."""
+    parts = _key(written).split("/")
+    return next(filter(None, (known.get("/".join(parts[skip:])) for skip in range(len(parts)))), [])
+
+
+def _labels(table: Table, cells: dict[str, list[str]], names: Sequence[str], column: str | None) -> list[str]:
+    if column is not None and table.find(column) not in cells:
+        raise ConfigError(f"{table.name} has no column of labels named {column!r}. {did_you_mean(column, cells)}")
+    if not cells:
+        raise ConfigError(f"{table.name} names images, and has no labels for them")
+    wanted = [column] if column else list(cells) if len(cells) == 1 else _LABEL_COLUMNS
+    if chosen := next((name for name in map(table.find, wanted) if name in cells), None):
+        markers = table.options.label_markers(cells[chosen])
+        return ["" if text in markers else plain_text(text) for text in cells[chosen]]
+    if not all(plain_text(text) in ("0", "1") for values in cells.values() for text in set(values)):
+        raise ConfigError(
+            f"any of {some(cells, 12)} in {table.name} could be the label. Name it as the option `label`."
+        )
+    labels = []
+    for name, *row in zip(names, *cells.values(), strict=True):
+        if len(own := [label for label, text in zip(cells, row, strict=True) if text.startswith("1")]) > 1:
+            raise ConfigError(f"{table.name} gives {name} the classes {some(own)}, and an image has one class")
+        labels.append("".join(own))
+    return labels

@@ -1,0 +1,118 @@
+"""The splits of a set: those that its folder has, and a seeded hold-out for one that has none."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from milepost.datasets.pictures import visible
+from milepost.errors import ConfigError, SettingError, some
+from milepost.notices import say
+from milepost.spec.sets import Splits
+
+LEAST_TO_HOLD_OUT = 10
+"""Of fewer images, none is held out unless the config asks for it."""
+
+_SPELLINGS = {"train": "train|training|trn", "val": "val|valid|validation|dev|eval", "test": "test|testing|t10k"}
+_SPLIT = re.compile(
+    "(?:.*[-_. ])??(?:{})(?:[-_ ]?(?:set|data|images|imgs|labels|20[0-9][0-9]))?".format(
+        "|".join(f"(?P<{split}>{words})" for split, words in _SPELLINGS.items())
+    ),
+    re.IGNORECASE,
+)
+
+
+def split_named(name: str) -> str | None:
+    """`train`, `val` or `test`, for names such as `Valid`, `train2017`, `seg_test` and `train_labels`."""
+    found = _SPLIT.fullmatch(name)
+    return found.lastgroup if found else None
+
+
+def children(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if visible(name)] if folder.is_dir() else []
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be read: {error.strerror}") from error
+
+
+def by_split(paths: Iterable[Path], name_of: Callable[[Path], str] = lambda path: path.name) -> dict[str, Path]:
+    """Empty unless one is for training. A bare name, such as `train`, goes before one such as `old_train`."""
+    found: dict[str, list[Path]] = {}
+    for path in paths:
+        if split := split_named(name_of(path)):
+            found.setdefault(split, []).append(path)
+    chosen = {}
+    for split in _SPELLINGS if "train" in found else ():
+        rivals = found.get(split, [])
+        rivals = [path for path in rivals if re.fullmatch(_SPELLINGS[split], name_of(path).lower())] or rivals
+        if len(rivals) > 1:
+            raise ConfigError(
+                f"{some(rivals)} could each be the {split} split. Name the sets as data.train, data.eval and data.test."
+            )
+        if rivals:
+            chosen[split] = rivals[0]
+    return chosen
+
+
+def file_splits(path: Any, options: Mapping[str, Any], suffixes: Sequence[str]) -> Splits:
+    """Of a folder with files such as `train.csv` and `valid.csv.gz`, or with a folder of such files for each split."""
+    if not isinstance(path, str):
+        return {}
+
+    def name_of(file: Path) -> str:
+        stem, _, suffix = file.name.lower().removesuffix(".gz").rpartition(".")
+        return f"{stem}.{suffix}" if split_named(suffix) else stem if f".{suffix}" in suffixes else ""
+
+    inside = children(Path(path))
+    found = by_split(filter(Path.is_file, inside), name_of)
+    for split, folder in ({} if found else by_split(filter(Path.is_dir, inside))).items():
+        files = [file for file in children(folder) if name_of(file)]
+        found[split] = files[0] if len(files) == 1 else folder / f"*{files[0].suffix}" if files else folder
+    return {split: (str(file), options) for split, file in found.items()}
+
+
+def say_unused(root: Path, used: Iterable[Path]) -> None:
+    taken = set(used)
+    if others := [folder.name for folder in children(root) if folder.is_dir() and folder not in taken]:
+        say(f"{some(others)} in {root}: no split, and not used")
+
+
+def check_split(split: Sequence[float] | None) -> None:
+    if split is not None and not (len(split) == 2 and 0 <= split[0] < split[1] <= 1):
+        raise SettingError("split", f"must be two rising numbers from 0 to 1, such as [0, 0.8], not {split}")
+
+
+def in_split(
+    split: Sequence[float], seed: int, groups: NDArray[Any], classes: NDArray[Any], owners: NDArray[Any]
+) -> NDArray[np.intp]:
+    """The examples between two shares of a shuffled set. It must never change: it decides who is held out.
+
+    Each of `groups` is divided by itself. Example `owners[i]` has `classes[i]`, and a split from 0 has every class.
+    """
+    order = np.lexsort((uniform(seed, 0, len(groups)), groups))
+    _, firsts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+    ranks = np.arange(len(groups)) - np.repeat(firsts, sizes)
+    places = np.empty(len(groups))
+    # The offset rounds each group's share up or down, so that many small groups still give the whole share.
+    places[order] = (ranks + np.repeat(uniform(seed + 1, 0, len(sizes)), sizes)) / np.repeat(sizes, sizes)
+    earliest = np.argsort(places[owners], kind="stable")
+    places[owners[earliest[np.unique(classes[earliest], return_index=True)[1]]]] = 0
+    return np.flatnonzero((split[0] <= places) & (places < split[1]))
+
+
+def uniform(seed: int, start: int, count: int) -> NDArray[np.float64]:
+    """A number in [0, 1) for each index, by SplitMix64. It must never change: it decides who is held out."""
+    origin = split_mix(np.array([seed % 2**64], np.uint64))
+    steps = np.arange(start + 1, start + count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return np.asarray((split_mix(origin + steps) >> np.uint64(11)) / 2**53, np.float64)
+
+
+def split_mix(bits: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's finalizer. Splits and the checkpoints of crossed columns depend on it, so it never changes."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(bits ^ (bits >> np.uint64(31)))
