@@ -1,6 +1,7 @@
 """Exports that are made on request, as opposed to those that an exporter selects."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from milepost.evaluate import served
 from milepost.export.formats import Request, check_installed
 from milepost.export.models import ModelExporter
 from milepost.export.write import OWN_FILES, SCORES
-from milepost.run.checkpoints import MANIFEST, Checkpoint, open_checkpoint
-from milepost.run.exports import FORMATS, metadata_of
+from milepost.run import layout
+from milepost.run.checkpoints import Checkpoint, open_checkpoint, unfinished
+from milepost.run.exports import FORMATS, METADATA, metadata_of
+from milepost.run.layout import MANIFEST
 from milepost.run.records import Result
+from milepost.storage import ownership
 from milepost.storage.files import Files, LocalFiles
 from milepost.storage.opening import open_files
 
@@ -37,12 +41,10 @@ def export(
     if (path := target.local_path()) and path.is_file():
         raise ConfigError(f"{path} is a file. An export is a folder, which gets the name of the output.")
     there = open_checkpoint(target, "")
-    same = there if there and Request(formats=()).is_met_by(there, source) else None
-    if f"{target.url()}/".startswith(f"{source.path}/"):  # As by default, for an export whose run is gone.
-        raise ConfigError(f"{source.path} is what is being exported. Name an output folder outside it.")
-    ours = {name.partition("/")[0] for name in (*same.files, MANIFEST)} if same else set()
-    if not own and set(target.list()) - ours:
-        raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
+    same = there if there and (there.step, there.fingerprint) == _model_of(source) else None
+    _check_place(target, source, there, same, own=own)
+    if own:
+        models.run.refuse_shared("export")
 
     result = _result(models, source)
     # An export that is exported again may be all that is left of its run.
@@ -61,6 +63,21 @@ def export(
         return whole.commit(store, folder, result)
 
 
+def _check_place(
+    target: Files, source: Checkpoint, there: Checkpoint | None, same: Checkpoint | None, *, own: bool
+) -> None:
+    if ownership.place_in(target.url(), source.path) is not None:  # As by default, for an export whose run is gone.
+        raise ConfigError(f"{source.path} is what is being exported. Name an output folder outside it.")
+    held = layout.run_holding(target.url())
+    if (there and METADATA not in there.files) or (held and not re.fullmatch(r"export(/.*)?", held[1])):
+        raise ConfigError(f"{target.url()} belongs to a run, and is never rewritten. Name another output folder.")
+    if own:
+        return
+    ours = {name.partition("/")[0] for name in (*((*same.files, MANIFEST) if same else ()), *unfinished(target, ""))}
+    if (there and not same) or set(target.list()) - ours:
+        raise ConfigError(f"{target.url()} is not empty. An export needs a folder of its own.")
+
+
 def export_with_table(
     models: ModelExporter, source: Checkpoint, target: Files, request: Request, others: Others, label: str
 ) -> str:
@@ -72,9 +89,13 @@ def export_with_table(
     return export(models, source, target, request, own=True, others=others, label=label).path
 
 
+def _model_of(source: Checkpoint) -> tuple[int, str]:
+    return source.step, source.fingerprints[source.resolve()]
+
+
 def _result(models: ModelExporter, source: Checkpoint) -> Result | None:
     """The one on record, by the first evaluation that was declared, or else a new one."""
-    ledger, wanted = models.run.ledger(), (source.step, source.fingerprints[source.resolve()])
+    ledger, wanted = models.run.ledger(), _model_of(source)
     for name in dict.fromkeys([*ledger.declared, *sorted(ledger.statuses)]):
         for result in ledger.results(name):
             if (result.step, result.fingerprint) == wanted:

@@ -24,5 +24,5 @@ class DumpParameters(Hook):
             return
         store = open_files(self._folder or f"{ctx.model_dir}/dumps")
         name = f"{'train' if ctx.mode == 'train' else f'eval-{ctx.name}'}-{ctx.step}.safetensors"
-        store.write(name, serialize(tensors))
+        store.publish(name, serialize(tensors))
         say(f"dumped the parameters to {store.url(name)}")

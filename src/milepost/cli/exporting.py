@@ -11,7 +11,7 @@ from milepost.cli.common import ConfigOption, JsonOption, OverridesOption, print
 from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import metrics_text, size_text
 from milepost.run.checkpoints import MODEL, Checkpoint
-from milepost.run.directory import CONFIG, Run
+from milepost.run.directory import Run
 from milepost.run.exports import FORMATS, metadata_of, run_of
 from milepost.run.locate import choose, locate
 
@@ -108,7 +108,7 @@ def _experiment(source: Checkpoint, config: Path | None, overrides: Sequence[str
     from milepost.config.load import experiment_of
 
     run = run_of(source)
-    if config or run.store.exists(CONFIG):
+    if config or run.config():
         return experiment_of(run, config, overrides, training=training, like=source)
     if overrides:
         raise ConfigError(f"-o changes a config, and {source.path} has none. Name one with --config.")

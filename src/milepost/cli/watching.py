@@ -8,13 +8,18 @@ from milepost.cli.common import JsonOption
 from milepost.cli.results import print_results
 from milepost.errors import SettingError
 from milepost.run.directory import Run
-from milepost.run.rules import KeepBest
+from milepost.run.rules import Declaration, KeepBest
 
 _FLAGS = {"directory": "DIR", "count": "--keep-best", "keep_checkpoint_max": "--keep"}
 
 
 def _seconds(text: str) -> Any:
     return typer.Option(metavar="SECONDS", help=text)
+
+
+def _earlier_rule(run: Run, name: str) -> KeepBest | None:
+    run.check_place()
+    return run.ledger().declared.get(name, Declaration()).keep_best
 
 
 def watch(
@@ -53,6 +58,8 @@ def watch(
     given = {"metric": metric, "mode": mode, "count": keep_best}
     rule = {key: value for key, value in given.items() if value is not None}
     try:
+        if rule and (earlier := _earlier_rule(Run(model_dir), name)):  # A flag left out at a restart deletes nothing.
+            rule = earlier.plain(*["mode"] * (metric not in (None, earlier.metric))) | rule
         results = watch_folder(
             directory,
             run,

@@ -1,6 +1,7 @@
 """Predictions, streamed to disk as one line of JSON per example, or as one array of the task's own records."""
 
 import json
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable
@@ -8,6 +9,7 @@ from typing import Any, BinaryIO
 
 from milepost.data import nested
 from milepost.run.documents import strict
+from milepost.run.layout import PREDICTIONS
 from milepost.storage.files import Files
 
 _BUFFER_BYTES = 2**22
@@ -78,5 +80,9 @@ class PredictionFile:
     def discard_rivals(self) -> None:
         """Remove what killed attempts left."""
         for file in self._store.list(self._folder):
-            if file.startswith(self._prefix) and f"{self._folder}/{file}" != self.name:
+            if (
+                file.startswith(self._prefix)
+                and re.fullmatch(PREDICTIONS, file)
+                and f"{self._folder}/{file}" != self.name
+            ):
                 self._store.remove(f"{self._folder}/{file}")

@@ -35,7 +35,7 @@ class Request:
         same = (export.step, export.fingerprint) == (source.step, source.fingerprints[source.resolve()])
         files = metadata_of(export).get("files", {})
         rounded = not self.calibration or files.get(FORMATS["onnx"], {}).get("precision") == "int8"
-        return same and rounded and all(FORMATS[form] in files for form in self.formats)
+        return same and not export.staged and rounded and all(FORMATS[form] in files for form in self.formats)
 
 
 def check_installed(formats: Iterable[str]) -> None:

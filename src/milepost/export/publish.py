@@ -77,7 +77,8 @@ def newest_export(run: Run, name: str, exporter: Exporter) -> Checkpoint | None:
 
 
 def _is_whole(export: Checkpoint, exporter: Exporter, result: Result) -> bool:
-    return export.fingerprint == result.fingerprint and all(FORMATS[form] in export.files for form in exporter.formats)
+    formats = all(FORMATS[form] in export.files for form in exporter.formats)
+    return export.fingerprint == result.fingerprint and formats and not export.staged
 
 
 def _sound(export: Checkpoint) -> bool:
@@ -93,6 +94,7 @@ def _reconcile(
     run: Run, ledger: Ledger, exporter: Exporter, last: Result, models: ModelExporter, thorough: bool, lease: Lease
 ) -> None:
     """`last` is the newest settled result."""
+    run.refuse_shared("export")
     folders = run.exports(exporter.name)
     present = folders.all()
     wanted = {result.step: result for result in _selected(ledger, last.name, exporter, present)}

@@ -1,15 +1,15 @@
 """Writing one export. It is a committed folder, like a checkpoint, without the training state and the probe."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from milepost.errors import ConfigError, StoreError, some
-from milepost.run import checkpoints, documents
-from milepost.run.checkpoints import MANIFEST, MODEL, Checkpoint
+from milepost.run import checkpoints, documents, replacing
+from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.exports import METADATA, task_facts
+from milepost.run.layout import MANIFEST
 from milepost.run.records import Result
 from milepost.state import proof, weights
 from milepost.state.tensor_files import read_tensors, serialize
@@ -52,26 +52,15 @@ class StagedExport:
             "fingerprints": {kind: source.fingerprints[kind]},
             "evaluation_digest": result.digest if result else None,
         }
-        if not folder:
-            return _commit_in_place(store, contents, facts)
-        if earlier := checkpoints.open_checkpoint(store.fenced(fence), folder, source.step):
-            checkpoints.delete(earlier)
-        return checkpoints.commit(store, folder, contents, fence=fence, **facts)
 
+        def guarded() -> None:
+            fence()
+            if not source.is_there():
+                raise StoreError(f"{source.path} was deleted while it was being exported")
 
-def _commit_in_place(store: Files, contents: Mapping[str, Iterable[Chunk]], facts: Mapping[str, Any]) -> Checkpoint:
-    """The folder is never removed: it may be a mount, a link or the working directory, or hold a `.git`."""
-    earlier, draft = checkpoints.open_checkpoint(store, ""), checkpoints.Draft(store, "")
-    for name in (MANIFEST, *earlier.files) if earlier else ():
-        store.remove(name)
-    try:
-        files = draft.write(contents)
-    except Exception:
-        for name in contents:
-            with contextlib.suppress(OSError, StoreError):  # The first error is the one that matters.
-                store.remove(name)
-        raise
-    return draft.seal(files, **facts)
+        if earlier := checkpoints.open_checkpoint(store, folder, source.step):
+            return replacing.replace(earlier, contents, guarded, **facts)
+        return checkpoints.commit(store, folder, contents, fence=guarded, **facts)
 
 
 def scores_of(result: Result) -> dict[str, Any]:

@@ -1,15 +1,13 @@
 """Which result is the best. `status`, `compare`, loading, predicting and averaging all ask here."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 
-from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.errors import ConfigError, did_you_mean
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.run.ledger import Ledger
 from milepost.run.records import Result
-from milepost.run.rules import Goal
 
 
 def has_rule(ledger: Ledger, name: str) -> bool:
@@ -22,23 +20,9 @@ def by_precedence(ledger: Ledger) -> list[str]:
     return sorted(ledger.statuses, key=lambda name: not has_rule(ledger, name))
 
 
-def goal_of(ledger: Ledger, name: str) -> Goal | None:
-    """The declared one, or else the lowest loss, or else the first metric whose better direction is well known.
-
-    There is none where a comparison function decides.
-    """
-    if has_rule(ledger, name):
-        return ledger.declared[name].best
-    metrics = next((result.metrics for result in ledger.results(name)), {})
-    for metric in sorted(metrics, key=lambda metric: metric != "loss"):
-        with contextlib.suppress(SettingError):
-            return Goal(metric)
-    return None
-
-
 def ranked(run: Run, ledger: Ledger, name: str) -> list[Result]:
     """An evaluation's results, best first. Of a comparison function, only its exporter's choices are known."""
-    if goal := goal_of(ledger, name):
+    if goal := ledger.goal(name):
         return goal.ranked(ledger.results(name))
     exporter = ledger.declared[name].best_exporter if name in ledger.declared else None
     chosen = run.exports(exporter).all() if exporter else {}
@@ -47,7 +31,8 @@ def ranked(run: Run, ledger: Ledger, name: str) -> list[Result]:
 
 def ranked_on_disk(run: Run, ledger: Ledger, name: str) -> Iterator[Checkpoint]:
     """The checkpoints, or else the exports, that still hold the weights of those results."""
-    exporters = (ledger.declared[name].exporters or ()) if name in ledger.declared else ()
+    declared = (ledger.declared[name].exporters or ()) if name in ledger.declared else ()
+    exporters = dict.fromkeys([*declared, *sorted(run.store.list("export"))])
     places = [ledger.checkpoints, *(run.exports(exporter).all() for exporter in exporters)]
     for result in ranked(run, ledger, name):
         holders = (place[result.step] for place in places if result.step in place)

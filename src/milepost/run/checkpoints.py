@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -18,16 +18,21 @@ import xxhash
 from milepost.errors import ConfigError, DamagedError, StoreError
 from milepost.run import documents
 from milepost.run.journal import Journal
+from milepost.run.layout import COMMITTED, MANIFEST, NEXT, UNFINISHED, WITHDRAWN
+from milepost.storage import ownership
 from milepost.storage.files import Chunk, Files, numbered
 from milepost.storage.opening import open_files
 
-MANIFEST = "manifest.json"
 MODEL = "model.safetensors"
 
 
 class Entry(TypedDict):
     size: int
     xxh3_128: str
+
+
+class _Unfinished(TypedDict):
+    files: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,8 @@ class Checkpoint:
     """The weights that made it the best, where it was chosen for its score."""
     entry: str | None = None
     """For another trainer's checkpoint: the file, folder or prefix in this folder that its own tools open."""
+    staged: bool = False
+    """For an export that is replacing another: its files are whole in a hidden folder, and perhaps not yet in place."""
 
     @property
     def path(self) -> str:
@@ -101,7 +108,12 @@ class Checkpoint:
         return cls(**{**fields, "store": near if near.url() == fields["store"] else open_files(fields["store"])})
 
     def name_of(self, file: str) -> str:
-        return f"{self.folder}/{file}".lstrip("/")
+        return _inside(self.folder, f"{NEXT}/{file}" if self.staged else file)
+
+    def is_there(self) -> bool:
+        """Whether its folder still holds it, and not nothing or a successor."""
+        now = open_checkpoint(self.store, self.folder, self.step)
+        return now is not None and (now.created, now.fingerprints) == (self.created, self.fingerprints)
 
     def chunks(self, file: str) -> Iterator[bytes]:
         """The file's bytes. Raises `DamagedError` at the end if they are not the ones that were committed."""
@@ -167,7 +179,10 @@ def entry_for(chunks: Iterable[Chunk]) -> Entry:
 
 
 class Draft:
-    """A folder on its way to being committed. Several processes may write to it, and one of them does the rest."""
+    """A folder on its way to being committed. Several processes may write to it, and one of them does the rest.
+
+    Without a `folder` it is the store itself, which is the user's: it may be a mount or a link, or hold a `.git`.
+    """
 
     def __init__(
         self, store: Files, folder: str, fence: Callable[[], None] = lambda: None, journal: Journal | None = None
@@ -175,20 +190,25 @@ class Draft:
         """`fence` raises if the writer has lost its right to publish. A run's own checkpoints go in its `journal`."""
         self._journal = journal
         self._store, self._folder, self._fence, self._writer = store, folder, fence, store.fenced(fence)
-        self._manifest = f"{folder}/{MANIFEST}".lstrip("/")
+        self._manifest, self._noted = _inside(folder, MANIFEST), False
 
-    def open(self) -> None:
+    def open(self, names: Collection[str] = ()) -> None:
+        """`names` are those of the files to come, where they may be others than a checkpoint's."""
         self._fence()
         if self._store.exists(self._manifest):
             raise StoreError(f"{self._store.url(self._folder)} is already committed, and is never overwritten")
-        self._writer.remove_folder(self._folder)  # What a killed writer left.
+        if ownership.is_link(self._store, self._folder):
+            raise StoreError(f"{self._store.url(self._folder)} is a link, and Milepost writes through none there")
+        self._noted = _note(self._writer, self._folder, [*names, *unfinished(self._store, self._folder)])
+        if self._noted or self._store.entries(self._folder):
+            clear(self._writer, self._folder, keep_note=self._noted)  # What a killed writer left.
 
     def write(self, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, Entry]:
         """Returns the manifest's entries for these files."""
         files = {}
         for name, chunks in contents.items():
             tally = _Tally()
-            self._writer.write(f"{self._folder}/{name}".lstrip("/"), tally.through(chunks))
+            self._writer.write(_inside(self._folder, name), tally.through(chunks))
             files[name] = tally.entry()
         return files
 
@@ -200,7 +220,7 @@ class Draft:
         except Exception:
             with contextlib.suppress(OSError, StoreError):  # The first error is the one that matters.
                 if not self._store.exists(self._manifest):
-                    self._writer.remove_folder(self._folder)
+                    clear(self._writer, self._folder)
             raise
 
     def seal(self, files: Mapping[str, Any], **facts: Any) -> Checkpoint:
@@ -209,7 +229,38 @@ class Draft:
             manifest = {**facts, "created": time.time(), "files": files}
             if not self._writer.create(self._manifest, documents.dump(manifest, sealed=True)):
                 raise StoreError(f"{self._store.url(self._folder)} was committed by another process")
+        if self._noted:
+            self._writer.remove(_inside(self._folder, UNFINISHED))
         return Checkpoint(store=self._store, folder=self._folder, **manifest)
+
+
+def _inside(folder: str, name: str) -> str:
+    return f"{folder}/{name}".lstrip("/")
+
+
+def _note(store: Files, folder: str, names: Collection[str]) -> bool:
+    """Before a folder is without a manifest: write down its files, unless their names alone show whose they are."""
+    if needed := not (folder and all(ownership.holds(COMMITTED, name) for name in names)):
+        store.replace(_inside(folder, UNFINISHED), documents.dump({"files": sorted(set(names))}))
+    return needed
+
+
+def unfinished(store: Files, folder: str) -> list[str]:
+    """The files that a writer or deleter has noted, and may have left."""
+    with contextlib.suppress(DamagedError):
+        return list((documents.read(store, _inside(folder, UNFINISHED), shape=_Unfinished) or {}).get("files", ()))
+    return []
+
+
+def clear(store: Files, folder: str, *, keep_note: bool = False) -> None:
+    """Remove Milepost's files from a folder without a manifest, and the folder if it holds no others."""
+    if ownership.is_link(store, folder):
+        return
+    own = COMMITTED if folder else {}
+    if names := unfinished(store, folder):
+        ownership.remove(store, folder, {**own, **ownership.named(names)})
+    if not keep_note:
+        ownership.remove(store, folder, {**own, **ownership.named([UNFINISHED])})
 
 
 def commit(
@@ -221,7 +272,7 @@ def commit(
     **facts: Any,
 ) -> Checkpoint:
     draft = Draft(store, folder, fence)
-    draft.open()
+    draft.open(contents)
     with draft.removed_on_failure():
         files = draft.write(contents)
     return draft.seal(files, **facts)
@@ -247,14 +298,21 @@ def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Check
 
 
 def delete(checkpoint: Checkpoint) -> None:
-    checkpoint.store.remove(checkpoint.name_of(MANIFEST))
-    checkpoint.store.remove_folder(checkpoint.folder)
+    """Only what its manifest lists. A link to a checkpoint is the user's, and so is whatever it leads to."""
+    store, folder = checkpoint.store, checkpoint.folder
+    if not ownership.is_link(store, folder):
+        _note(store, folder, [*checkpoint.files, *(unfinished(store, folder) if checkpoint.staged else ())])
+        store.remove(_inside(folder, MANIFEST))
+        clear(store, folder)
 
 
 def withdraw(checkpoint: Checkpoint) -> None:
     """Take a damaged checkpoint out of the run. Its files stay until training has passed its step again."""
     store, manifest = checkpoint.store, checkpoint.name_of(MANIFEST)
-    store.replace(checkpoint.name_of("withdrawn.json"), store.read(manifest))
+    if ownership.is_link(store, checkpoint.folder):
+        store.remove(checkpoint.folder)
+        return
+    store.replace(checkpoint.name_of(WITHDRAWN), store.read(manifest))
     store.remove(manifest)
 
 
@@ -288,13 +346,16 @@ class StepFolders:
         self._known = {step: checkpoint for step, checkpoint in committed.items() if not checkpoint.damage}
         return committed
 
-    def leftovers(self) -> list[int]:
+    def forget_all(self) -> None:
+        self._known = {}
+
+    def leftovers(self, below: float | None = None) -> list[int]:
         """What killed writers and deleters left. Only a folder past the newest commit can be in use."""
         committed = self.all()
-        newest = max(committed, default=0)
+        newest = below or max(committed, default=0)
         return [step for step in numbered(self._store, self._folder) if step < newest and step not in committed]
 
-    def sweep(self) -> None:
-        for step in self.leftovers():
+    def sweep(self, below: float | None = None) -> None:
+        for step in self.leftovers(below):
             if self.get(step) is None:
-                self._store.remove_folder(self.folder_of(step))
+                clear(self._store, self.folder_of(step))

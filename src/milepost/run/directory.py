@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -14,10 +15,12 @@ from milepost.run import checkpoints, documents, journal, layout
 from milepost.run.cache.index import View
 from milepost.run.cache.refresh import Refresher
 from milepost.run.checkpoints import Checkpoint, StepFolders
+from milepost.run.layout import CONFIG, ENDED, FAILED, HEADER
 from milepost.run.leases import LIFETIME_SECS, Clock, Lease, Leases
 from milepost.run.ledger import Ending, Ledger, RunPolicy, Scope, ledger_of
-from milepost.run.records import Failure, Records, Skip
+from milepost.run.records import Failure, Records, Result, Skip
 from milepost.run.rules import Declaration, Retention
+from milepost.storage import ownership
 from milepost.storage.files import Files
 from milepost.storage.opening import open_files
 
@@ -25,9 +28,6 @@ TRAINER = "trainer"
 WATCHER = "watcher."
 CLEAN_UP = "clean-up"
 OVERWRITTEN = "watched/overwritten"
-CONFIG = "resolved.yaml"
-_RUN, _ENDED, _FAILED = "run.json", "ended.json", "failed.json"
-_FOLDERS = ("checkpoints", "results", "export", "predictions", "dumps", "attempts", "train", "eval", journal.FOLDER)
 
 
 class _Settings(TypedDict, total=False):
@@ -79,16 +79,17 @@ class Run:
         self._refresher = Refresher(self.checkpoints, self.records, self.journal)
         self._cleaning, self._swept_at = threading.Lock(), 0
         self._overwrites: dict[str, int] = {}
+        self._created: float | None = None
 
     def __str__(self) -> str:
         return self.store.url()
 
     def header(self) -> dict[str, Any] | None:
-        return documents.read(self.store, _RUN, shape=_Header)
+        return documents.read(self.store, HEADER, shape=_Header)
 
     def require(self) -> dict[str, Any]:
         if (header := self.header()) is None:
-            raise ConfigError(f"{self} is not a Milepost run: it has no {_RUN}")
+            raise ConfigError(f"{self} is not a Milepost run: it has no {HEADER}")
         return header
 
     def config(self) -> bytes | None:
@@ -100,7 +101,7 @@ class Run:
 
     def owns(self, checkpoint: Checkpoint) -> bool:
         """Whether it is one of this run's checkpoints, and not an export or another run's."""
-        return checkpoint.path == self.store.url(self.checkpoints.folder_of(checkpoint.step))
+        return ownership.same(checkpoint.path, self.store.url(self.checkpoints.folder_of(checkpoint.step)))
 
     def refuse_watched(self) -> None:
         """For whatever would train or load a model."""
@@ -114,27 +115,27 @@ class Run:
         evaluations = {name: declaration.plain() for name, declaration in declared.items()}
         header = {"created": time.time(), **(self.header() or {}), **facts}
         header |= {"evaluations": evaluations, "retention": retention.plain()}
-        self.owned.replace(_RUN, documents.dump(header))
+        self.owned.replace(HEADER, documents.dump(header))
 
     def exports(self, exporter: str) -> StepFolders:
         return StepFolders(self.store, f"export/{exporter}")
 
     def ending(self) -> Ending | None:
-        document = documents.read(self.store, _ENDED)
-        return documents.build(Ending, document, self.store.url(_ENDED)) if document else None
+        document = documents.read(self.store, ENDED)
+        return documents.build(Ending, document, self.store.url(ENDED)) if document else None
 
     def end(self, ending: Ending) -> None:
-        self.owned.replace(_ENDED, documents.dump(dataclasses.asdict(ending)))
+        self.owned.replace(ENDED, documents.dump(dataclasses.asdict(ending)))
 
     def failure(self) -> dict[str, Any] | None:
-        return documents.read(self.store, _FAILED, shape=_Failed)
+        return documents.read(self.store, FAILED, shape=_Failed)
 
     def fail(self, step: int, message: str) -> None:
-        self.owned.replace(_FAILED, documents.dump({"step": step, "message": message}))
+        self.owned.replace(FAILED, documents.dump({"step": step, "message": message}))
 
     def reopen(self) -> None:
-        self.owned.remove(_ENDED)
-        self.owned.remove(_FAILED)
+        self.owned.remove(ENDED)
+        self.owned.remove(FAILED)
 
     def overwrites(self) -> dict[str, int]:
         """For a watched run: the step of each pin that was replaced, by its mark."""
@@ -150,13 +151,16 @@ class Run:
 
     def _policy(self, digests: Mapping[str, str] | None) -> RunPolicy:
         ending, header, digests = self.ending(), self.header() or {}, digests or {}
+        if header.get("created") != self._created:  # It has been overwritten.
+            self._created = header.get("created")
+            self.checkpoints.forget_all()
         if "watched" in header:
             self._forget_overwritten()
         try:
             declared = {name: Declaration.from_mapping(item) for name, item in header.get("evaluations", {}).items()}
             retention = Retention.from_mapping(header.get("retention", {}))
         except SettingError as error:
-            raise DamagedError(f"{self.store.url(_RUN)} is damaged: {error}") from error
+            raise DamagedError(f"{self.store.url(HEADER)} is damaged: {error}") from error
         scopes = {
             name: Scope(digests[name])
             if name in digests
@@ -212,9 +216,27 @@ class Run:
                 f"{self} is being trained by {holder}. Stop that trainer, or choose another model_dir. "
                 f"A dead trainer's claim ends at once on its own host, and within {LIFETIME_SECS:.0f} s elsewhere."
             )
-        if self.header() is None and (taken := [name for name in self.store.list() if name in _FOLDERS]):
+        if self.header() is None and (taken := {*layout.FOLDERS, ENDED, FAILED}.intersection(self.store.list())):
             raise ConfigError(
                 f"{self} is not a Milepost run, but already holds {some(sorted(taken))}. Choose another model_dir."
+            )
+
+        self.refuse_shared(*layout.FOLDERS)
+
+    def shared(self, *folders: str) -> tuple[str, str] | None:
+        """The first of these folders, or of the named ones in them, that is a link into another run, with that run."""
+        for folder in folders if self.store.local_path() else ():
+            inner = self.store.list(folder) if folder in ("export", "results", "predictions") else ()
+            for name in (folder, *(f"{folder}/{name}" for name in inner)):
+                if ownership.is_link(self.store, name) and (other := layout.shared_with(self.store, name)):
+                    return name, other
+        return None
+
+    def refuse_shared(self, *folders: str) -> None:
+        if found := self.shared(*folders):
+            raise ConfigError(
+                f"{self.store.url(found[0])} is a link to files of the run {found[1]}, which this would change. "
+                "Put a copy in the link's place, or choose another model_dir."
             )
 
     def claim_training(self) -> Lease:
@@ -230,19 +252,61 @@ class Run:
             time.sleep(self.poll_secs)
         return lease
 
+    def committed(self) -> list[Checkpoint]:
+        """Its exports, and then its checkpoints, oldest first."""
+        places = [*map(self.exports, self.store.list("export")), self.checkpoints]
+        return [found for place in places for found in place.all().values()]
+
+    def refuse_to_wipe(self, key: str, source: object) -> None:
+        """For `overwrite`, where the setting `key` names something that the new run reads."""
+        if not isinstance(source, str | os.PathLike) or self.header() is None:
+            return
+        held = layout.run_holding(source)
+        within = (ownership.place_in(source, found.path) is not None for found in self.committed())
+        if ownership.same(source, str(self)) or (held and ownership.same(held[0], str(self))) or any(within):
+            raise ConfigError(
+                f"{key} names a part of the very run that overwrite would delete. Copy it out first, or choose a new "
+                "model_dir."
+            )
+
     def wipe(self) -> None:
-        """Remove all that Milepost wrote here, and nothing else. The caller holds the trainer's claim."""
+        """Remove what Milepost wrote here, and nothing else, and begin a new run. The caller holds the claim."""
+        if self.header() is None:
+            return
         self.reopen()
-        evaluations = self.records.names()
+        folders = {**layout.FOLDERS, **dict.fromkeys(map(events_folder, self.records.names()), layout.EVENT_FILES)}
         # Results go first and the newest checkpoint last, so that a wipe cut short leaves a run that still opens.
-        self.owned.remove_folder("results")
-        for checkpoint in self.checkpoints.all().values():
-            checkpoints.delete(checkpoint)
-        for folder in (*_FOLDERS, *map(events_folder, evaluations)):
-            self.owned.remove_folder(folder)
-        self.owned.remove(CONFIG)
-        self.owned.remove(_RUN)
+        # Then they go again, since an evaluator may have been about to record one.
+        self._remove("results", folders["results"])
+        for found in self.committed():
+            if ownership.is_link(self.store, found.folder):
+                say(f"the link {found.path} is removed, and what it leads to is kept")
+                self.owned.remove(found.folder)
+            elif not found.damage or found.folder.startswith("checkpoints/"):
+                checkpoints.delete(dataclasses.replace(found, store=self.owned))
+        for place in map(self.exports, self.store.list("export")):
+            place.sweep(math.inf)
+        for folder, inside in folders.items():
+            self._remove(folder, inside)
+        self.owned.replace(HEADER, documents.dump({"created": time.time()}))
         self._refresher.distrust()
+
+    def _remove(self, folder: str, inside: ownership.Layout | None) -> None:
+        """An evaluation's or an exporter's folder may be a link to another disk, as the one above it may."""
+        for name in self.store.list(folder) if inside and ".+" in inside else ():
+            if inside and ownership.is_link(self.store, f"{folder}/{name}"):
+                ownership.remove(self.owned, f"{folder}/{name}", inside[".+"] or {})
+        ownership.remove(self.owned, folder, inside or {})
+
+    def abandon(self, step: int) -> None:
+        """Training goes on from `step`, so any records beyond it are of checkpoints that were lost or deleted."""
+        names = self.records.names()
+        if lost := [record for name in names for record in self.records.of(name) if record.step > step]:
+            if steps := sorted({record.step for record in lost if isinstance(record, Result)}):
+                say(f"the run has gone back to step {step}, so the results at {some(steps)} are kept but not used")
+            for record in lost:
+                self.records.abandon(record)
+            self._refresher.distrust()
 
     def withdraw(self, checkpoint: Checkpoint) -> None:
         """Take out a damaged checkpoint, with the failures that it caused, so that its step can be saved again."""
@@ -273,7 +337,7 @@ class Run:
         """Delete the checkpoints that no rule wants and nobody is reading. False if another process is doing so."""
         with self._cleaning:
             with self.look() as ledger:
-                if not ledger.deletable():
+                if not ledger.deletable() or self.shared("checkpoints"):
                     return True
             if (lease := self.leases.acquire(CLEAN_UP)) is None:
                 return False
@@ -313,6 +377,6 @@ class Run:
         # The claim on work that is still to do counts the evaluators who died of it.
         counting = {claim_name(name, step) for name in ledger.statuses for step in ledger.steps(name, "waiting")}
         self.leases.sweep(keep=lambda name: name == TRAINER or name in counting)
-        if (folders := StepFolders(self.store, "checkpoints")).leftovers():
+        if (folders := StepFolders(self.store, "checkpoints")).leftovers() and not self.shared("checkpoints"):
             with self.turn(CLEAN_UP):  # A watcher may be about to put a pin in the place of one.
                 folders.sweep()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,32 +14,36 @@ from milepost.storage.ownership import Layout, Location
 HEADER, ENDED, FAILED, CONFIG = "run.json", "ended.json", "failed.json", "resolved.yaml"
 MANIFEST, WITHDRAWN = "manifest.json", "withdrawn.json"
 UNFINISHED = ".unfinished.json"
-"""In a folder that is being written or deleted: those of its files that `COMMITTED` does not name."""
+"""In a folder that is being written or deleted: its files, unless `COMMITTED` names them all."""
+NEXT = ".next"
+"""In an export that is being replaced: the new files."""
 
 EVENTS = r"events\.out\.tfevents\.\d+\.\d{6}\.[0-9a-f]{8}"
+EVENT_FILES: Layout = {EVENTS: None}
 PREDICTIONS = r"[0-9a-f]{8}-[0-9a-f]{8}\.jsonl?"
 COMMITTED: Layout = {
     r"(model|ema|training|task|probe)(-\d+-of-\d+)?\.safetensors": None,
     r"(manifest|withdrawn|weights|training|task|probe|metadata)\.json": None,
+    r"model\.(onnx|onnx\.data|pt2)": None,
 }
 _NUMBERED: Layout = {r"\d+\.json": None}
-_RECORDS: Layout = {r"\d+\.\w+\.\w+\.(result|skip|failure-\d+|exported-\w+)\.json": None}
-_RESULTS: Layout = {
-    **_RECORDS,
+RECORD = r"\d+\.[^.]+\.[^.]+\.(result|skip|failure-\d+|exported-\w+)\.json"
+RESULTS: Layout = {
+    RECORD: None,
     r"current\.json": None,
-    "abandoned": _RECORDS,
+    "abandoned": {RECORD: None},
     "examples": {r"\d+\.[0-9a-f]{16}\.safetensors": None},
 }
 FOLDERS: Layout = {
-    "results": {".+": _RESULTS},
+    "results": {".+": RESULTS},
     "checkpoints": {r"\d+": COMMITTED},
     "export": {".+": {r"\d+": COMMITTED}},
     "predictions": {".+": {r"\d+": {PREDICTIONS: None}}},
     "dumps": {r"(train|eval-.+)-\d+\.safetensors": None},
     "attempts": _NUMBERED,
     "journal": _NUMBERED,
-    "train": {EVENTS: None},
-    "eval": {EVENTS: None},
+    "train": EVENT_FILES,
+    "eval": EVENT_FILES,
 }
 _RUN: Layout = {**FOLDERS, **ownership.named([HEADER, ENDED, FAILED, CONFIG]), "leases": {r".+\.\d+\.json": None}}
 
@@ -74,11 +77,8 @@ def run_holding(location: Location) -> tuple[str, str] | None:
 
 
 def shared_with(store: Files, folder: str) -> str | None:
-    """The other run whose files a folder of this run holds, through a link."""
-    if store.local_path() is None or (target := ownership.real(store.url(folder))) == os.path.join(
-        ownership.real(store.url()), folder
-    ):
-        return None
+    """For a link among the folders of a run: the other run whose files it leads to."""
+    target = ownership.real(store.url(folder))
     if (found := run_holding(target)) and not ownership.same(found[0], store.url()):
         return found[0]
     # A copy of a run has the same links as the run, and its header still says where that is.

@@ -1,5 +1,6 @@
 """A run at one moment, as a value. The backlog, the best model and what may be deleted are pure functions of it."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.records import Exported, Failure, Record, Result, Skip
-from milepost.run.rules import Declaration, PatienceState, Retention
+from milepost.run.rules import Declaration, Goal, KeepBest, PatienceState, Retention, usual_goal
 
 T = TypeVar("T")
 State = Literal["waiting", "deferred", "scored", "skipped", "failed"]
@@ -133,6 +134,22 @@ class Ledger:
         start: Result | None = None
         return self.fold(name, "last", lambda _, results: results[-1], start)
 
+    def goal(self, name: str) -> Goal | None:
+        """The declared one, or else the lowest loss, or else the first metric whose better direction is well known.
+
+        There is none where a comparison function decides.
+        """
+        if (declaration := self.declared.get(name)) and (declaration.best or declaration.best_exporter):
+            return declaration.best
+        first = next((status.result for status in self.statuses.get(name, {}).values() if status.result), None)
+        return usual_goal(tuple(first.metrics)) if first else None
+
+    def keep_rules(self, name: str) -> list[KeepBest]:
+        """`keep_best`, and one for the step that `status` marks, unless a best exporter has that in its care."""
+        declaration, goal = self.declared.get(name, Declaration()), self.goal(name)
+        marked = _keep_one(goal) if goal and not declaration.best_exporter else None
+        return [rule for rule in (declaration.keep_best, marked) if rule]
+
     def unexported(self, name: str, exporters: Iterable[str]) -> list[int]:
         """Scored checkpoints that these exporters have not all seen yet."""
         wanted = set(exporters)
@@ -189,12 +206,17 @@ def _periodic(ledger: Ledger) -> set[int]:
     return set(firsts.values())
 
 
+@functools.cache
+def _keep_one(goal: Goal) -> KeepBest:
+    return KeepBest(goal.metric, goal.mode)
+
+
 def _best(ledger: Ledger) -> set[int]:
     return {
         best.step
-        for name, declaration in ledger.declared.items()
-        if declaration.keep_best
-        for best in declaration.keep_best.kept([*ledger.results(name), *ledger.superseded.get(name, ())])
+        for name in ledger.statuses
+        for rule in ledger.keep_rules(name)
+        for best in rule.kept([*ledger.results(name), *ledger.superseded.get(name, ())])
     }
 
 

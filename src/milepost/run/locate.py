@@ -1,13 +1,17 @@
 """From what a person names (a run, a checkpoint, an export, a step) to a committed folder."""
 
+import contextlib
 import os
+from collections.abc import Mapping
 from typing import Literal
 
-from milepost.errors import ConfigError, some
+from milepost.errors import ConfigError, StoreError, some
 from milepost.notices import say
 from milepost.run import best
 from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
+from milepost.run.ledger import Ledger
+from milepost.storage import ownership
 from milepost.storage.opening import open_files
 
 Which = int | str | os.PathLike[str]
@@ -15,7 +19,7 @@ Which = int | str | os.PathLike[str]
 
 
 def locate(location: str | os.PathLike[str], default: Literal["latest"] | None = None) -> Checkpoint:
-    """`location` is a checkpoint, an export, an exporter's folder (its newest export), or a run (see `choose`)."""
+    """`location` is a checkpoint, an export, an exporter's folder (its current choice), or a run (see `choose`)."""
     store = open_files(location)
     parent, _, last = store.url().rpartition("/")
     if last.isdecimal() and parent.endswith("/checkpoints"):
@@ -32,8 +36,22 @@ def locate(location: str | os.PathLike[str], default: Literal["latest"] | None =
     if path and not path.is_dir():
         raise ConfigError(f"{store.url()} {'is a file, not a folder' if path.exists() else 'does not exist'}")
     if not parent.endswith(":/") and (inside := StepFolders(open_files(parent or "/"), last).all()):
-        return inside[max(inside)]
+        return _chosen_export(parent, last, inside) or inside[max(inside)]
     raise ConfigError(f"{store.url()} is not a Milepost run, checkpoint or export: it has no run.json or manifest.json")
+
+
+def _chosen_export(parent: str, exporter: str, exports: Mapping[int, Checkpoint]) -> Checkpoint | None:
+    """The newest export may be of other data, or of a branch that the run has gone back from."""
+    run = Run(ownership.real(parent).removesuffix("/export") or "/")
+    with contextlib.suppress(StoreError):  # An export outlives its run, and needs nothing of it.
+        ledger = run.ledger() if parent.endswith("/export") and run.header() else Ledger(checkpoints={}, statuses={})
+        for name, declaration in ledger.declared.items():
+            if exporter in (declaration.exporters or ()):
+                by_merit = exporter == declaration.best_exporter
+                results = best.ranked(run, ledger, name) if by_merit else ledger.results(name)[::-1]
+                held = ((exports.get(result.step), result.fingerprint) for result in results)
+                return next((export for export, weights in held if export and export.fingerprint == weights), None)
+    return None
 
 
 def choose(run: Run, which: Which | None = None) -> Checkpoint:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,12 +11,14 @@ from typing import Any, ClassVar, Literal, TypedDict
 
 from milepost.errors import DamagedError
 from milepost.notices import warn
-from milepost.run import documents
+from milepost.run import documents, layout
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.journal import Journal
+from milepost.storage import ownership
 from milepost.storage.files import Files
 
 CURRENT = "current.json"
+_RECORD = re.compile(layout.RECORD)
 
 Cause = Literal["error", "timeout", "memory", "died", "damaged", "mismatch"]
 
@@ -69,6 +72,8 @@ class Result(Record):
     notes: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What the digest was made from."""
+    basis: Mapping[str, Any] = field(default_factory=dict)
+    """Finer digests of the data, the metrics and the task's code. They tell a later evaluator if it is the same."""
     predictions: str | None = None
     """The file of saved predictions, relative to the run."""
     per_example: str | None = None
@@ -140,7 +145,7 @@ class _Current(TypedDict):
     digest: str
 
 
-_REPEATED = frozenset({"name", "digest", "settings", "checks", "weights", "device", "exporters"})
+_REPEATED = frozenset({"name", "digest", "settings", "basis", "checks", "weights", "device", "exporters"})
 
 
 class Records:
@@ -149,12 +154,18 @@ class Records:
     def __init__(self, store: Files, journal: Journal) -> None:
         self._store, self._journal = store, journal
         self._known: dict[str, dict[str, Record | None]] = {}
+        self._names: set[str] = set()
         self._repeated: dict[str, Any] = {}
         self._unlisted: set[str] = set()
         """Added here, and not yet seen in a listing. A stale one must not have the work done again and again."""
 
     def names(self) -> list[str]:
-        return sorted(self._store.list("results"))
+        """Of the evaluations. Whatever else lies beside their folders is the user's."""
+        self._names = {name for name in self._store.list("results") if name in self._names or self._is_evaluation(name)}
+        return sorted(self._names)
+
+    def _is_evaluation(self, name: str) -> bool:
+        return any(ownership.holds(layout.RESULTS, file) for file in self._store.list(f"results/{name}"))
 
     def add(self, record: Record) -> bool:
         """False if it was already there, and the first one stands."""
@@ -173,6 +184,19 @@ class Records:
         self._store.remove(record.file())
         self._journal.removed(record.file())
 
+    def abandon(self, record: Record) -> None:
+        """Put a record where no rule sees it."""
+        if isinstance(record, Result):
+            folder, _, file = record.file().rpartition("/")
+            self._store.replace(f"{folder}/abandoned/{file}", self._store.read(record.file()))
+        self.remove(record)
+
+    def abandoned(self, name: str) -> list[Result]:
+        """The results of checkpoints that the run has gone back from."""
+        folder = f"results/{name}/abandoned"
+        found = (self._read(f"{folder}/{file}") for file in self._store.list(folder) if file.endswith(".json"))
+        return [record for record in found if isinstance(record, Result)]
+
     def of(self, name: str) -> list[Record]:
         """Oldest first."""
         return sorted(self.files(name).values(), key=lambda record: record.created)
@@ -181,13 +205,13 @@ class Records:
         """The names of the files at each of these steps. None is read."""
         found: dict[str, list[str]] = {str(step): [] for step in steps}
         for file in self._store.list(f"results/{name}"):
-            if (step := file.partition(".")[0]) in found and file.endswith(".json"):
+            if (step := file.partition(".")[0]) in found and _RECORD.fullmatch(file):
                 found[step].append(file)
         return {int(step): files for step, files in found.items()}
 
     def files(self, name: str) -> dict[str, Record]:
         known, folder = self._known.get(name, {}), f"results/{name}"
-        files = {file for file in self._store.list(folder) if file[0].isdigit() and file.endswith(".json")}
+        files = {file for file in self._store.list(folder) if _RECORD.fullmatch(file)}
         for path in self._unlisted.copy():
             parent, _, file = path.rpartition("/")
             if parent == folder and file in files:

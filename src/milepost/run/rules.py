@@ -1,5 +1,6 @@
 """Which checkpoint is best, and when to stop: pure functions of results in step order."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -39,6 +40,12 @@ class Goal(Settings):
         """Best first. The earlier step wins a tie, and a result without a usable score is left out."""
         scored = [(-merit, result.step, result) for result in results if (merit := self.merit(result)) is not None]
         return [result for *_, result in sorted(scored, key=lambda entry: entry[:2])]
+
+
+@functools.cache
+def usual_goal(metrics: tuple[str, ...]) -> Goal | None:
+    known = (name for name in metrics if _LOWER.search(name.lower()) or _HIGHER.search(name.lower()))
+    return Goal(name) if (name := "loss" if "loss" in metrics else next(known, None)) else None
 
 
 @dataclass(frozen=True, kw_only=True)

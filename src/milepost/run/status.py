@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from milepost.run import documents
-from milepost.run.best import goal_of, ranked
+from milepost.run.best import ranked
 from milepost.run.directory import TRAINER, WATCHER, Run, claim_name
 from milepost.run.leases import Holder
 from milepost.run.ledger import Ledger
@@ -59,6 +59,8 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
 def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:
     current = {result.file() for result in ledger.results(name)}
     results = [record for record in run.records.of(name) if isinstance(record, Result)]
+    files = {result.file() for result in results}
+    results += [result for result in run.records.abandoned(name) if result.file() not in files]
     return [
         {**result.shown(run.store), "current": result.file() in current}
         for result in sorted(results, key=lambda result: result.step)
@@ -69,7 +71,7 @@ def _best(run: Run, ledger: Ledger) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for name in ledger.statuses:
         if results := ranked(run, ledger, name):
-            step, metric = results[0].step, goal.metric if (goal := goal_of(ledger, name)) else None
+            step, metric = results[0].step, goal.metric if (goal := ledger.goal(name)) else None
             found[name] = {"step": step, "metric": metric, **ties(run.store, ledger.results(name), step, metric)}
     return found
 

@@ -4,7 +4,7 @@ import dataclasses
 from importlib import metadata
 from typing import Any
 
-from milepost.run.directory import CONFIG
+from milepost.run.layout import CONFIG
 from milepost.run.rules import Declaration
 from milepost.session.start import Start
 from milepost.session.state import TrainingState
@@ -28,7 +28,7 @@ def record_training(start: Start, state: TrainingState) -> dict[str, Any]:
     experiment, origin, batches = start.experiment, start.origin, state.facts["settings"]
     if experiment.resolved:
         start.run.owned.replace(CONFIG, experiment.resolved.encode())
-    else:
+    elif start.run.config():
         start.run.owned.remove(CONFIG)  # It would describe another program than the one that now trains.
     facts: dict[str, Any] = {
         "ema": state.settings().get("ema_decay") is not None,

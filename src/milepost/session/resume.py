@@ -43,10 +43,18 @@ def _find_origin(run: Run, named: Any, afresh: bool) -> Origin:
     own = Origin() if afresh else _newest_sound(run)
     if named is None:
         return own
-    wanted = locate(named, "latest")
-    if wanted.path.startswith(f"{run}/checkpoints/"):
-        if afresh:
-            raise ConfigError("resume names a checkpoint of the very run that overwrite would delete")
+    # Run again after a crash, the same command must go on from where it got to, whatever has become of its source.
+    began = (run.require().get("resumed_from") or {}) if own.checkpoint else {}
+    if str(named) == began.get("named"):
+        return own
+    try:
+        wanted = locate(named, "latest")
+    except ConfigError as error:
+        if not began:
+            raise
+        warn(f"{error}. The run has checkpoints of its own, and goes on from those.")
+        return own
+    if run.owns(wanted):
         if own.checkpoint and wanted.step < own.checkpoint.step:
             raise ConfigError(
                 f"resume names step {wanted.step}, and this run has gone on to step {own.checkpoint.step}. "
@@ -56,9 +64,7 @@ def _find_origin(run: Run, named: Any, afresh: bool) -> Origin:
     if own.checkpoint is None:
         wanted.verify()
         return Origin(checkpoint=wanted, foreign=True)
-    # Run again after a crash, the same command must go on from where it got to. The other run may have moved too.
-    began = run.require().get("resumed_from") or {}
-    if wanted.fingerprint != began.get("fingerprint") and str(named) != began.get("named"):
+    if wanted.fingerprint != began.get("fingerprint"):
         raise ConfigError(f"{run} has checkpoints that do not come from {wanted.path}. Resume into a new model_dir.")
     return own
 

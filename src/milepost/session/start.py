@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from milepost.errors import ConfigError, some
 from milepost.evaluate.sidecar import Sidecar
 from milepost.run.directory import Run
+from milepost.run.layout import CONFIG
 from milepost.run.logs import visualdl
 from milepost.runtime import devices, resources
 from milepost.runtime.distributed import joining
@@ -68,6 +69,14 @@ def _check_shared(run: Run, group: Group) -> None:
         )
 
 
+def _check_inputs(experiment: Experiment, run: Run) -> None:
+    if experiment.resolved and run.config() is None and run.store.exists(CONFIG):
+        raise ConfigError(f"{run.store.url(CONFIG)} is not Milepost's, which keeps a run's config there. Move it away.")
+    if experiment.overwrite and (spec := experiment.train_spec):
+        run.refuse_to_wipe("pretrain_weights", spec.pretrain_weights)
+        run.refuse_to_wipe("resume", spec.resume)
+
+
 @contextlib.contextmanager
 def starting(experiment: Experiment, place: Placement, group: Group, signals: StopSignals) -> Iterator[Start]:
     """It writes nothing. Within the block, the process keeps to its share of the machine."""
@@ -78,6 +87,7 @@ def starting(experiment: Experiment, place: Placement, group: Group, signals: St
             if place.source:
                 run.outwait_trainer()
             run.check_usable()
+            _check_inputs(experiment, run)
         resources.check_memory_limit(device, config.memory_bytes)
     if config.vdl_log_dir:
         visualdl.record_class()

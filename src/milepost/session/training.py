@@ -157,6 +157,7 @@ class TrainingSession:
         run, ending, declared = self._run, self._run.ending(), header.declarations(self._start, self._state.step)
         if trains := not (ending and ending.step == self._state.step and self.ending()):
             run.reopen()
+            run.abandon(self._saved_step)
         elif ending:
             say(f"the run finished at step {ending.step} ({ending.detail}), so there is nothing to train")
         facts = (

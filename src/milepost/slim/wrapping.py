@@ -214,6 +214,9 @@ class _Slimmed(Task):
             if spec.distill.teacher_config and not spec.distill.teacher_task:
                 raise ConfigError("slim.distill.teacher_config is for config files. In Python, pass teacher_task.")
             self._find_teacher()
+        if experiment.overwrite:
+            experiment.run().refuse_to_wipe("slim.original", spec.original)
+            experiment.run().refuse_to_wipe("slim.distill.teacher", spec.distill and spec.distill.teacher)
         return dataclasses.replace(experiment, train_spec=train)
 
     def finish_run(self, experiment: Experiment) -> None:

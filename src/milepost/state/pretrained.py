@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from milepost.errors import ConfigError, require
-from milepost.run.checkpoints import MANIFEST, Checkpoint
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.layout import MANIFEST
 from milepost.run.locate import locate
 from milepost.state import weights
 from milepost.state.tensor_files import read_file, read_tensors

@@ -41,9 +41,9 @@ class Files(abc.ABC):
             while chunk := file.read(2**22):
                 yield chunk
 
-    def list(self, folder: str = "") -> list[str]:
-        """The entries that are not hidden."""
-        return [name for name in self.entries(folder) if not name.startswith(".")]
+    def entries(self, folder: str = "") -> Sequence[str]:
+        """What `list` gives, and the hidden names too."""
+        return self.list(folder)
 
     def publish(self, name: str, chunks: Iterable[Chunk]) -> None:
         """`replace`, for a file of any size."""
@@ -84,7 +84,7 @@ class Files(abc.ABC):
     def open(self, name: str) -> BinaryIO: ...
 
     @abc.abstractmethod
-    def entries(self, folder: str = "") -> Sequence[str]: ...
+    def list(self, folder: str = "") -> list[str]: ...
 
     @abc.abstractmethod
     def write(self, name: str, chunks: Iterable[Chunk]) -> None:
@@ -104,10 +104,6 @@ class Files(abc.ABC):
     @abc.abstractmethod
     def remove(self, name: str) -> None:
         """Remove a file, if it is there."""
-
-    @abc.abstractmethod
-    def remove_files(self, folder: str, names: Sequence[str]) -> None:
-        """Remove these files of a folder, and the folder too if that leaves it empty."""
 
     @abc.abstractmethod
     def remove_folder(self, folder: str) -> None:
@@ -131,6 +127,9 @@ class LocalFiles(Files):
 
     def open(self, name: str) -> BinaryIO:
         return open(self.url(name), "rb")
+
+    def list(self, folder: str = "") -> list[str]:
+        return [name for name in self.entries(folder) if not name.startswith(".")]
 
     def entries(self, folder: str = "") -> Sequence[str]:
         try:
@@ -200,17 +199,6 @@ class LocalFiles(Files):
 
     def remove(self, name: str) -> None:
         self._remove(name, os.unlink)
-
-    def remove_files(self, folder: str, names: Sequence[str]) -> None:
-        def remove(path: str) -> None:
-            for name in names:
-                with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-                    os.unlink(f"{path}/{name}")
-            if folder and not os.path.islink(path) and not os.path.ismount(path):
-                with contextlib.suppress(OSError):  # It holds more.
-                    os.rmdir(path)
-
-        self._remove(folder, remove)
 
     def remove_folder(self, folder: str) -> None:
         self._remove(folder, shutil.rmtree)

@@ -58,16 +58,24 @@ def holds(layout: Layout, path: str) -> bool:
     return any(not rest or (inside is not None and holds(inside, rest)) for inside in matching)
 
 
-def remove(store: Files, folder: str, layout: Layout, *, last: str = "") -> None:
-    """Remove the layout's files, and each folder that they leave empty. No link below `folder` is followed."""
-    files = []
+def remove(store: Files, folder: str, layout: Layout) -> bool:
+    """Remove the layout's files, and each folder that they leave empty. Returns whether `folder` itself is gone.
+
+    No link below `folder` is followed, and neither a link to a folder nor the store's root is removed.
+    """
+    if (path := store.local_path(folder)) and not path.is_dir():
+        return False
+    files, more = [], False
     for name in store.entries(folder):
-        path = f"{folder}/{name}".lstrip("/")
-        for pattern, inside in {**layout, STAGED: None}.items():
-            if not re.fullmatch(pattern, name):
-                continue
-            if inside is None:
-                files.append(name)
-            elif not is_link(store, path):
-                remove(store, path, inside)
-    store.remove_files(folder, sorted(set(files), key=lambda name: name == last))
+        inner = f"{folder}/{name}".lstrip("/")
+        kinds = [inside for pattern, inside in {**layout, STAGED: None}.items() if re.fullmatch(pattern, name)]
+        below = {pattern: item for inside in kinds if inside is not None for pattern, item in inside.items()}
+        if None in kinds and not (path and (path / name).is_dir()):
+            files.append(inner)
+        elif not below or is_link(store, inner) or not remove(store, inner, below):
+            more = True
+    if gone := bool(folder) and not more and not is_link(store, folder) and not (path and path.is_mount()):
+        store.remove_folder(folder)
+    for name in () if gone else files:
+        store.remove(name)
+    return gone

@@ -111,6 +111,9 @@ class RemoteFiles(Files):
             return False
         return True
 
+    def list(self, folder: str = "") -> list[str]:
+        return [name for name in self.entries(folder) if not name.startswith(".")]
+
     def entries(self, folder: str = "") -> Sequence[str]:
         return [name for name in self._ask("list", folder, lambda: self._backend.names(folder)) if name]
 
@@ -181,13 +184,6 @@ class RemoteFiles(Files):
 
     def remove(self, name: str) -> None:
         self._change("remove", name, lambda: self._backend.remove(name))
-
-    def remove_files(self, folder: str, names: Sequence[str]) -> None:
-        if folder and set(self.entries(folder)) <= set(names):  # In one request, where the store can.
-            self.remove_folder(folder)
-            return
-        for name in names:
-            self.remove(f"{folder}/{name}".lstrip("/"))
 
     def remove_folder(self, folder: str) -> None:
         self._change("remove", folder, lambda: self._backend.remove_folder(folder))

@@ -116,7 +116,7 @@ class Pins:
 
     def _stage(self, step: int, hold: Hold, draft: Draft) -> Checkpoint:
         found, store = hold.sighting, self._run.store
-        draft.open()
+        draft.open(found.files)
         # A link shares its bytes with the trainer's file, so a trainer that is known to overwrite gets copies.
         links = not (self._copy or found.reused or store.list(OVERWRITTEN))
         linked = {name for name in found.files if links and self._link(hold, name, f"{_STAGING}/{step}/{name}")}
@@ -165,7 +165,10 @@ class Pins:
             store.create(f"{OVERWRITTEN}/{new.step}.{uuid.uuid4().hex[:8]}.json", documents.dump({"before": before}))
             warn(f"checkpoint {new.step} was overwritten. What counts is {hold.sighting.entry} as it is now.")
             self._run.journal.removed(place)
-        store.remove_folder(place)
+        checkpoints.clear(store, place)
+        if os.path.lexists(store.url(place)):
+            os.rename(store.url(place), aside := store.url(f"{place}-kept-{uuid.uuid4().hex[:8]}"))
+            warn(f"the folder of checkpoint {new.step} held files that were not the pin's. They are in {aside}.")
         os.makedirs(os.path.dirname(store.url(place)), exist_ok=True)
         with self._run.journal.adding(place):
             os.rename(new.path, store.url(place))

@@ -6,7 +6,8 @@ from pathlib import Path
 from milepost.config import yaml_files
 from milepost.config.nodes import Node
 from milepost.errors import require
-from milepost.run.directory import CONFIG, Run
+from milepost.run.directory import Run
+from milepost.run.layout import CONFIG
 
 FALLBACK = "resnet18"
 

@@ -9,7 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from milepost.run.directory import CONFIG, Run
+from milepost.run.directory import Run
+from milepost.run.layout import CONFIG
 from milepost.storage.retries import without_secrets
 
 _SECRET = re.compile(r"(^|[._])(token|secret|password|credentials|(api|access|secret)_?key)$", re.IGNORECASE)

@@ -190,10 +190,9 @@ class Index:
         )
 
     def _best(self, policy: RunPolicy) -> set[int]:
-        rules = {name: rule for name, declaration in policy.declared.items() if (rule := declaration.keep_best)}
-        return {
-            best.step for name, rule in rules.items() for best in self._column(name, policy.scopes[name]).best(rule)
-        }
+        view = self.view(policy)
+        rules = ((column, rule) for name, column in view.columns.items() for rule in view.keep_rules(name))
+        return {best.step for column, rule in rules for best in column.best(rule)}
 
     def grounds(self, policy: RunPolicy, steps: list[int]) -> tuple[set[int], set[int]]:
         """All that the deletion of `steps` rests on: the steps whose checkpoints matter, and those whose records do.
@@ -221,7 +220,7 @@ class Index:
             return []
         saved, scored = self.grounds(policy, steps)
         checkpoints = {step: self.checkpoints[step] for step in sorted(saved) if step in self.checkpoints}
-        records = {name: [item for step in scored for item in self._records_at(name, step)] for name in policy.declared}
+        records = {name: [item for step in scored for item in self._records_at(name, step)] for name in policy.scopes}
         free = set(ledger_of(policy, checkpoints, records).deletable())
         for step in steps:
             if step not in free:

@@ -81,15 +81,12 @@ class Refresher:
         """
         with self.lock:
             saved, scored = self.index.grounds(policy, steps)
-            files = {(name, step): self.index.files_at(name, step) for name in policy.declared for step in scored}
-            digests = {name: {policy.scopes[name].digest} for name in policy.declared}
-            for name, declaration in policy.declared.items():
-                if declaration.keep_best:
-                    digests[name] |= self.index.digests[name]
+            files = {(name, step): self.index.files_at(name, step) for name in policy.scopes for step in scored}
+            digests = {name: {scope.digest, *self.index.digests[name]} for name, scope in policy.scopes.items()}
         # A listing would take fewer requests, but cannot tell that a manifest was damaged since it was read.
         on_disk = {step: checkpoint for step in sorted(saved) if (checkpoint := self._folders.get(step))}
-        records: dict[str, list[Record]] = {name: [] for name in policy.declared}
-        listed = {name: self._records.listed(name, scored) for name in policy.declared}
+        records: dict[str, list[Record]] = {name: [] for name in policy.scopes}
+        listed = {name: self._records.listed(name, scored) for name in policy.scopes}
         for (name, step), indexed in files.items():
             known = sorted({*indexed, *listed[name][step]})
             if step in on_disk:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import time
 import uuid
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from milepost.run.directory import Run
+from milepost.run.layout import EVENTS
 from milepost.run.logs.framing import framed
 from milepost.run.logs.visualdl import VisualDLLog
 from milepost.storage.files import Files
@@ -99,7 +101,7 @@ class EventLog:
                 with contextlib.suppress(FileNotFoundError):
                     if len(data := self._store.read(name)) > position[file]:
                         self._store.replace(name, data[: position[file]])
-            elif file.startswith(PREFIX):
+            elif re.fullmatch(EVENTS, file):  # A hook may have a writer of its own here.
                 self._store.remove(name)
         if not self._written:
             self._file = self._next_name()

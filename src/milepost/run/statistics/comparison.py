@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.run import documents
-from milepost.run.best import by_precedence, goal_of, ranked
+from milepost.run.best import by_precedence, ranked
 from milepost.run.directory import Run
 from milepost.run.ledger import Ledger
 from milepost.run.records import Result
@@ -46,7 +46,7 @@ def compare(*what: Named, name: str | None = None, metric: str | None = None, ex
     a, b = _side(run_a, ledger_a, name, step_a), _side(run_b, ledger_b, name, step_b)
     first, second = a.values(), b.values()
     notes = _check_examples(a, b, first, second)
-    declared = goal_of(ledger_a, name)
+    declared = ledger_a.goal(name)
     names = _metrics(a.result, b.result, metric, declared.metric if declared else "loss")
     modes = {key: _mode(key, declared) for key in names}
     rows = {key: _row(a.result, b.result, key, modes[key], first, second) for key in names}
