@@ -96,7 +96,9 @@ def test_retention_waits_for_an_evaluator_that_has_not_started_and_status_shows_
     files = [file for file in run.glob("checkpoints/*/*") if file.name != "manifest.json"]
     assert status["backlog_bytes"] == sum(file.stat().st_size for file in files)
     mp.evaluate_run(estimator(run), EXTERNAL, step=15)
-    assert scored(run) == [15] and on_disk(run) == [5, 10, 20, 23]
+    assert scored(run) == [15] and on_disk(run) == [5, 10, 15, 20, 23]  # It is the best so far.
+    mp.evaluate_run(estimator(run), EXTERNAL, step=20)
+    assert on_disk(run) == [5, 10, 20, 23]
     mp.evaluate_run(estimator(run), EXTERNAL)
     assert scored(run) == [5, 10, 15, 20, 23] and on_disk(run) == [23]
 

@@ -101,7 +101,7 @@ class Store(RuleBasedStateMachine):
     def save(self, life):
         step = len(self.committed) + 1
         with self.dying_after(life):
-            contents = {"model": [b"weights of ", b"%d" % step], "training": [b"state"]}
+            contents = {checkpoints.MODEL: [b"weights of ", b"%d" % step], "training.json": [b"state"]}
             checkpoints.commit(self.store, f"checkpoints/{step}", contents, step=step, fingerprints={"raw": f"f{step}"})
             self.committed.append(step)
 
@@ -161,7 +161,7 @@ class Store(RuleBasedStateMachine):
         found = self.process().checkpoints.all()
         assert self.needed() <= set(found) <= set(self.committed)
         for step, checkpoint in found.items():
-            assert checkpoint.read("model") == b"weights of %d" % step
+            assert checkpoint.read(checkpoints.MODEL) == b"weights of %d" % step
             checkpoint.verify()
 
     @invariant()

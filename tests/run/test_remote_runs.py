@@ -109,7 +109,9 @@ def test_a_commit_and_a_look_at_the_run_take_few_requests(s3):
     lease = run.claim_training()
     for step in (1, 2, 3):
         s3.log.clear()
-        checkpoints.commit(run.store, f"checkpoints/{step}", {"a": [b"1"], "b": [b"2"]}, fence=lease.fence, step=step)
+        checkpoints.commit(
+            run.store, f"checkpoints/{step}", {"task.json": [b"1"], "probe.json": [b"2"]}, fence=lease.fence, step=step
+        )
     assert len(s3.log) == 2 + 9
     run.end(Ending(step=3, reason="max_steps"))
     run.ledger()

@@ -97,13 +97,13 @@ def test_a_restart_repeats_nothing_and_changes_nothing_in_the_folder(folder, run
 
 
 def test_a_changed_command_scores_again_all_that_can_still_be_had(folder, run):
-    for step in (1, 2, 3):
+    for step in (1, 2, 3, 4):
         save(folder, step)
     once(folder, run, keep_checkpoint_max=1)
-    (folder / "step=1.ckpt").unlink()
-    (folder / "step=3.ckpt").unlink()
-    assert losses(once(folder, run, lambda path: {"loss": -read(path)["loss"]})) == {2: -2, 3: -3}
-    assert [item["step"] for item in mp.status(run)["evaluations"] if not item["current"]] == [1, 2, 3]
+    for step in (1, 2, 4):  # The best and the newest are pinned.
+        (folder / f"step={step}.ckpt").unlink()
+    assert losses(once(folder, run, lambda path: {"loss": -read(path)["loss"]})) == {1: -1, 3: -3, 4: -4}
+    assert [item["step"] for item in mp.status(run)["evaluations"] if not item["current"]] == [1, 2, 3, 4]
 
 
 def test_several_watchers_share_the_work(watching, folder, run):
@@ -297,7 +297,7 @@ def test_a_failure_keeps_its_pin_blocks_no_other_and_is_tried_again(folder, run)
         save(folder, step)
     with pytest.raises(mp.EvaluationError, match="no result for step 2: ZeroDivisionError"):
         once(folder, run, score, keep_checkpoint_max=1, max_attempts=2)
-    assert (scored(run), on_disk(run), mp.status(run)["failures"][0]["attempts"]) == ([1, 3], [2, 3], 2)
+    assert (scored(run), on_disk(run), mp.status(run)["failures"][0]["attempts"]) == ([1, 3], [1, 2, 3], 2)
     broken.clear()
     assert [result.metrics for result in once(folder, run, score)] == [{"loss": 1.0, "per/cat": 0.5}] * 3
 

@@ -199,9 +199,9 @@ class Draft:
             raise StoreError(f"{self._store.url(self._folder)} is already committed, and is never overwritten")
         if ownership.is_link(self._store, self._folder):
             raise StoreError(f"{self._store.url(self._folder)} is a link, and Milepost writes through none there")
-        self._noted = _note(self._writer, self._folder, [*names, *unfinished(self._store, self._folder)])
-        if self._noted or self._store.entries(self._folder):
-            clear(self._writer, self._folder, keep_note=self._noted)  # What a killed writer left.
+        if self._store.entries(self._folder):
+            clear(self._writer, self._folder)  # What a killed writer left.
+        self._noted = _note(self._writer, self._folder, names)
 
     def write(self, contents: Mapping[str, Iterable[Chunk]]) -> dict[str, Entry]:
         """Returns the manifest's entries for these files."""
@@ -252,15 +252,14 @@ def unfinished(store: Files, folder: str) -> list[str]:
     return []
 
 
-def clear(store: Files, folder: str, *, keep_note: bool = False) -> None:
+def clear(store: Files, folder: str) -> None:
     """Remove Milepost's files from a folder without a manifest, and the folder if it holds no others."""
     if ownership.is_link(store, folder):
         return
     own = COMMITTED if folder else {}
     if names := unfinished(store, folder):
         ownership.remove(store, folder, {**own, **ownership.named(names)})
-    if not keep_note:
-        ownership.remove(store, folder, {**own, **ownership.named([UNFINISHED])})
+    ownership.remove(store, folder, {**own, **ownership.named([UNFINISHED])})
 
 
 def commit(

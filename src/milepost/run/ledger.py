@@ -141,8 +141,10 @@ class Ledger:
         """
         if (declaration := self.declared.get(name)) and (declaration.best or declaration.best_exporter):
             return declaration.best
-        first = next((status.result for status in self.statuses.get(name, {}).values() if status.result), None)
-        return usual_goal(tuple(first.metrics)) if first else None
+        return usual_goal(tuple(first.metrics)) if (first := self.first_result(name)) else None
+
+    def first_result(self, name: str) -> Result | None:
+        return next(iter(self.results(name)), None)
 
     def keep_rules(self, name: str) -> list[KeepBest]:
         """`keep_best`, and one for the step that `status` marks, unless a best exporter has that in its care."""

@@ -246,6 +246,9 @@ class View(Ledger):
     def steps(self, name: str, *states: State) -> list[int]:
         return sorted(step for _, steps in self._of(name).groups(*states) for step in steps)
 
+    def first_result(self, name: str) -> Result | None:
+        return next(iter(self._of(name).results.values()), None)
+
     def settled(self, name: str, after: int = -1) -> list[Result]:
         column = self._of(name)
         return column.results.between(after, column.gap())
