@@ -72,6 +72,21 @@ def hugging_face(*names):
             ["weights.10-0.35.hdf5", "resnet50_02.keras", "epoch3.weights.h5", "resnet50.h5", ".hidden-4.keras"],
             [(2, "resnet50_02.keras"), (3, "epoch3.weights.h5"), (10, "weights.10-0.35.hdf5")],
         ),
+        (
+            ["epoch=1-val/loss=0.80.ckpt", "epoch=0-val/loss=0.90-val/top/5=0.1.ckpt"],
+            [(0, "epoch=0-val/loss=0.90-val/top/5=0.1.ckpt"), (1, "epoch=1-val/loss=0.80.ckpt")],
+        ),
+        (
+            [f"lightning_logs/version_{n}/checkpoints/step={step}.ckpt" for n, step in ((10, 8), (9, 8), (9, 4))],
+            [
+                (4, "lightning_logs/version_9/checkpoints/step=4.ckpt"),
+                (8, "lightning_logs/version_10/checkpoints/step=8.ckpt"),
+            ],
+        ),
+        (
+            ["iter_800.pth", "iter_1200.pth", "best_mIoU_iter_400.pth", "best_acc_top1_iter_800.pth"],
+            [(400, "best_mIoU_iter_400.pth"), (800, "iter_800.pth"), (1200, "iter_1200.pth")],
+        ),
     ],
 )
 def test_a_layout_is_recognised_and_scored_in_the_order_of_its_steps(folder, run, names, expected):
@@ -97,6 +112,41 @@ def test_what_is_passed_over_is_named(folder, run, caplog):
     assert "epoch1_batch10.keras and epoch1_batch20.keras both show step 1" in caplog.text
     mp.watch(folder, lambda path: {"loss": 1}, run, once=True, pattern="epoch1_btach{step}.keras")
     assert "fits the pattern" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("saved", "expected", "named"),
+    [
+        (
+            {f"weights/{name}.pt": {"epoch": epoch} for name, epoch in (("epoch0", 0), ("last", -1), ("best", -1))},
+            [(0, "weights/epoch0.pt"), (2, "weights/last.pt")],
+            "weights/best.pt",
+        ),
+        ({"last.pt": {"epoch": 7}, "best.pt": {"epoch": 4}}, [(4, "best.pt"), (7, "last.pt")], None),
+        (
+            {"model_0000099.pth": {}, "model_final.pth": {"iteration": 149}, "inference/model_ts.pt": {}},
+            [(99, "model_0000099.pth"), (149, "model_final.pth")],
+            "inference/model_ts.pt",
+        ),
+        (
+            {"model_0000099.pth": {}, "model_final.pth": {"iteration": 99}},
+            [(99, "model_0000099.pth")],
+            "model_final.pth",
+        ),
+        (
+            {"checkpoint-1/model.bin": {}, "checkpoint-2/model.bin": {}, "pytorch_model.bin": {}},
+            [(1, "checkpoint-1"), (2, "checkpoint-2")],
+            "pytorch_model.bin",
+        ),
+    ],
+)
+def test_the_final_model_is_scored_or_named(folder, run, caplog, saved, expected, named):
+    (folder / "results.csv").write_text("epoch,loss\n1,0.9\n2,0.8\n3,0.7\n")
+    for name, content in saved.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        torch.save({**content, "name": name}, folder / name)
+    assert found(folder, run) == expected
+    assert f"not scored: {named}. " in caplog.text if named else "not scored" not in caplog.text
 
 
 def test_a_lone_folder_waits_for_its_trainer_state_until_a_second_shows_that_none_comes(folder, run, caplog):

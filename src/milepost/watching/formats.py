@@ -71,12 +71,26 @@ def _safetensors_length(head: bytes, file: BinaryIO) -> int | None:
 
 def lightning_step(path: Path) -> int | None:
     """`global_step`, which is among the first keys of a Lightning checkpoint."""
+    return _saved_count(path, "global_step", 2**16)
+
+
+def ultralytics_epoch(path: Path) -> int | None:
+    """From 0, as in the files' names. It comes first, and the end of training blanks it."""
+    return _saved_count(path, "epoch", 2**16)
+
+
+def detectron2_iteration(path: Path) -> int | None:
+    """It comes after the names of all the tensors."""
+    return _saved_count(path, "iteration", 2**23)
+
+
+def _saved_count(path: Path, key: str, within_bytes: int) -> int | None:
     unreadable = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
     with contextlib.suppress(*unreadable), zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if name.endswith("/data.pkl"):
                 with archive.open(name) as file:
-                    return next(_counts_under("global_step", io.BytesIO(file.read(2**16))), None)
+                    return next(_counts_under(key, io.BytesIO(file.read(within_bytes))), None)
     return None
 
 

@@ -1,11 +1,14 @@
 """How trainers name their checkpoints: from a folder's files to the checkpoints in it, and their steps."""
 
 import contextlib
+import dataclasses
 import functools
 import glob
+import itertools
 import os
 import re
 import stat
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,6 +20,12 @@ from milepost.watching import formats
 _STEP = r"([0-9]{1,18})"
 _TRAINER_STATE = "trainer_state.json"
 _TRAINERS_OWN = (_TRAINER_STATE, "training_args.bin")
+_LIGHTNINGS_FOLDER = re.compile(r"(.*/)?(lightning_logs|version_[0-9]+|checkpoints)|.*=.*(?<!\.ckpt)", re.DOTALL)
+_WEIGHTS = re.compile(
+    r".*(\.(ckpt|pt|pth|pth\.tar|safetensors|keras|h5|hdf5|pdparams|index|msgpack)|(model|weights)[^/]*\.(bin|pb|pkl))",
+    re.DOTALL,
+)
+_MOST_DEPTH, _MOST_FOLDERS = 6, 2000
 
 
 class Stamp(NamedTuple):
@@ -191,11 +200,21 @@ def _paddle(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
         )
 
 
+def _with_lightnings_folders(folder: Path, names: Iterable[str]) -> Iterator[str]:
+    """Its logger makes folders, and so does a slash in a metric's name, as in `epoch=1-val/loss=0.35.ckpt`."""
+    for name in names:
+        yield name
+        if _LIGHTNINGS_FOLDER.fullmatch(name) and name.count("/") < _MOST_DEPTH:
+            yield from _with_lightnings_folders(folder, (f"{name}/{inner}" for inner in names_in(folder / name)))
+
+
 def _lightning(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
     """A name that is taken gets `-v1`, so that is the later training. `last.ckpt` has its step only inside."""
-    for name in names:
-        if match := re.fullmatch(r"(.+?)(?:-v([0-9]+))?\.ckpt", name, re.DOTALL):
-            files, named = stamps(folder, name), step_in(match[1])
+    for name in _with_lightnings_folders(folder, names):
+        if match := re.fullmatch(r"((?:[^=/]*/)*)(.+?)(?:-v([0-9]+))?\.ckpt", name, re.DOTALL):
+            files, named = stamps(folder, name), step_in(match[2])
+            logged = re.search(r"version_([0-9]{1,6})/", match[1])
+            training = _MOST_FOLDERS * int(logged[1]) if logged else 0
             plain = re.search(r"(?<!\w)step=", name)
             inside = None if plain else _step_inside(formats.lightning_step, folder / name, files.get(name))
             yield Sighting(
@@ -203,7 +222,7 @@ def _lightning(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
                 entry=name,
                 files=files,
                 marker=name,
-                version=0 if named is None else int(match[2] or 0),
+                version=training + (0 if named is None else int(match[3] or 0)),
                 reused=named is None,
             )
 
@@ -214,12 +233,67 @@ def _keras(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
             yield Sighting(step=step_in(match[1]), entry=name, files=stamps(folder, name), marker=name)
 
 
+def _saved_by_torch(folder: Path, name: str, step: int | None, *, reused: bool = False) -> Sighting:
+    return Sighting(step=step, entry=name, files=stamps(folder, name), marker=name, reused=reused)
+
+
+def _rewritten(folder: Path, name: str, read: Callable[[Path], int | None], otherwise: int | None = None) -> Sighting:
+    """A file with its step inside. `otherwise` is for one that is whole and has none."""
+    step = _step_inside(read, folder / name, stamps(folder, name).get(name))
+    if step is None and zipfile.is_zipfile(folder / name):
+        step = otherwise
+    return _saved_by_torch(folder, name, step, reused=True)
+
+
+def _numbered(names: Iterable[str], pattern: str) -> dict[str, int]:
+    return {name: int(match[1]) for name in names if (match := re.fullmatch(pattern, name))}
+
+
+def _epochs_logged(folder: Path) -> int:
+    try:
+        with (folder / "results.csv").open("rb") as file:
+            return sum(line.lstrip()[:1].isdigit() for line in file)
+    except OSError:
+        return 0
+
+
+def _ultralytics(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
+    """In a training's folder or in its `weights`. The finished `last.pt` is of the last epoch in `results.csv`."""
+    top = "weights/" if "weights" in names else ""
+    inside = [top + name for name in names_in(folder / top)] if top else names
+    steps = _numbered(inside, rf"{top}epoch{_STEP}\.pt")
+    yield from (_saved_by_torch(folder, name, step) for name, step in steps.items())
+    if f"{top}last.pt" in inside:
+        epochs = _epochs_logged(folder if top else folder.parent)
+        final = epochs - 1 if epochs else max(steps.values()) + 1 if steps else None
+        yield _rewritten(folder, f"{top}last.pt", formats.ultralytics_epoch, final)
+    if f"{top}best.pt" in inside:
+        yield dataclasses.replace(_rewritten(folder, f"{top}best.pt", formats.ultralytics_epoch), version=-1)
+
+
+def _detectron2(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
+    steps = _numbered(names, r"model_([0-9]{7,18})\.pth")
+    yield from (_saved_by_torch(folder, name, step) for name, step in steps.items())
+    for name, otherwise in (("model_final.pth", max(steps.values()) + 1 if steps else None), ("model_best.pth", None)):
+        if name in names:
+            yield _rewritten(folder, name, formats.detectron2_iteration, otherwise)
+
+
+def _mmengine(folder: Path, names: Sequence[str]) -> Iterator[Sighting]:
+    """The best one outlives the numbered file that it repeats."""
+    for name, step in _numbered(names, rf"(?:best_.*_)?(?:epoch|iter)_{_STEP}\.pth").items():
+        yield dataclasses.replace(_saved_by_torch(folder, name, step), version=-name.startswith("best_"))
+
+
 KNOWN = (
     Layout("TensorFlow", _tensorflow, regular=True, listed=_tensorflow_listed),
     Layout("Hugging Face", _hugging_face, regular=True),
     Layout("Paddle", _paddle),
     Layout("Lightning", _lightning),
     Layout("Keras", _keras),
+    Layout("Ultralytics", _ultralytics),
+    Layout("detectron2", _detectron2),
+    Layout("MMEngine", _mmengine),
 )
 
 
@@ -251,3 +325,11 @@ def recognise(folder: Path) -> Layout | None:
         if any(seen.step is not None for seen in layout.find(folder, names)) or layout.listed(folder):
             return layout
     return None
+
+
+def weights_in(folder: Path) -> Iterator[str]:
+    """Every file that looks like a model's weights, whatever its layout."""
+    for place, folders, names in itertools.islice(os.walk(folder), _MOST_FOLDERS):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        own = (name for name in sorted(names) if not name.startswith(".") and _WEIGHTS.fullmatch(name))
+        yield from (Path(place, name).relative_to(folder).as_posix() for name in own)

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from milepost.errors import StoreError
+from milepost.errors import StoreError, some
 from milepost.notices import say, warn
 from milepost.watching import layouts
 from milepost.watching.layouts import Layout, Sighting, Stamp
@@ -23,6 +23,7 @@ _REST = 20
 _RETRY_SECS = 5.0
 _COMPLAIN_SECS = 60.0
 _MOST_IN_A_GAP = 1000
+_MOST_NAMED = 50
 _WHICH = "A pattern can say which number is the step."
 
 
@@ -60,6 +61,8 @@ class FolderScanner:
         self._steps = set(pins.steps)
         self._newest, self._cost = max(self._steps, default=-1), 0.0
         self._said: set[str] = set()
+        self._unscored: set[str] = set()
+        self._next_census = self.last_news + _COMPLAIN_SECS
 
     def close(self) -> None:
         self._pins.stopping.set()
@@ -76,6 +79,8 @@ class FolderScanner:
             while not done.is_set():
                 try:
                     self.look()
+                    if time.monotonic() >= self._next_census:
+                        self._name_the_rest()
                 except OSError as error:  # A network file system may come back.
                     self._warn(f"{self._folder} cannot be watched just now: {error}")
                 done.wait(min(_POLL_SECS + _REST * self._cost, _RETRY_SECS))
@@ -106,6 +111,22 @@ class FolderScanner:
             if candidate.error:
                 raise StoreError(self._why(candidate)) from candidate.error
             self._warn(self._why(candidate))
+        self._name_the_rest()
+
+    def _name_the_rest(self) -> None:
+        """Such as a final model under a name without a step, or a second file of one step."""
+        self._next_census = time.monotonic() + _COMPLAIN_SECS
+        if self.layout is None:
+            return
+        names = list(layouts.weights_in(self._folder))  # First, so that a file that comes meanwhile is none.
+        taken = {name for sighting in self._sightings(self.layout).values() for name in sighting.files}
+        rest = [name for name in names if name not in taken and name not in self._unscored]
+        if rest := [name for name in rest if (self._folder / name).exists()]:
+            self._unscored.update(rest)
+            warn(
+                f"not scored: {some(rest, _MOST_NAMED)}. Each repeats a step that is scored, or shows no step in the "
+                f"layout {self.layout.name}. Give it a name with its step, or watch it with a --pattern of its own."
+            )
 
     def look(self, only: Collection[tuple[int, str]] | None = None) -> None:
         self._collect()
