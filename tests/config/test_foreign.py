@@ -178,3 +178,35 @@ def test_texts_keep_windows_paths_and_decode_escapes():
 def test_converting_needs_no_torch(convert):
     script = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('milepost', run_name='__main__')"
     subprocess.run([sys.executable, "-c", script, "convert", "paddle.yml"], check=True, capture_output=True)
+
+
+def test_a_repeated_key_takes_its_last_value_only_in_paddles_files(convert, cli, tmp_path):
+    (tmp_path / "paddle.yml").write_text(PADDLE + "epoch: 3\nTrainReader: {batch_size: 4, batch_size: 6}\nepoch: 5\n")
+    assert convert("paddle.yml")[0]["train"].items() >= {"max_epochs": 5, "batch_size": 6}.items()
+    (tmp_path / "own.yaml").write_text("task: images\ntask: tabular\n")
+    assert "task is set twice" in cli("train", "own.yaml")[2]
+
+
+@pytest.mark.parametrize(
+    ("text", "section", "wanted", "note"),
+    [
+        (
+            "OptimizerBuilder: {optimizer: {type: AdamWDL, betas: [0.8, 0.9], weight_decay: 0.05, layer_decay: 0.7}}",
+            "train",
+            {"optimizer": {"name": "adamw", "lr": 0.01, "betas": [0.8, 0.9], "weight_decay": 0.05}},
+            "AdamW for AdamWDL",
+        ),
+        ("SemiTrainReader: {sup_batch_size: 3}\nUnsupTrainDataset: {a: b}", "train", {"batch_size": 3}, "labelled"),
+        (
+            "EvalDataset: !SlicedCOCODataSet {anno_path: /a.json, image_dir: /b}",
+            "data",
+            {"eval": {"path": "/a.json", "images": "/b"}},
+            "SlicedCOCODataSet",
+        ),
+        ("FCOS: {neck: [A, B]}\nA: {out_channel: 32}\nB: {out_channel: 64}", "task", {"channels": 64}, "stands in"),
+    ],
+)
+def test_what_milepost_lacks_is_substituted_and_listed(convert, tmp_path, text, section, wanted, note):
+    (tmp_path / "paddle.yml").write_text(PADDLE + text)
+    config, notes = convert("paddle.yml")
+    assert config[section].items() >= wanted.items() and note in notes

@@ -91,7 +91,10 @@ def overridden(config: Node, overrides: Iterable[str]) -> Node:
 
 
 def parse(text: str, name: str, folder: Path, *, lines: bool = True, tags: bool = False) -> Node:
-    """With `tags`, a mapping tagged `!Word` gets that word as its `name`, and as its `text`."""
+    """With `tags` it reads as Paddle does: a repeated key takes its last value, and a mapping may be tagged `!Word`.
+
+    That word becomes its `name`, and its `text`.
+    """
     # Text pasted from a web page has no-break spaces where YAML needs plain ones.
     text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text)
     hidden = re.sub(r"(\$?)\$\{(\w+)\}", rf"\1{_OPEN}\2{_CLOSE}", text)
@@ -159,7 +162,7 @@ class _Converter:
                 raise ConfigError(f"a key must be a name ({self._place(key)})")
             name = f"{path}.{key.value}".lstrip(".")
             converted = self.convert(value, key, name, depth + 1)
-            if key.value in own:
+            if key.value in own and not self._tags:
                 raise ConfigError(f"{name} is set twice ({own[key.value].place}, and {converted.place}). Keep one.")
             if key.value == "<<":
                 for source in converted.value if isinstance(converted.value, list) else [converted]:

@@ -18,7 +18,10 @@ _OWN_LAYERS = "the detector that stands in has its own layers, anchors and losse
 def convert(root: Keys) -> dict[str, Any]:
     if root["slim"]:
         return paddle_slim.convert(root)
-    reader, eval_reader = root["TrainReader"], root["EvalReader"]
+    reader, eval_reader = root["SemiTrainReader"] or root["TrainReader"], root["EvalReader"]
+    batch = reader["sup_batch_size"] or reader["batch_size"]
+    if root["UnsupTrainDataset"]:
+        root["UnsupTrainDataset"].substitute("training uses the labelled images alone")
     task = _detector(root)
     task |= _transforms(reader, eval_reader, task["model"]) | _metric(root)
     data = {"train": _data_set(root["TrainDataset"]), "eval": _data_set(root["EvalDataset"])}
@@ -26,7 +29,7 @@ def convert(root: Keys) -> dict[str, Any]:
         root["TrainDataset"].substitute("there is none, so this config can evaluate a run, and cannot train")
     train = {
         "max_epochs": root["epoch"].take(int),
-        "batch_size": reader["batch_size"].take(int, 1),
+        "batch_size": batch.take(int, 1),
         "shuffle": reader["shuffle"].take(bool),
         "drop_last": reader["drop_last"].take(bool, True),
         "workers": root["worker_num"].take(int),
@@ -34,9 +37,9 @@ def convert(root: Keys) -> dict[str, Any]:
         "ema_decay": root["ema_decay"].take(float, 0.9998) if root["use_ema"].take(bool) else None,
         "precision": "fp16" if root["amp"].take(bool) else None,
     }
-    reader["batch_size"].substitute("it counts the images of all devices together, and in Paddle those of each")
+    batch.substitute("it counts the images of all devices together, and in Paddle those of each")
     nearest.starting_weights(root["pretrain_weights"], "Paddle", task, train)
-    nearest.split_batch(reader["batch_size"], task, train)
+    nearest.split_batch(batch, task, train)
     name = root.account.file.stem
     run = {
         "model_dir": os.path.join(root["save_dir"].located(root["save_dir"].take(str, "output"), search=False), name),
@@ -56,6 +59,8 @@ def _part(root: Keys, reference: Keys) -> tuple[str, Keys]:
     """A module is named and set up at the top level, or set up in place beside its `name`."""
     if isinstance(reference.raw, dict):
         return reference["name"].take(str, ""), reference
+    if isinstance(reference.raw, list):  # Of a chain of necks, the last gives the head its features.
+        return _part(root, reference.each()[-1]) if reference.raw else ("", root[""])
     name = reference.take(str, "")
     return name, root[name]
 
@@ -102,7 +107,8 @@ def _detector(root: Keys) -> dict[str, Any]:
     whole = {"channels": _first([neck], "out_channel", "out_channels"), "max_detections": _first(modules, "keep_top_k")}
     whole["head_convs"] = _first(modules, "num_convs") if model in ("fcos", "retinanet") else None
     task |= {key: found.take(int) for key, found in whole.items() if found and found.raw > 0}
-    task |= {key: found.take(float) for key in ("score_threshold", "nms_threshold") if (found := _first(modules, key))}
+    shares = {key: _first(modules, key) for key in ("score_threshold", "nms_threshold")}
+    task |= {key: found.take(float) for key, found in shares.items() if found and 0 <= found.raw <= 1}
     if not model.startswith("ssd"):
         task.setdefault("channels", 128)
     nearest.fit_head(root["architecture"], task)
@@ -124,21 +130,22 @@ def _backbone(name: str, body: Keys, root: Keys) -> str:
 
 def _steps(reader: Keys) -> list[tuple[str, Keys]]:
     lists = (reader["sample_transforms"], reader["batch_transforms"])
-    return [entry for steps in lists for step in steps.each() for entry in step.children().items()]
+    named = (step for steps in lists for step in steps.each() if isinstance(step.raw, dict) and "name" not in step.raw)
+    return [entry for step in named for entry in step.children().items()]
 
 
 def _transforms(reader: Keys, eval_reader: Keys, model: str) -> dict[str, Any]:
     task: dict[str, Any] = {}
     augment = []
     for name, keys in [*_steps(eval_reader), *_steps(reader)]:
-        if name == "Resize":
+        if name in ("Resize", "RResize") and keys["target_size"]:
             sized = _resize(keys, model)
             if "size" in task and sized.items() - task.items():
                 keys.substitute("the size that evaluation has")
             task = sized | task
         elif name.endswith("RandomResize") and not model.startswith("ssd"):
             sizes = [item.take_all(int) for item in keys["target_size"].each()]
-            task["scales"] = sorted({min(pair) for pair in sizes if pair})
+            task["scales"] = sorted({min(pair) for pair in sizes if pair and min(pair) > 0})
         elif ours := next((ours for pattern, ours in _AUGMENTATIONS if re.search(pattern, name)), None):
             augment.append(ours)
             if ours != "flip" or keys["prob"].take(float, 0.5) != 0.5:
@@ -176,13 +183,16 @@ def _data_set(keys: Keys) -> dict[str, Any] | None:
         return None
     kind = keys["name"].take(str, "COCODataSet")
     if kind not in ("COCODataSet", "VOCDataSet"):
-        raise keys["name"].wrong(f"must be COCODataSet or VOCDataSet, not {kind!r:.80}")
+        if not keys["anno_path"]:
+            keys["name"].substitute(f"no set for {kind:.80}, which names no file of boxes")
+            return None
+        keys["name"].substitute(f"a plain set of whole images for {kind:.80}, in a format that `milepost data` reads")
     folder = keys.located(keys["dataset_dir"].take(str) or ".")
 
     def inside(path: str) -> str:
         return keys.located(os.path.join(folder, path))
 
-    labels = keys["label_list"].take(str) if kind == "VOCDataSet" else None
+    labels = keys["label_list"].take(str) if "VOC" in kind else None
     return {
         "path": inside(keys["anno_path"].require(str)),
         "images": inside(keys["image_dir"].take(str, "")),

@@ -38,10 +38,12 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
             "eps": math.sqrt(abs(keys["epsilon"].take(float, 1e-6))),  # Paddle adds it under the root.
         }
     if kind not in ("Adam", "AdamW"):
-        raise keys["type"].wrong(f"must be SGD, Momentum, RMSProp, Adam or AdamW, not {kind!r:.80}")
-    betas = [keys["beta1"].take(float, 0.9), keys["beta2"].take(float, 0.999)]
-    decay = {"weight_decay": keys["weight_decay"].take(float, 0.01)} if kind == "AdamW" else {}
-    return {"name": kind.lower(), "betas": betas, "eps": keys["epsilon"].take(float), **decay}
+        keys["type"].substitute(f"AdamW for {kind:.80}, with one rate for all layers")
+    betas = keys["betas"].take_all(float) or [keys["beta1"].take(float, 0.9), keys["beta2"].take(float, 0.999)]
+    if kind == "Adam":
+        return {"name": "adam", "betas": betas, "eps": keys["epsilon"].take(float)}
+    decay = keys["weight_decay"].take(float, 0.01)
+    return {"name": "adamw", "betas": betas, "eps": keys["epsilon"].take(float), "weight_decay": decay}
 
 
 def _regularizer(keys: Keys) -> float | None:
@@ -90,10 +92,10 @@ def _warmup(name: str, keys: Keys) -> dict[str, Any]:
 
 def _piecewise(keys: Keys, rate: float) -> tuple[float, dict[str, Any]]:
     milestones = keys["milestones"].take_all(int) or [8, 11]
-    if values := keys["values"].take_all(float):
+    if values := keys["values"].take_all(float)[: len(milestones) + 1]:
         rate, levels = values[0], [share(value, values[0]) for value in values[1:]]
     elif isinstance(keys["gamma"].raw, list):  # Each is a share of base_lr, and not of the rate before it.
-        levels = keys["gamma"].take_all(float)
+        levels = keys["gamma"].take_all(float)[: len(milestones)]  # Paddle never reaches any others.
     else:
         gamma = keys["gamma"].take(float, 0.1)
         levels = [share(gamma * 0.1**index, 1) for index in range(len(milestones))]
