@@ -144,6 +144,8 @@ def test_weights_and_tokens_count_in_the_built_in_metrics():
         "average_loss": mean(losses),
         "accuracy": mean(chosen == truth),
         "auc": lambda kept: roc_auc_score(truth[kept], score[kept], sample_weight=weights[kept]),
+        "precision": mean(truth, weights * chosen),
+        "recall": mean(chosen, weights * truth),
         "mae": mean((score - truth).abs()),
         "rmse": lambda kept: np.sqrt(mean((score - truth) ** 2)(kept)),
         "loss": mean(losses, weights.ceil()),
@@ -219,3 +221,45 @@ def test_a_loss_that_is_not_finite_costs_its_own_interval_alone():
     logits, truth = guesses(30, 2)
     metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=2)}
     assert list(tallied(metrics, logits, truth, loss=logits[:, 0].log())[1].intervals) == ["accuracy"]
+
+
+@pytest.mark.parametrize("kind", [torchmetrics.F1Score, torchmetrics.Precision, torchmetrics.Recall])
+@pytest.mark.parametrize(
+    ("task", "average"),
+    [
+        ("binary", "micro"),
+        *((task, way) for task in ("multiclass", "multilabel") for way in ("micro", "macro", "weighted")),
+    ],
+)
+def test_f1_precision_and_recall_have_the_jackknifes_error(kind, task, average):
+    scores, truth = guesses(300, 3) if task == "multiclass" else guesses(300, 2, *[3] * (task == "multilabel"))
+    scores = scores if task == "multiclass" else (scores[:, 1] - scores[:, 0]).sigmoid()
+    metric = kind(task, num_classes=3, num_labels=3, average=average)
+    found, evidence = tallied({"score": metric}, scores, truth)
+    chosen = F.one_hot(scores.argmax(1)) if task == "multiclass" else scores.reshape(300, -1) > 0.5
+    true = F.one_hot(truth) if task == "multiclass" else truth.reshape(300, -1)
+    share = {"F1Score": 0.5, "Precision": 0, "Recall": 1}[kind.__name__]
+
+    def by_hand(rows):
+        hits, actual, said = ((item[rows] * 1.0).sum(0) for item in (chosen * true, true, chosen))
+        blend = share * actual + (1 - share) * said
+        weights = {"micro": blend, "macro": torch.ones(len(blend)), "weighted": actual}[average]
+        return (hits / blend) @ weights / weights.sum()
+
+    assert found["score"] == pytest.approx(float(by_hand(slice(None))), abs=1e-6)
+    check_error(evidence, "score", jackknife(by_hand, 300))
+
+
+def test_a_tables_precision_and_recall_have_wilsons_intervals():
+    scores, truth = guesses(200, 2)
+    predictions = {"class_ids": scores.argmax(1), "probabilities": scores.softmax(1), "logits": scores[:, 1:]}
+    _, evidence = tallied({"scores": tabular.TwoClasses()}, predictions, (truth, None, torch.ones(200)))
+    hits = int((predictions["class_ids"] * truth).sum())
+    for name, among in {"precision": predictions["class_ids"], "recall": truth}.items():
+        wilson = stats.binomtest(hits, int(among.sum())).proportion_ci(method="wilson")
+        assert evidence.intervals[name] == pytest.approx(tuple(wilson))
+
+
+def test_two_losses_far_apart_give_an_interval_on_their_own_scale():
+    _, evidence = tallied({}, torch.zeros(2), None, loss=torch.tensor([0.01, 3.0]))
+    assert evidence.intervals["loss"][0] >= 0 and evidence.intervals["loss"][1] < 50

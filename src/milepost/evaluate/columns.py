@@ -2,16 +2,16 @@
 
 import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
-from milepost.spec.per_example import Choice, Mean, Part, Ranking
+from milepost.spec.per_example import Part
 
 Key = tuple[str, str]
 """A metric's name, and that of one of its scores."""
-_KINDS = {kind.__name__: kind for kind in (Mean, Choice, Ranking)}
+_KINDS = {kind.__name__: kind for kind in get_args(Part)}
 
 
 class _Growing:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from milepost.run import documents
 from milepost.run.statistics import intervals
 from milepost.run.statistics.intervals import Interval
-from milepost.spec.per_example import Choice, Mean, Part, Ranking, Resampled
+from milepost.spec.per_example import Choice, Mean, Overlap, Part, Ranking, Resampled
 
 Array = NDArray[Any]
 _MOST_CLASSES = 32
@@ -32,6 +32,8 @@ class _Linear:
     bounded: bool = False
     size: float | None = None
     """How many examples the score rests on, where that is the rarest class and not all of them."""
+    of_hits: bool = False
+    """It is a share of some of the examples, which differ from model to model."""
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Evidence:
     _index: dict[str, Any] = field(default_factory=lambda: {"metrics": {}})
 
     def add(self, name: str, score: float, part: Part, labels: Sequence[Any] | None = None) -> None:
-        if part.truth is not None and "truth" not in self._index:
+        if part.truth is not None and part.truth.size == len(part.truth) and "truth" not in self._index:
             self._index["truth"] = self._keep("truth", part.truth)
         if isinstance(part, Choice) and "predicted" not in self._index:
             self._index["predicted"] = self._keep("predicted", part.predicted)
@@ -71,7 +73,7 @@ class Evidence:
         else:
             scale: intervals.Scale = "logit" if linear.bounded else "log" if _is_positive(part) else "linear"
             interval = intervals.of_mean(mean, float(squares.sum()), float(squares @ squares), len(values), size, scale)
-        entry = {"method": "share" if binary else "mean", "size": size, "mean": mean}
+        entry = {"method": "share" if binary and not linear.of_hits else "mean", "size": size, "mean": mean}
         entry["values"] = self._keep(f"values/{name}", linear.values)
         if weights.min() != weights.max():
             entry["weights"] = self._keep(f"weights/{name}", weights)
@@ -86,6 +88,11 @@ class Evidence:
             if math.isfinite(score):
                 entry = {"method": "draws", "size": size, "values": self._keep(f"draws/{name}", draws)}
                 self._enter(name, score, intervals.of_draws(score, draws.tolist(), size), entry)
+        for pair in given.at_most.items():
+            lower, upper = (scores[key][0] if key in scores else "" for key in pair)
+            if lower in self.intervals and upper in self.intervals:
+                (low, high), (least, most) = self.intervals[lower], self.intervals[upper]
+                self.intervals[lower] = (min(low, least), min(high, most))
 
     def _enter(self, name: str, score: float, interval: Interval | None, entry: dict[str, Any]) -> None:
         if interval and all(map(math.isfinite, interval)):
@@ -118,6 +125,8 @@ def _linear(part: Part) -> _Linear | None:
         return None
     if isinstance(part, Ranking):
         return _areas(part)
+    if isinstance(part, Overlap):
+        return _overlap(part)
     if isinstance(part, Choice):
         right = part.predicted == part.truth if part.right is None else part.right
         return _by_class(part, right) if part.macro else _Linear(right, part.weights)
@@ -130,7 +139,7 @@ def _linear(part: Part) -> _Linear | None:
     return _Linear(score + slope * (values - mean), part.weights)
 
 
-def _weights(part: Choice | Ranking) -> Array:
+def _weights(part: Choice | Ranking | Overlap) -> Array:
     return np.ones(len(part.truth)) if part.weights is None else part.weights.astype(np.float64)
 
 
@@ -145,6 +154,37 @@ def _by_class(part: Choice, right: Array) -> _Linear:
     terms = np.where(counted, weights * (right - recalls[places]) / sizes[places], 0) / classes
     size = classes**2 / float((1 / sizes[sizes > 0]).sum())
     return _Linear(recalls.sum() / classes + len(terms) * terms, bounded=True, size=size)
+
+
+def _overlap(part: Overlap) -> _Linear | None:
+    """A class's score is a ratio of sums. An example adds its hit, less the score times its part of the blend."""
+    weights, count = _weights(part), len(part.truth)
+    if part.truth.ndim == 1:
+        classes = np.unique(np.r_[part.truth, part.predicted], return_inverse=True)[1]
+        rows, true = np.tile(np.arange(count), 2), np.repeat([1.0, 0.0], count)
+        predicted, hits = 1 - true, true * (part.truth == part.predicted)[rows]
+    else:
+        rows, classes = np.nonzero(part.truth + part.predicted)
+        true, predicted = part.truth[rows, classes], part.predicted[rows, classes]
+        hits = true * predicted
+    hits, blend, true, any_ = (
+        weights[rows] * item for item in (hits, part.recall * true + (1 - part.recall) * predicted, true, 1)
+    )
+    if not blend.any() or (part.average == "weighted" and not true.any()):
+        return None
+    if part.average == "micro":
+        hits, blend = (np.bincount(rows, item, count) for item in (hits, blend))
+        return _Linear(np.nan_to_num(hits / blend), blend, bounded=True, of_hits=True)
+    sizes, support = np.bincount(classes, blend), np.bincount(classes, true)
+    scores, counted = np.nan_to_num(np.bincount(classes, hits) / sizes), np.bincount(classes, any_) > 0
+    # As in torchmetrics: a label that never occurs counts as 0, and a class that never does is left out.
+    shares = counted / (counted.sum() if part.truth.ndim == 1 else part.truth.shape[1])
+    shares = support / support.sum() if part.average == "weighted" else shares
+    terms = np.nan_to_num(shares[classes] * (hits - scores[classes] * blend) / sizes[classes])
+    if part.average == "weighted":
+        terms += true * (scores[classes] - shares @ scores) / support.sum()
+    size = shares[sizes > 0].sum() ** 2 / float((np.square(shares) / sizes)[sizes > 0].sum())
+    return _Linear(shares @ scores + count * np.bincount(rows, terms, count), bounded=True, size=float(size))
 
 
 def _areas(part: Ranking) -> _Linear | None:

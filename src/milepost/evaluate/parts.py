@@ -1,4 +1,4 @@
-"""Per-example values from a batch's loss, from a metric that offers them, and from torchmetrics' Accuracy and AUROC."""
+"""Per-example values from a batch's loss, from a metric that offers them, and from torchmetrics' classifiers."""
 
 import sys
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from milepost.errors import ConfigError
-from milepost.spec.per_example import Choice, Mean, Part, Ranking
+from milepost.spec.per_example import Choice, Mean, Overlap, Part, Ranking
 from milepost.spec.task import Loss
 
 
@@ -46,7 +46,7 @@ def of_metric(name: str, metric: Any, predictions: Any, targets: Any, examples: 
 
 
 def _checked(given: Any, examples: int, source: str) -> Part:
-    if isinstance(given, Mean | Choice | Ranking):
+    if isinstance(given, Part):
         return given
     expected = (
         f"{source} must give one number for each of the {examples} examples, or a pair of such values and weights"
@@ -122,7 +122,42 @@ def _multiclass_auc(metric: Any, predictions: torch.Tensor, targets: torch.Tenso
     return Ranking(_probabilities(predictions, across_classes=True), targets, _counted(metric, targets))
 
 
+def _recall_share(metric: Any) -> float:
+    if (beta := getattr(metric, "beta", None)) is not None:
+        return float(beta**2 / (1 + beta**2))
+    return float(any(cls.__name__.endswith("Recall") for cls in type(metric).__mro__))
+
+
+def _labels_overlap(metric: Any, predictions: torch.Tensor, targets: torch.Tensor) -> Part | None:
+    """Of one label or several. What is ignored is neither true nor predicted."""
+    average: Any = getattr(metric, "average", "micro")
+    if metric.multidim_average != "global" or predictions.numel() != targets.numel() or average in (None, "none"):
+        return None
+    chosen = _probabilities(predictions) > metric.threshold if predictions.is_floating_point() else predictions
+    counted = torch.ones_like(targets) if (kept := _counted(metric, targets)) is None else kept
+    chosen, truth = (((item.reshape(targets.shape) == 1) * counted).float() for item in (chosen, targets))
+    if average != "micro":
+        return Overlap(chosen, truth, _recall_share(metric), average=average) if targets.ndim == 2 else None
+    chosen, truth, share = chosen.reshape(len(truth), -1), truth.reshape(len(truth), -1), _recall_share(metric)
+    if truth.shape[1] == 1:
+        return Overlap(chosen, truth, share)
+    blend = share * truth.sum(1) + (1 - share) * chosen.sum(1)  # Pixels are many, so only their sums are kept.
+    return Mean(((chosen * truth).sum(1) / blend).nan_to_num(0), blend, bounded=True)
+
+
+def _classes_overlap(metric: Any, predictions: torch.Tensor, targets: torch.Tensor) -> Part | None:
+    chosen = predictions.argmax(1) if predictions.ndim > targets.ndim else predictions
+    if metric.top_k > 1 or metric.average in (None, "none") or not chosen.shape == targets.shape == (len(targets),):
+        return None
+    return Overlap(chosen, targets, _recall_share(metric), _counted(metric, targets), metric.average)
+
+
 _KNOWN = {
+    **{
+        f"{kind}{score}": _classes_overlap if kind == "Multiclass" else _labels_overlap
+        for kind in ("Binary", "Multiclass", "Multilabel")
+        for score in ("FBetaScore", "Precision", "Recall")
+    },
     "MulticlassAccuracy": _multiclass_accuracy,
     "BinaryAccuracy": _binary_accuracy,
     "MultilabelAccuracy": _multilabel_accuracy,

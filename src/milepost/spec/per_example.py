@@ -4,7 +4,7 @@ A metric's `per_example(predictions, targets)` gives one for each batch. Every a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -44,7 +44,22 @@ class Ranking:
     weights: Any = None
 
 
-Part = Mean | Choice | Ranking
+@dataclass(frozen=True)
+class Overlap:
+    """Precision, recall or an F score: the hits, over a blend of the number that are true and that are predicted.
+
+    `predicted` and `truth` are class ids, or else have a column of 0 and 1 for each class that counts.
+    """
+
+    predicted: Any
+    truth: Any
+    recall: float
+    """The share of the true ones in the blend: 0 for precision, 1 for recall, and a half for F1."""
+    weights: Any = None
+    average: Literal["micro", "macro", "weighted"] = "micro"
+
+
+Part = Mean | Choice | Ranking | Overlap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +71,5 @@ class Resampled:
     right: Any
     truth: Any
     ids: Sequence[int | str]
+    at_most: Mapping[str, str] = field(default_factory=dict)
+    """For a score that can never be above another, that one's name."""

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import milepost as mp
+from milepost.evaluate.evidence import Evidence
+from milepost.run.statistics import intervals
 from milepost.tasks.detection import resampling
 from milepost.tasks.detection.scores import DetectionScores
 
@@ -77,3 +79,15 @@ def test_compare_pairs_two_detectors_and_names_the_images_that_changed(run):
     before, after = (scored(images)[0].resampled().right for images in models)
     expected = [{"index": at, "id": f"{at}.png"} for at in np.flatnonzero(after & ~before)]
     assert expected and found["became_right"]["examples"] == expected
+
+
+def test_on_a_few_images_a_rare_hit_promises_no_more_than_the_looser_score():
+    draws = np.random.default_rng(0).poisson(1, 200) ** 2 * 0.002
+    assert intervals.of_draws(0.002, draws.tolist(), 8)[1] < 0.35, "as for none right of eight"
+    for seed in range(10):
+        metric, scores = scored(scenes(np.random.default_rng(seed), 4)[0])
+        given, evidence = metric.resampled(), Evidence()
+        evidence.add_resampled({key: (key, scores[key]) for key in given.draws}, given)
+        for key in ("AP", "AP75"):
+            (low, high), (least, most) = evidence.intervals[key], evidence.intervals["AP50"]
+            assert 0 <= low <= scores[key] <= high <= most <= 1 and low <= least

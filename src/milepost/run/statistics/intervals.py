@@ -9,6 +9,8 @@ Interval = tuple[float, float]
 Scale = Literal["linear", "log", "logit"]
 
 _Z = 1.959963984540054
+_MOST_LEAN = 2
+"""Near a bound, a change of scale would stretch an interval without limit. It stretches it to this many times."""
 
 
 def student(freedom: float) -> float:
@@ -64,7 +66,7 @@ def of_draws(score: float, draws: Sequence[float], size: int) -> Interval | None
 def of_draws_difference(difference: float, draws: Sequence[float], size: int) -> Interval:
     """From the differences on the same resamples."""
     reach = _reach(draws, size)
-    return _with_tails(difference - reach, difference + reach, draws)
+    return _with_tails(max(difference - reach, -1.0), min(difference + reach, 1.0), draws)
 
 
 def _reach(draws: Sequence[float], size: int) -> float:
@@ -84,10 +86,12 @@ def _around(score: float, reach: float, size: float, scale: Scale) -> Interval:
         if reach < 1e-9 or not 1e-9 < score < 1 - 1e-9:  # No example disagrees, which does not make the score certain.
             return wilson(score, size)
         odds, factor = score / (1 - score), math.exp(min(reach / (score * (1 - score)), 50))
-        return odds / (odds + factor), odds / (odds + 1 / factor)
+        least, most = wilson(score, size)
+        least, most = min(least, score - _MOST_LEAN * reach), max(most, score + _MOST_LEAN * reach)
+        return max(odds / (odds + factor), least), min(odds / (odds + 1 / factor), most)
     if scale == "log" and score > 0:
         factor = math.exp(min(reach / score, 50))
-        return score / factor, score * factor
+        return score / factor, min(score * factor, score + _MOST_LEAN * reach)
     return score - reach, score + reach
 
 

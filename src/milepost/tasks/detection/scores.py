@@ -150,6 +150,7 @@ class DetectionScores:
             right=resampling.flawless(classes, len(ranks))[ranks],
             truth=np.bincount(truth.images, minlength=len(ranks))[ranks],
             ids=image_ids,
+            at_most={"AP": "AP50", "AP75": "AP50"},
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from milepost.spec.per_example import Choice, Mean, Part, Ranking
+from milepost.spec.per_example import Choice, Mean, Overlap, Part, Ranking
 
 Targets = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]
 """The labels, the weights, and each example's unweighted loss."""
@@ -78,7 +78,13 @@ class TwoClasses(_Weighted):
         )
 
     def per_example(self, predictions: Mapping[str, Any], targets: Targets) -> dict[str, Part]:
-        return {**_classified(predictions, targets), "auc": Ranking(predictions["logits"][:, 0], *targets[:2])}
+        chosen, (labels, weights, _) = predictions["class_ids"][:, None], targets
+        return {
+            **_classified(predictions, targets),
+            "auc": Ranking(predictions["logits"][:, 0], labels, weights),
+            "precision": Overlap(chosen, labels[:, None], 0, weights),
+            "recall": Overlap(chosen, labels[:, None], 1, weights),
+        }
 
     def compute(self) -> dict[str, float]:
         loss, positive, chosen, hit, probability = self.means()
