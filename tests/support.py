@@ -19,8 +19,8 @@ import torchmetrics
 from torch import nn
 
 import milepost as mp
-from milepost.evaluate.pickling import packed
 from milepost.run.leases import Clock
+from milepost.runtime.pickling import packed
 
 
 def points(count=64, seed=0):

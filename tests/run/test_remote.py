@@ -63,6 +63,13 @@ def test_a_refusal_is_not_repeated(remote):
     assert len(remote.log) == 1
 
 
+def test_a_refusal_as_gcsfs_words_it_is_not_repeated(mock):
+    mock.fail("GET", times=5, error=OSError("Forbidden: b/bucket/o/run.json\nThe caller has no access"))
+    with pytest.raises(mp.StoreError, match="The caller has no access"):
+        mp.status(mock.url)
+    assert len(mock.log) == 1
+
+
 def test_a_missing_bucket_is_not_an_empty_run(remote):
     run = Run(remote.url.replace("://", "://missing"))
     for action in (run.header, run.checkpoints.all, run.check_usable):

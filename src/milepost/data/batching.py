@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ class Batching(Settings):
     seed: Whole | None = None
     """By default, the run's."""
     worker_init_fn: Callable[..., Any] | None = None
+    start_method: Literal["fork", "spawn", "forkserver"] | None = None
+    """Of the workers. By default, `multiprocessing`'s."""
     per_rank: bool = False
     """The stream is this rank's own share of the data. Otherwise every rank has all of it, and takes its part."""
 
@@ -106,6 +108,7 @@ def reading_of(loader: torch_data.DataLoader[Any]) -> Batching | None:
         workers=loader.num_workers,
         collate_fn=None if loader.collate_fn is torch_data.default_collate else loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
+        start_method=loader.multiprocessing_context and loader.multiprocessing_context.get_start_method(),
     )
 
 

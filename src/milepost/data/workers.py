@@ -10,7 +10,7 @@ from torch.utils import data as torch_data
 from milepost.data.base import MicroBatch
 from milepost.data.batching import Batching
 from milepost.data.reader import BatchIndices, Reader
-from milepost.runtime import signals
+from milepost.runtime import pickling, signals
 
 
 class _Orders:
@@ -26,8 +26,9 @@ def _unchanged(pieces: Any) -> Any:
     return pieces
 
 
-def _start_worker(user_init: Callable[[int], Any] | None, worker: int) -> None:
+def _start_worker(dtype: torch.dtype, user_init: Callable[[int], Any] | None, worker: int) -> None:
     signals.outlast_stop_signals()
+    torch.set_default_dtype(dtype)  # Only a forked worker has inherited it.
     if user_init:
         user_init(worker)
 
@@ -51,11 +52,15 @@ class Workers:
                 num_workers=self._batches.workers,
                 collate_fn=_unchanged,
                 pin_memory=self._pin,
-                worker_init_fn=functools.partial(_start_worker, self._batches.worker_init_fn),
+                worker_init_fn=functools.partial(
+                    _start_worker, torch.get_default_dtype(), self._batches.worker_init_fn
+                ),
+                multiprocessing_context=self._batches.start_method,
                 generator=torch.Generator(),  # Or the loader would draw from the model's generator.
                 persistent_workers=True,
             )
-        return iter(self._loader)
+        with pickling.sending_code_to_workers():
+            return iter(self._loader)
 
     def close(self) -> None:
         self._loader = None  # Dropping the last reference stops the workers.

@@ -17,6 +17,7 @@ from milepost.evaluate import parts
 from milepost.evaluate.columns import Columns, Key, joined
 from milepost.evaluate.evidence import Evidence
 from milepost.run.documents import digest
+from milepost.runtime import devices
 from milepost.spec.per_example import Part
 from milepost.spec.task import EvalOutput, Task, as_sum
 from milepost.state.preserve import reachable
@@ -41,7 +42,7 @@ class Tally:
             metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False  # It would wait for idle ranks.
         self._merged, self.unmerged = list(self.metrics), list[str]()
         self._device, self._limit = device, limit
-        self._wide = torch.float32 if device.type == "mps" else torch.float64
+        self._wide = devices.widest_float(device)
         self.reset()
         self.identity = {name: _identity(metric) for name, metric in self.metrics.items()}
 

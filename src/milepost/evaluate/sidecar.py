@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from milepost.errors import ConfigError, explain
-from milepost.evaluate import pickling
 from milepost.notices import alarm, logger, warn
 from milepost.run.directory import Run
+from milepost.runtime import pickling
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
 
@@ -30,7 +30,7 @@ class Sidecar:
         # The same threads and global switches as here, so that its results are the ones that inline would give.
         config = dataclasses.replace(config, threads=torch.get_num_threads())
         try:
-            self._payload = pickling.packed((task, config, specs, pickling.switches(), logger().level))
+            self._payload = pickling.packed((task, config, specs, pickling.process_settings(), logger().level))
         except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
             raise ConfigError(
                 f"the task or the evaluations {self._names} cannot be sent to a sidecar: {explain(error)}. "

@@ -24,17 +24,17 @@ def main(descriptor: int, parent: int) -> int:
 
     from milepost.errors import MilepostError, explain
     from milepost.evaluate.follow import follow
-    from milepost.evaluate.pickling import set_switches
     from milepost.evaluate.running import close, open_evaluator
     from milepost.notices import logger
     from milepost.run.directory import Run
+    from milepost.runtime import pickling
     from milepost.runtime.signals import StopSignals
 
     signals = StopSignals()
     try:
-        task, config, specs, switches, level = cloudpickle.loads(payload)
+        task, config, specs, settings, level = cloudpickle.loads(payload)
         del payload
-        set_switches(*switches)
+        pickling.adopt(*settings)
         logger().setLevel(level)
         evaluator = open_evaluator(Run(config.model_dir), task, config, specs, signals, guest=False)
     except Exception as error:  # noqa: BLE001  # The trainer reports it, before its first step.

@@ -9,12 +9,11 @@ from typing import Any
 import cloudpickle
 
 from milepost.errors import ConfigError, Interrupted, MilepostError, explain, require
-from milepost.evaluate import pickling
 from milepost.evaluate.running import Outcome
 from milepost.launch import roles
 from milepost.notices import logger
 from milepost.run.directory import Run
-from milepost.runtime import switches
+from milepost.runtime import pickling
 from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.placement import Address, Placement
 from milepost.runtime.signals import StopSignals
@@ -65,7 +64,7 @@ class Actor:
 
 def pack_experiment(experiment: Experiment) -> bytes:
     try:
-        return pickling.packed((experiment, switches.current()))
+        return pickling.packed((experiment, pickling.process_settings()))
     except Exception as error:  # Pickling runs the objects' own code, and may raise anything.
         raise ConfigError(
             f"the task or the specs cannot be sent to the cluster: {explain(error)}. "
@@ -82,7 +81,7 @@ def _unpack_experiment(payload: bytes) -> Experiment:
             f"the cluster cannot import what the task or the specs use: {error}. Install it on every node, "
             "or call ray.init with a runtime_env first."
         ) from error
-    switches.apply(theirs)
+    pickling.adopt(*theirs)
     return experiment
 
 

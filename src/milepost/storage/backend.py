@@ -85,7 +85,7 @@ class Backend:
         if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError):
             return False
         if isinstance(error, OSError):
-            return error.errno not in _LASTING
+            return error.errno not in _LASTING and not str(error).startswith("Forbidden")  # gcsfs's 403.
         broken = any(kind.__name__ in _BROKEN_LINKS for kind in type(error).__mro__)
         return broken or any(busy(getattr(error, key, None)) for key in ("status", "status_code", "code"))
 

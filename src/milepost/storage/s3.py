@@ -34,6 +34,11 @@ class _Refusal(Exception):
         super().__init__(f"{str(response['Error'].get('Message')).rstrip('.')} ({self.code}){hint}")
 
 
+async def _read(body: Any) -> Any:
+    with contextlib.closing(body):
+        return await body.read()
+
+
 class S3(Backend):
     def _parse(self) -> str:
         require("s3fs", "s3")
@@ -59,16 +64,11 @@ class S3(Backend):
 
     def _call(self, method: str, **arguments: Any) -> Any:
         fs = self._fs
-
-        async def request() -> Any:
-            answer = await fs._call_s3(method, Bucket=self._bucket, **fs.req_kw, **arguments)
-            if body := answer.get("Body"):
-                with contextlib.closing(body):
-                    answer["Body"] = await body.read()
-            return answer
-
         try:
-            return sync(fs.loop, request)
+            answer = fs.call_s3(method, Bucket=self._bucket, **fs.req_kw, **arguments)
+            if body := answer.get("Body"):
+                answer["Body"] = sync(fs.loop, _read, body)
+            return answer
         except OSError as error:
             if not isinstance(response := getattr(error.__cause__, "response", None), dict):
                 raise

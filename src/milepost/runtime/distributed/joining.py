@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from milepost import notices
 from milepost.errors import ConfigError, PeerError, some
-from milepost.runtime import devices
+from milepost.runtime import devices, pickling
 from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.environment import find_placement
 from milepost.runtime.distributed.group import ALONE, Group
@@ -33,6 +33,11 @@ _FROM_A_COLLECTIVE = re.compile(r"gloo|nccl|closed by peer|reset by peer", re.IG
 
 def placement() -> Placement:
     """From the environment, or else from a process group that the program has formed itself."""
+    if pickling.starting_as_a_worker():
+        raise ConfigError(
+            "a loader's worker that is not forked runs the script again, and this one would train too. "
+            'Put the script\'s work under `if __name__ == "__main__":`.'
+        )
     found = find_placement()
     if not found.source and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         local = dist.get_rank() if (index := devices.current_index()) is None else index
