@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-slow test-coverage test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
-.PHONY: bench-gpu bench-scale bench-cluster
+.PHONY: test-versions bench-gpu bench-scale bench-cluster
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -51,7 +51,7 @@ bench: .venv/.bench $(if $(filter .venv/%,$(TENSORFLOW)),.venv/tensorflow/.ready
 	for name in own_loop save backlog recipes start proof; do $(BIN)/python benchmarks/$$name.py $(BENCH) || exit 1; done
 
 bench-gpu: .venv/.bench
-	for name in step save recipes; do $(BIN)/python benchmarks/$$name.py --device cuda $(BENCH) || exit 1; done
+	for name in step save; do $(BIN)/python benchmarks/$$name.py --device cuda $(BENCH) || exit 1; done
 
 bench-scale: .venv/.dev
 	for name in scale report intervals; do $(BIN)/python benchmarks/$$name.py || exit 1; done
@@ -73,7 +73,13 @@ bench-handover: .venv/.dev
 	$(BIN)/python benchmarks/handover.py
 
 test-gpu: .venv/.dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'
 	$(BIN)/pytest -m gpu
+
+# Needs micromamba. Each of its two environments takes about 6 GB.
+test-versions:
+	bash tests/versions.sh oldest --numprocesses 2
+	bash tests/versions.sh newest --numprocesses 2
 
 test-install: .venv/.dev
 	bash tests/install.sh

@@ -12,7 +12,7 @@ from torch import nn
 
 import milepost as mp
 
-from timing import arguments, fresh, report, scratch, show
+from timing import arguments, fresh, report, scratch, show, synchronize
 
 PROBE_EXAMPLES = 4
 COPY, FORWARD = "A copy into reused buffers", "One forward pass of the probe's examples"
@@ -67,12 +67,11 @@ class Race(mp.Hook):
     """Milepost's save lies between two steps. The others are timed in the same loop, once its write has ended."""
 
     def __init__(self, folder, device):
-        self.folder, self.cuda = folder, device == "cuda"
+        self.folder, self.device = folder, device
         self.peers, self.ended, self.times = None, None, {COPY: [], "Milepost": [], FORWARD: []}
 
     def now(self):
-        if self.cuda:
-            torch.cuda.synchronize()
+        synchronize(self.device)
         return time.perf_counter()
 
     def before_step(self, ctx):
@@ -94,7 +93,7 @@ class Race(mp.Hook):
     def after_step(self, ctx):
         tensors = state_of(ctx)
         if ctx.step == 1:
-            self.buffers = [torch.empty_like(tensor, device="cpu", pin_memory=self.cuda) for tensor in tensors]
+            self.buffers = [torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda) for tensor in tensors]
         began = self.now()
         with torch.no_grad():
             ctx.model(ctx.batch[:PROBE_EXAMPLES])

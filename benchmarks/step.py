@@ -7,15 +7,15 @@ import time
 import torch
 
 import mlp
-from timing import arguments, elsewhere, fresh, interleaved, report, scratch
+from timing import arguments, elsewhere, fresh, interleaved, report, scratch, synchronize
 
 
 def pace(train, folder, steps, device):
     times = []
 
     def after_step():
-        if device == "cuda" and len(times) in (mlp.WARM_UP, steps - 1):
-            torch.cuda.synchronize()
+        if device != "cpu" and len(times) in (mlp.WARM_UP, steps - 1):
+            synchronize(device)
         times.append(time.perf_counter())
 
     train(fresh(folder), steps, after_step, device)

@@ -32,6 +32,12 @@ def timed(function, *given):
     return time.perf_counter() - began
 
 
+def synchronize(device):
+    import torch  # `start.py` times its import.
+
+    torch.get_device_module(device).synchronize()
+
+
 def interleaved(contenders, rounds, *, warm_up=1, secs=0):
     """Each contender returns its own time. The order alternates, and the rounds that warm up are left out.
 

@@ -1,12 +1,13 @@
 """An accelerator named `sim`, whose tensors keep real values in host memory.
 
 Like CUDA, it refuses to mix its tensors with the host's, and has a generator of its own. It counts the operations for
-which the host would have to wait. Like MPS, it can refuse doubles. It has no streams, pinning, autocast or collectives.
-`install` cannot be undone, so it needs a process of its own.
+which the host would have to wait. Like MPS, it can refuse doubles. Its memory limit is on each tensor alone.
+It has no streams, pinning, autocast or collectives. `install` cannot be undone, so it needs a process of its own.
 """
 
 import contextlib
 import functools
+import types
 
 import torch
 from torch.utils import _pytree as pytree
@@ -26,6 +27,7 @@ class Backend:
 
     reads = 0
     doubles = True
+    total_memory, fraction = 2**34, 1.0
     generator = torch.Generator()
 
     def is_available(self):
@@ -56,6 +58,18 @@ class Backend:
     def set_rng_state(self, state, device=None):
         self.generator.set_state(state)
 
+    def get_device_properties(self, device):
+        return types.SimpleNamespace(total_memory=self.total_memory)
+
+    def memory_reserved(self, device=None):
+        return 0
+
+    def get_per_process_memory_fraction(self, device):
+        return self.fraction
+
+    def set_per_process_memory_fraction(self, fraction, device):
+        self.fraction = fraction
+
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
@@ -85,6 +99,8 @@ class OnDevice(torch.Tensor):
 def _wrapped(values):
     if values.dtype == torch.float64 and not backend.doubles:
         raise TypeError(f"{NAME} has no float64")
+    if values.nbytes > backend.fraction * backend.total_memory:
+        raise torch.OutOfMemoryError(f"{NAME} is out of memory")
     layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
     tensor = torch.Tensor._make_wrapper_subclass(OnDevice, values.shape, device=f"{NAME}:0", **layout)
     tensor.untyped_storage().values = values.untyped_storage()

@@ -1,4 +1,4 @@
-"""What only CUDA has: pinned memory, `memory_limit`, its kernels and NCCL. `make test-gpu` runs these and more."""
+"""What only CUDA has: pinned memory, its kernels and NCCL. `make test-gpu` runs these and more."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ from milepost.runtime.distributed.group import Group
 from milepost.state.snapshot import Staging
 from milepost.train import buckets
 
-from support import Call, estimator, eval_data, results, task_with, train
+from support import eval_data, results, task_with, train
 
 CUDA = {"device": "cuda"}
 ALSO_THE_CPU = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -28,22 +28,6 @@ def test_a_save_goes_through_pinned_buffers_that_are_reused():
     tensors["w"].add_(1)
     second = staging.copy("raw", tensors)["w"]
     assert second.is_pinned() and second.data_ptr() == first.data_ptr() and torch.equal(second, tensors["w"].cpu())
-
-
-@pytest.mark.gpu
-def test_an_evaluation_stays_within_its_limit_and_gives_the_memory_back(run):
-    class Hungry(nn.Linear):
-        def forward(self, x):
-            if not self.training:
-                torch.empty(len(x), 2**22, device=x.device)
-            return super().forward(x)
-
-    task = task_with(build_model=lambda self: Hungry(8, 3))
-    train(run, task, config=CUDA)
-    before, sizes = torch.cuda.memory_reserved(), []
-    hook = Call(after_step=lambda ctx: sizes.append(len(ctx.batch[0])))
-    estimator(run, task, **CUDA).evaluate(eval_data(301, 128), memory_limit="400MB", hooks=[hook])
-    assert max(sizes) == 16 and results(run)[0]["examples"] == 301 and torch.cuda.memory_reserved() <= before
 
 
 @pytest.mark.gpu

@@ -226,6 +226,24 @@ def test_losses_from_the_host_are_logged_beside_the_devices(on_device, run, othe
         assert on_disk(run) == on_disk(other) == [4]
 
 
+def test_an_evaluation_stays_within_its_limit_and_gives_the_memory_back(on_device, run):
+    @on_device
+    def _(device):
+        class Hungry(nn.Linear):
+            def forward(self, x):
+                if not self.training:
+                    torch.empty(len(x), 2**22, device=x.device)
+                return super().forward(x)
+
+        task, own = task_with(build_model=lambda self: Hungry(8, 3)), torch.get_device_module(device)
+        train(run, task, config={"device": device})
+        before, sizes = own.memory_reserved(), []
+        hook = Call(after_step=lambda ctx: sizes.append(len(ctx.batch[0])))
+        estimator(run, task, device=device).evaluate(eval_data(301, 128), memory_limit="400MB", hooks=[hook])
+        assert max(sizes) == 16 and results(run)[0]["examples"] == 301
+        assert own.memory_reserved() <= before and own.get_per_process_memory_fraction(0) == 1
+
+
 class HiddenDropout(nn.Module):
     """As cuDNN's for an RNN: it has a generator of its own, seeded from the device's whenever that has been set."""
 
@@ -284,7 +302,7 @@ def test_a_replay_that_differs_accuses_only_a_deterministic_run(on_device, run, 
 def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on_device, export):
     @on_device
     def _(device):
-        simulated_device.backend.doubles = True
+        simulated_device.backend.doubles = False
         program = runpy.run_path(str(PROGRAM))
         program["write_data"](Path("data"))
         for kind in BUILT_IN:

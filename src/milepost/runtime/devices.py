@@ -78,6 +78,8 @@ def selected(device: torch.device) -> Iterator[None]:
 @functools.cache
 def widest_float(device: torch.device) -> torch.dtype:
     """MPS, and some XPUs, have no double precision."""
+    if device.type in ("cpu", "cuda"):  # Trying would take memory on a card that this process may never use.
+        return torch.float64
     try:
         torch.zeros((), dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):

@@ -49,7 +49,7 @@ def _send_code_to_workers() -> None:
     A worker that is not forked needs that for its dataset, and any worker for a batch of the program's own class. All
     else goes as before, so tensors and locks are still shared.
     """
-    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager

@@ -29,7 +29,8 @@ def allotted(device: torch.device, threads: int | None, memory: int | None, *, g
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         if memory:
-            limit = _cuda_limit if device.type == "cuda" else _host_limit
+            has_allocator = hasattr(torch.get_device_module(device), "get_per_process_memory_fraction")
+            limit = _allocator_limit if has_allocator else _host_limit
             stack.enter_context(limit(device, memory, guest))
         yield
 
@@ -50,7 +51,7 @@ def _enforceable(device: torch.device) -> bool:
 @contextlib.contextmanager
 def _host_limit(device: torch.device, memory: int, guest: bool) -> Iterator[None]:
     if not _enforceable(device):
-        warn("memory_limit is enforced only on CUDA devices and on Linux CPUs, so it does not apply here")
+        warn(f"memory_limit is enforced on CUDA devices and on Linux CPUs, and does not apply to {device.type} here")
         yield
         return
     torch.ones(2**17).sum()  # OpenMP aborts if it cannot start its threads, so they are started first.
@@ -64,15 +65,16 @@ def _host_limit(device: torch.device, memory: int, guest: bool) -> Iterator[None
 
 
 @contextlib.contextmanager
-def _cuda_limit(device: torch.device, memory: int, guest: bool) -> Iterator[None]:
-    before = torch.cuda.get_per_process_memory_fraction(device)
-    limit = memory + (torch.cuda.memory_reserved(device) if guest else 0)
-    total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(before, limit / total), device)
+def _allocator_limit(device: torch.device, memory: int, guest: bool) -> Iterator[None]:
+    module = torch.get_device_module(device)
+    before = module.get_per_process_memory_fraction(device)
+    limit = memory + (module.memory_reserved(device) if guest else 0)
+    total = module.get_device_properties(device).total_memory
+    module.set_per_process_memory_fraction(min(before, limit / total), device)
     try:
         yield
     finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
+        module.set_per_process_memory_fraction(before, device)
 
 
 def out_of_memory(error: BaseException) -> bool:
