@@ -85,6 +85,36 @@ def yolo(root, images="images/val", labels="labels/val"):
     return root
 
 
+def labelme(root, truth=TRUTH, image=picture, size=(WIDTH, HEIGHT)):
+    for name, boxes in truth.items():
+        put(root / name, image(name))
+        shapes = [
+            {"label": n, "points": [[x2, y1], [x1, y2]], "shape_type": "rectangle"} for n, x1, y1, x2, y2 in boxes
+        ]
+        sides = dict(zip(("imageWidth", "imageHeight"), size, strict=True))
+        document = {"version": "5.4.1", "shapes": shapes, "imagePath": f"..\\old\\{name}", "imageData": None, **sides}
+        put(root / f"{Path(name).stem}.json", json.dumps(document, indent=2, ensure_ascii=False))
+    return root
+
+
+def cvat(root, truth=TRUTH, image=picture, size=(WIDTH, HEIGHT), subset_of=lambda name: "default"):
+    lines = ['<?xml version="1.0" encoding="utf-8"?>', "<annotations>", "<version>1.1</version>"]
+    for name, boxes in truth.items():
+        put(root / "images" / subset_of(name) / name, image(name))
+        lines.append(f'<image name="{name}" subset="{subset_of(name)}" width="{size[0]}" height="{size[1]}">')
+        lines += [f'<box label="{n}" xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"/>' for n, x1, y1, x2, y2 in boxes]
+        lines.append("</image>")
+    return put(root / "annotations.xml", "\n".join([*lines, "</annotations>"]))
+
+
+def table(root, truth=TRUTH, image=picture, size=(WIDTH, HEIGHT)):
+    lines = ["filename,width,height,class,xmin,ymin,xmax,ymax"]
+    for name, boxes in truth.items():
+        put(root / name, image(name))
+        lines += [",".join(map(str, [name, *size, *box])) for box in boxes or [[""] * 5]]
+    return put(root / "_annotations.csv", "\n".join(lines) + "\n")
+
+
 def varint(value):
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
 
@@ -107,15 +137,20 @@ def records(root, without=()):
         root / "label_map.pbtxt",
         "item { id: 90 name: 'dog' frequency: RARE }\nitem: {\n name: \"cat\",\n id: 7 # seven\n}",
     )
-    shards = [io.BytesIO(), io.BytesIO()]
-    for index, (name, boxes) in enumerate(TRUTH.items()):
-        values = {"encoded": [picture(name)], "filename": [name.encode()], "width": [WIDTH], "height": [HEIGHT]}
+    for index, names in enumerate([list(TRUTH)[:2], list(TRUTH)[2:]]):
+        truth = {name: TRUTH[name] for name in names}
+        write_records(root / f"val-{index:05}-of-00002", truth, picture, (WIDTH, HEIGHT), IDS, without, 2 * index)
+    return root / "val-?????-of-00002"
+
+
+def write_records(path, truth, image, size, ids, without=(), first=0):
+    file, (width, height) = io.BytesIO(), size
+    for index, (name, boxes) in enumerate(truth.items(), first):
+        values = {"encoded": [image(name)], "filename": [name.encode()], "width": [width], "height": [height]}
         values |= {"source_id": [str(index).encode()], "object/class/text": [box[0].encode() for box in boxes]}
-        values["object/class/label"] = [IDS[box[0]] for box in boxes]
-        for at, (key, side) in enumerate({"xmin": WIDTH, "ymin": HEIGHT, "xmax": WIDTH, "ymax": HEIGHT}.items(), 1):
+        values["object/class/label"] = [ids[box[0]] for box in boxes]
+        for at, (key, side) in enumerate({"xmin": width, "ymin": height, "xmax": width, "ymax": height}.items(), 1):
             values[f"object/bbox/{key}"] = [box[at] / side for box in boxes]
         pairs = [field(1, f"image/{k}".encode()) + field(2, feature(v)) for k, v in values.items() if k not in without]
-        RecordWriter(shards[index // 2]).write(field(1, b"".join(field(1, pair) for pair in pairs)))
-    for index, shard in enumerate(shards):
-        put(root / f"val-{index:05}-of-00002", shard.getvalue())
-    return root / "val-?????-of-00002"
+        RecordWriter(file).write(field(1, b"".join(field(1, pair) for pair in pairs)))
+    put(path, file.getvalue())

@@ -1,8 +1,14 @@
+import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
+
+import box_files
+from box_files import picture, put
 
 
 def test_json_has_rows_types_missing_counts_and_problems(cli, tmp_path):
@@ -50,3 +56,51 @@ def test_it_does_not_import_torch(tmp_path):
     (tmp_path / "t.csv").write_text("a,b\n1,2\n")
     code = "import sys; sys.modules['torch'] = None; from milepost.cli.main import main; main()"
     assert b"rows: 1" in subprocess.check_output([sys.executable, "-c", code, "data", tmp_path / "t.csv"])
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("photos/train", {"kind": "images", "images": 2, "classes": {"ant": 1, "bee": 1}, "longest_side": 64}),
+        ("photos", {"kind": "images", "images": 3, "classes": {"ant": 2, "bee": 1}}),
+        ("photos/val/ant", {"kind": "images", "images": 1, "classes": {}}),
+        ("idx/train-images-idx3-ubyte", {"kind": "images", "images": 2, "classes": {"4": 2}}),
+        ("idx", {"kind": "images", "images": 2}),
+        ("boxes", {"kind": "detection", "images": 8, "boxes": 8}),
+        ("story.txt", {"kind": "text", "lines": 3}),
+        ("notes.jsonl.gz", {"kind": "text", "characters": 4}),
+        ("tables", {"kind": "table", "rows": 3}),
+        ("tabs.txt", {"kind": "table", "rows": 2}),
+        ("a.npz", {"kind": "arrays", "examples": 5}),
+    ],
+)
+def test_every_kind_of_set_is_described(cli, path, expected):
+    for name in ("photos/train/ant/a.png", "photos/train/bee/b.png", "photos/val/ant/c.png"):
+        put(Path(name), picture(name))
+    put(Path("idx/train-images-idx3-ubyte"), bytes([0, 0, 8, 3, *[0, 0, 0, 2] * 3, *range(8)]))
+    put(Path("idx/train-labels-idx1-ubyte"), bytes([0, 0, 8, 1, 0, 0, 0, 2, 4, 4]))
+    box_files.labelme(Path("boxes/train")), box_files.table(Path("boxes/valid"))
+    put(Path("story.txt"), "Once, long ago, a post stood.\nIt counted miles.\nThe end, or so.\n")
+    put(Path("notes.jsonl.gz"), gzip.compress(b'{"text": "abc"}\n'))
+    put(Path("tables/train.csv"), "a,b\n1,2\n3,4\n"), put(Path("tables/test.csv"), "a\n1\n")
+    put(Path("tabs.txt"), "a\tb\n1\t2\n3\t4\n")
+    np.savez("a.npz", np.zeros((5, 2)), np.ones(5))
+    assert json.loads(cli("data", path, "--json")[1]).items() >= expected.items()
+    code, out, _ = cli("data", path)
+    assert code == 0 and all(name in out for name in expected.get("classes", ()))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '{"x": [1, 2]}', "looks like JSON"),
+        ("a.xml", '<?xml version="1.0"?><rows/>', "looks like XML"),
+        ("a.zip", b"PK\x03\x04", "looks like a zip archive"),
+        ("a.bin", bytes(range(256)), "looks like binary data"),
+        ("job.yaml", "task: images\ndata: here\n", "looks like a config"),
+        ("sounds/a.wav", b"RIFF", "a folder of 1 .wav files"),
+    ],
+)
+def test_an_unknown_thing_is_not_taken_for_a_table(cli, name, content, message):
+    code, out, err = cli("data", put(Path(name), content).parts[0])
+    assert (code, out) == (2, "") and message in err

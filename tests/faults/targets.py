@@ -7,10 +7,13 @@ import itertools
 import json
 import shutil
 import struct
+import zipfile
 
+import xlsxwriter
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from milepost.cli.data import detection_facts, table_facts
+from milepost.cli.data import detection_facts, facts
+from milepost.cli.data_facts import table_facts
 from milepost.cli.main import app
 from milepost.config.foreign import conversion
 from milepost.config.load import load_experiment
@@ -122,6 +125,57 @@ def tables(folder):
     texts = {"a.csv": TABLE, "a.tsv": TABLE.replace(",", "\t"), "b.csv": TABLE.replace(",", ";").replace(".", ",")}
     files = [put(folder / name, text) for name, text in texts.items()]
     return [Target([file], lambda file=file: table_facts(str(file), {})) for file in files]
+
+
+def _described(path, files, damage=mutated):
+    assert not facts(str(path), {}).get("errors")
+    return Target(list(files), lambda: json.dumps(facts(str(path), {})), damage)
+
+
+def labelling_tools(folder):
+    targets = [
+        _described(path := write(folder / write.__name__), [path]) for write in (box_files.cvat, box_files.table)
+    ]
+    targets.append(_described(root := box_files.labelme(folder / "labelme"), sorted(root.glob("*.json"))))
+    text = "path: .\ntrain: [images/val, val.txt]\nval: ../images/val\nkpt_shape: [1, 3]\nnames: [cat, dog]\n"
+    return [*targets, _described(file := put(box_files.yolo(folder / "yolo") / "data.yaml", text), [file])]
+
+
+def image_sets(folder):
+    files = [put(folder / f"a.{suffix}", box_files.picture(f"a.{suffix}")) for suffix in ("png", "tif", "webp", "tga")]
+    targets = [_described(file, [file]) for file in files]
+    for name, text in {
+        "ids": "id,label\na,cat\nb,dog\n",
+        "columns": "filename, cat, dog\na.jpg, 1, 0\nb.jpg, 0, 1\n",
+    }.items():
+        for image in ("a.jpg", "b.jpg"):
+            put(folder / name / image, box_files.picture())
+        targets += [_described(folder / name, [put(folder / name / "labels.csv", text)])] * 2
+    return targets
+
+
+def _within_a_workbook(data, chance):
+    """With the right checksums, or nothing behind them would be reached."""
+    with zipfile.ZipFile(io.BytesIO(data)) as sound, zipfile.ZipFile(file := io.BytesIO(), "w") as damaged:
+        chosen = chance.choice(["xl/workbook.xml", "xl/sharedStrings.xml", *["xl/worksheets/sheet1.xml"] * 3])
+        for name in sound.namelist():
+            damaged.writestr(name, mutated(sound.read(name), chance) if name == chosen else sound.read(name))
+    return file.getvalue()
+
+
+def workbooks(folder):
+    with xlsxwriter.Workbook(path := folder / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        for row, cells in enumerate([["size", "colour"], [1.5, "red"], [2, "blue"]]):
+            sheet.write_row(row, 0, cells)
+    return [_described(path, [path]), *[_described(path, [path], _within_a_workbook)] * 3]
+
+
+def json_lines(folder):
+    path = put(
+        folder / "a.jsonl", "".join(json.dumps({"text": f"caf\xe9\n{row}", "n": [row]}) + "\n" for row in range(4))
+    )
+    return [_described(path, [path])]
 
 
 def idx_files(folder):

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import say
 from milepost.storage.files import LocalFiles
 
@@ -69,10 +68,3 @@ def by_box(rows: Iterable[Row]) -> Iterator[Row]:
         for name, category, score, box in zip(*columns, strict=True):
             corners = [None if side is None else round(side, 2) for side in box]
             yield dict(zip(COLUMNS, [row["input"], name, category, round(score, 4), *corners], strict=True))
-
-
-def only(row: Row, keys: Iterable[str]) -> Row:
-    for key in keys:
-        if key not in row:
-            raise ConfigError(f"there is no prediction {key!r}. {did_you_mean(key, row)}")
-    return {key: row[key] for key in ("input", *keys)}

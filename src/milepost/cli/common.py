@@ -27,14 +27,33 @@ PredictionOnlyOption = Annotated[
 
 
 def reader_options(overrides: Sequence[str] | None) -> dict[str, Any]:
-    """Where `-o` sets the options of a data reader. Values stay text, except the count `every`."""
+    """Where `-o` sets the options of a data reader."""
     options: dict[str, Any] = {}
     for override in overrides or ():
         key, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(f"-o takes KEY=VALUE, such as format=yolo or separator=tab, and not {override!r}")
-        options[key.strip()] = int(text) if key.strip() == "every" and text.isdecimal() else text
+        options[key.strip()] = _option(key.strip(), text)
     return options
+
+
+def _option(key: str, text: str) -> Any:
+    """Not YAML, in which the likeliest values, such as `,` `|` `-` and `?`, all mean something else."""
+    if key in ("columns", "missing", "split"):
+        items = [item.strip().strip("'\"") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
+        return [_number(item) for item in items] if key == "split" else items
+    if key in ("separator", "decimal", "encoding"):
+        return text.strip("'\"") or text
+    if key in ("header", "quotes"):
+        return {"true": True, "false": False}.get(text.lower(), text)
+    return _number(text) if key in ("every", "split_seed", "edition", "skip_rows", "skip_footer") else text
+
+
+def _number(text: str) -> int | float | str:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        return text
 
 
 def print_json(document: Any) -> None:

@@ -1,9 +1,7 @@
 """`data`."""
 
+import collections
 import contextlib
-import dataclasses
-import itertools
-import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -11,23 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from milepost.cli import data_facts
 from milepost.cli.common import JsonOption, OverridesOption, print_json, reader_options, show
 from milepost.errors import ConfigError
-from milepost.report.data import detection_view, table_view
+from milepost.report.data import view
 
 if TYPE_CHECKING:
     from milepost.datasets.detection import Annotations
-    from milepost.datasets.tables import ColumnProfile
+    from milepost.datasets.kinds import Kind
+    from milepost.spec.sets import Splits
 
-_COMMON_VALUES = 10
 _DRAWN = 16
-_FORMATS = ("coco", "voc", "yolo", "tfrecord")
 
 
 def data(
     path: Annotated[
-        str,
-        typer.Argument(metavar="PATH", help="A table or a detection dataset, or a quoted glob.", show_default=False),
+        str, typer.Argument(metavar="PATH", help="A set that `train` reads, or a quoted glob.", show_default=False)
     ],
     overrides: OverridesOption = None,
     as_json: JsonOption = False,
@@ -35,18 +32,63 @@ def data(
         Path | None, typer.Option("--draw", metavar="DIR", help="Save a few images with their boxes drawn.")
     ] = None,
 ) -> None:
-    """Show a table's columns, or a detection dataset's classes, and its problems. -o sets an option of the reader."""
-    from milepost.datasets.detection import format_of
-
-    options = reader_options(overrides)
-    boxes = draw_to or options.keys() & {"images", "label_map"} or options.get("format") in _FORMATS or format_of(path)
-    found = detection_facts(path, options, draw_to) if boxes else table_facts(path, options)
+    """Show what a set holds, its splits and its problems. -o sets an option of the reader."""
+    found = facts(path, reader_options(overrides), draw_to)
     if as_json:
         print_json(found)
     else:
-        show(detection_view(found) if boxes else table_view(found))
+        show(view(found))
     if errors := found.get("errors"):
         raise ConfigError(f"{path} cannot be used as it is: it has {errors:,} error{'s' * (errors > 1)}")
+
+
+def facts(path: str, options: Mapping[str, Any], draw_to: Path | None = None) -> dict[str, Any]:
+    """With splits, each has its own under `splits`, and the counts of images are their sums."""
+    from milepost.datasets.kinds import kind_of
+
+    kind = "detection" if draw_to else kind_of(path, options)
+    options = {key: value for key, value in options.items() if (key, value) != ("format", kind)}
+    if not (splits := _splits(kind, path, options)):
+        return {"kind": kind, **_facts(kind, path, options, draw_to)}
+    parts: dict[str, dict[str, Any]] = {}
+    for name, (place, own) in splits.items():
+        try:
+            parts[name] = {"path": place, **_facts(kind, place, own, draw_to if name == "train" else None)}
+        except ConfigError as error:  # A test set often has no labels, and training does without it.
+            parts[name] = {"path": place, "errors": int(name != "test"), "problems": [str(error)]}
+    return {"kind": kind, **_summed(list(parts.values())), "splits": parts}
+
+
+def _splits(kind: "Kind", path: str, options: Mapping[str, Any]) -> "Splits":
+    from milepost.datasets import kinds, splits
+    from milepost.datasets.detection.layouts import DetectionSets
+
+    if kind == "images":
+        from milepost.datasets.images import ImageSets
+
+        return ImageSets().splits(path, options)
+    if kind == "detection":
+        return DetectionSets().splits(path, options)
+    return splits.file_splits(path, options, kinds.SUFFIXES[kind])
+
+
+def _facts(kind: "Kind", path: str, options: Mapping[str, Any], draw_to: Path | None) -> dict[str, Any]:
+    if kind == "detection":
+        return detection_facts(path, options, draw_to)
+    readers = {"table": data_facts.table_facts, "images": data_facts.image_facts, "text": data_facts.text_facts}
+    return readers.get(kind, data_facts.array_facts)(path, options)
+
+
+def _summed(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    counts = ("images", "boxes", "images_without_boxes", "crowd", "difficult", "rows", "characters", "examples")
+    found: dict[str, Any] = {key: sum(part.get(key, 0) for part in parts) for key in counts if key in parts[0]}
+    classes = collections.Counter[str]()
+    for part in parts:
+        classes.update(part.get("classes", {}))
+    errors = [line for part in parts for line in part["problems"][: part.get("errors", 0)]]
+    others = [line for part in parts for line in part["problems"][part.get("errors", 0) :]]
+    found |= {"errors": len(errors), "problems": errors + others} | ({"classes": dict(classes)} if classes else {})
+    return found | {key: parts[0][key] for key in ("class_ids", "drawn") if key in parts[0]}
 
 
 def detection_facts(path: str, options: Mapping[str, Any], draw_to: Path | None) -> dict[str, Any]:
@@ -95,44 +137,3 @@ def _draw_samples(found: "Annotations", folder: Path) -> list[str]:
             raise ConfigError(f"{file} cannot be written: {error.strerror or error}") from error
         files.append(str(file))
     return files
-
-
-def table_facts(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    from milepost.datasets.tables import NoHeaderError, TableOptions, open_table, profile
-
-    settings = TableOptions.from_mapping({key: _table_option(key, str(text)) for key, text in options.items()})
-    problems = []
-    try:
-        table = open_table(path, settings)
-    except NoHeaderError as error:
-        problems.append(str(error))
-        names = [f"column_{index + 1}" for index in range(error.width)]
-        table = open_table(path, dataclasses.replace(settings, columns=names))
-    found = profile(table)
-    columns = {name: _column_facts(column) for name, column in found.columns.items()}
-    return {"rows": found.rows, "columns": columns, "problems": problems + found.problems}
-
-
-def _table_option(key: str, text: str) -> Any:
-    """Not YAML, in which the likeliest values, such as `,` `|` `-` and `?`, all mean something else."""
-    if key in ("columns", "missing", "split"):
-        items = [item.strip().strip("'\"") for item in text.strip().removeprefix("[").removesuffix("]").split(",")]
-        return [_number(item) for item in items] if key == "split" else items
-    if key in ("separator", "decimal", "encoding"):
-        return text.strip("'\"") or text
-    return {"true": True, "false": False}.get(text.lower(), _number(text))
-
-
-def _number(text: str) -> int | float | str:
-    try:
-        return int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        return text
-
-
-def _column_facts(column: "ColumnProfile") -> dict[str, Any]:
-    facts: dict[str, Any] = {"type": column.kind, "width": column.width, "missing": column.missing}
-    facts |= {"distinct": len(column.counts), "capped": column.capped}
-    if math.isnan(column.low):
-        return facts | {"common": dict(itertools.islice(column.counts.items(), _COMMON_VALUES))}
-    return facts | {"low": column.low, "high": column.high, "mean": column.mean, "std": column.std}

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
 
 from milepost.cli import boxes
+from milepost.cli import keys as columns
 from milepost.cli.common import ConfigOption, JsonOption, stdout_kept_clean
 from milepost.errors import ConfigError
 from milepost.notices import for_a_terminal, say
@@ -30,7 +31,10 @@ def predict(
     ],
     config: ConfigOption = None,
     step: Annotated[int | None, typer.Option(help="This checkpoint, and not the best or else the latest.")] = None,
-    keys: Annotated[str | None, typer.Option(help="Only these predictions, separated by commas.")] = None,
+    keys: Annotated[
+        str | None,
+        typer.Option(help="Only these predictions and input columns, such as id,classes. HEADING=KEY renames one."),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option(help="A .csv, .jsonl or .json file. By default, CSV is printed.")
     ] = None,
@@ -62,7 +66,7 @@ def predict(
             experiment_of(Run(run_dir), config, like=checkpoint) if config else saved_experiment(checkpoint, run_dir)
         )
         estimator = estimator_of(experiment)
-        detects, wanted = isinstance(estimator.task, BoxOutputs), keys.split(",") if keys else None
+        detects, wanted = isinstance(estimator.task, BoxOutputs), columns.parsed(keys) if keys else {}
         if not detects and (draw or threshold is not None):
             raise ConfigError(f"--threshold and --draw are for detectors, not for {type(estimator.task).__name__}")
         dataset = DataSet(source).reader(estimator.task, "predict")()
@@ -70,7 +74,7 @@ def predict(
             raise ConfigError("--draw needs an image, a folder of images or a labelled set as the input")
         names, weights = getattr(dataset, "names", None), checkpoint.resolve()
         data = input_fn(lambda: dataset, {"batch_size": batch_size or eval_batch_size(estimator.task)})
-        predictions = estimator.predict(data, None if detects else wanted, checkpoint.path, weights=weights)
+        predictions = estimator.predict(data, None, checkpoint.path, weights=weights)
         say(f"predicting with the {'averaged ' * (weights == 'ema')}weights of step {checkpoint.step}")
         rows: Iterator[dict[str, Any]] = (
             {"input": names[index] if names else index, **(row if isinstance(row, dict) else {"prediction": row})}
@@ -82,7 +86,11 @@ def predict(
             rows = boxes.drawn(rows, dataset.annotations, draw) if draw else rows
             if form == ".csv":
                 rows, header = boxes.by_box(rows), ["input", *wanted] if wanted else list(boxes.COLUMNS)
-            rows = (boxes.only(row, wanted) for row in rows) if wanted else rows
+        count = len(dataset) if isinstance(dataset, Sized) else None
+        if wanted:
+            rows = columns.chosen(rows, wanted, estimator.task, source, count)
+        else:
+            rows = columns.with_ids(rows, estimator.task, source, count)
         labels = estimator.task.describe().get("labels") or []
         if output is None:
             _write(rows, labels, form, for_a_terminal(stdout), header)

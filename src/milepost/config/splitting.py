@@ -8,7 +8,7 @@ from typing import Any
 
 from milepost.config import user_code
 from milepost.config.data_sets import DataSet
-from milepost.datasets.splits import file_splits
+from milepost.datasets.splits import ARRAYS, file_splits
 from milepost.errors import ConfigError, SettingError
 from milepost.notices import muted, say, warn
 from milepost.spec.sets import EDITION, Options, Sets, Splits
@@ -17,7 +17,7 @@ from milepost.spec.task import Task
 
 class _ArraySets(Sets):
     def splits(self, path: Any, options: Options) -> Splits:
-        return file_splits(path, options, (".npz", ".npy"))
+        return file_splits(path, options, ARRAYS)
 
 
 def sets_of(task: type[Task]) -> Sets | None:

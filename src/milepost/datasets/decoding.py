@@ -21,6 +21,30 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8"),
     ("\ufeff".encode("gb18030"), "gb18030"),
 )
+_BINARY = {
+    b"PK\x03\x04": "a zip archive or an office document",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook",
+    b"\xfd7zXZ\0": "an xz archive",
+    b"BZh91AY": "a bzip2 archive",
+    b"\x28\xb5\x2f\xfd": "a zstd archive",
+    b"7z\xbc\xaf": "a 7z archive",
+    b"Rar!\x1a": "a RAR archive",
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "an RTF document",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
+    b"\x89HDF": "an HDF5 file",
+    b"\x93NUMPY": "a NumPy array",
+    b"ARROW1": "an Arrow file",
+    b"SQLite format 3\0": "an SQLite database",
+    b"PAR1\x15": "Parquet inside gzip",
+    b"version https://git-lfs": "a Git LFS pointer",
+}
+_MARKUP = {
+    rb"(?i)<(!doctype|html)": "a web page",
+    rb"<(\?xml|annotation)": "XML",
+    rb'\{["\r\n]|\[[{\r\n]': "JSON",
+}
 _WORD = re.compile(r"[^\s<>\"',:/\\\[\]{}]+")
 _MOST_WORDS = 12
 
@@ -35,6 +59,15 @@ def unpacked(path: Path, name: str) -> Iterator[io.BufferedIOBase]:
         raise ConfigError(f"{name} is cut short or damaged: {error}") from error
     except OSError as error:
         raise ConfigError(f"{name} cannot be read: {error.strerror}") from error
+
+
+def looks_like(head: bytes | bytearray, *, markup: bool = True) -> str | None:
+    """What a file is, where its first bytes show that it is no plain text. It only words a refusal."""
+    if head[257:263] in (b"ustar\0", b"ustar "):
+        return "a tar archive"
+    start = bytes(head[:200]).removeprefix(codecs.BOM_UTF8).lstrip(b" \r\n")
+    marked = (kind for pattern, kind in _MARKUP.items() if markup and re.match(pattern, start))
+    return next((kind for first, kind in _BINARY.items() if start.startswith(first)), next(marked, None))
 
 
 def check_encoding(encoding: str | None) -> None:

@@ -4,6 +4,7 @@ import collections
 import os
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from milepost.datasets.splits import children, split_named
@@ -38,32 +39,43 @@ def folder_for(table: Path) -> Path:
     return next(own, table.parent)
 
 
-def labelled(
-    root: Path, files: Sequence[Path], source: Path, column: str | None, encoding: str | None
-) -> tuple[list[Path], list[str]]:
-    """Those of `files` that have a label, in the order of `files`, and their labels."""
+@dataclass(frozen=True)
+class Listed:
+    """The rows of a table that name an image."""
+
+    table: Table
+    key: str
+    """The column that names them."""
+    cells: dict[str, list[str]]
+    files: list[Path]
+
+
+def listed(root: Path, files: Sequence[Path], source: Path, encoding: str | None) -> Listed:
     if source.is_file() and source.stat().st_size > MOST_BYTES:
         raise ConfigError(f"{source} has {source.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}")
     table = open_table(source, TableOptions(encoding=encoding), expect=[*_IMAGE_COLUMNS, *_LABEL_COLUMNS])
-    cells: dict[str, list[str]] = {name: [] for name in table.columns}
-    for chunk in table.read(texts=table.columns, verbatim=table.columns):
-        for name, values in cells.items():
-            values += chunk.texts[name].strings()
-    known = _by_name(root, files)
+    cells, known = table.as_written(table.columns), _by_name(root, files)
     hits = {name: sum(bool(_find(known, text)) for text in values) for name, values in cells.items()}
     # Labels and row numbers may be the names of images too.
     usual = [name for name in map(table.find, _IMAGE_COLUMNS) if name and hits[name]]
     key = max(usual or table.columns, key=lambda name: (hits[name], len(set(cells[name]))))
     if not hits[key]:
         raise ConfigError(f"no column of {source} names the images in {root}, such as {files[0].name}")
-    found: dict[Path, str] = {}
-    names = cells.pop(key)
-    if lost := [text for text in names if text and len(_find(known, text)) != 1]:
+    if lost := [text or "an empty name" for text in cells[key] if len(_find(known, text)) != 1]:
         raise ConfigError(f"{source} names {len(lost):,} images that {root} lacks, or has twice: {some(lost)}")
-    labels = _labels(table, cells, names, column)
-    for image, label in zip(names, labels, strict=True):
-        if image and label and found.setdefault(file := _find(known, image)[0], label) != label:
-            raise ConfigError(f"{source} gives {image} both {found[file]} and {label}, and an image has one class")
+    return Listed(table, key, cells, [_find(known, text)[0] for text in cells[key]])
+
+
+def labelled(
+    root: Path, files: Sequence[Path], source: Path, column: str | None, encoding: str | None
+) -> tuple[list[Path], list[str]]:
+    """Those of `files` that have a label, in the order of `files`, and their labels."""
+    rows = listed(root, files, source, encoding)
+    found: dict[Path, str] = {}
+    cells = {name: values for name, values in rows.cells.items() if name != rows.key}
+    for file, label in zip(rows.files, _labels(rows.table, cells, rows.cells[rows.key], column), strict=True):
+        if label and found.setdefault(file, label) != label:
+            raise ConfigError(f"{source} gives {file.name} both {found[file]} and {label}, and an image has one class")
     if not found:
         raise ConfigError(f"{source} gives no image a label")
     if others := [file.name for file in files if file not in found]:

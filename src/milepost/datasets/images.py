@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,15 +25,27 @@ from milepost.datasets.pictures import (
     range_of,
     spread,
 )
-from milepost.datasets.splits import LEAST_TO_HOLD_OUT, by_split, check_split, children, in_split, say_unused
+from milepost.datasets.splits import (
+    LEAST_TO_HOLD_OUT,
+    by_split,
+    check_split,
+    children,
+    in_split,
+    say_unused,
+    split_named,
+)
 from milepost.errors import ConfigError, require, some
-from milepost.notices import warn
+from milepost.notices import muted, warn
 from milepost.settings import Count, Location, Settings, Whole
 from milepost.spec.sets import EDITION, Options, Sets, Splits
 
 DIGITS = "sklearn:digits"
 _SHOWN_ERRORS = 20
 _SAMPLED_FILES = 256
+
+
+class NoLabelsError(ConfigError):
+    """There are images, and nothing gives them classes."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,8 @@ class ImageOptions(Settings):
     label: str | None = None
     """The table's column of labels."""
     encoding: str | None = None
+    subset: Literal["train", "val", "test"] | None = None
+    """Where each class's folder has the splits inside it."""
     split: Sequence[float] | None = None
     split_seed: Whole = 0
     edition: Count = EDITION
@@ -80,9 +94,13 @@ def _whole(path: str, labelled: bool, options: ImageOptions) -> ImageSet:
         return _folder(place, labelled, options)
     if not place.exists():
         raise ConfigError(f"{place} does not exist")
+    if place.suffix.lower() in image_labels.SUFFIXES and not labelled:
+        return ImageSet(None, _listed(place, options.encoding).files, [])
     if place.suffix.lower() in image_labels.SUFFIXES:
         return _folder(image_labels.folder_for(place), labelled, dataclasses.replace(options, labels=place))
-    if is_image(place.name) and not labelled:
+    if is_image(place.name) and labelled:
+        raise NoLabelsError(f"{place} is one image, and neither a folder of class folders nor a table of labels")
+    if is_image(place.name):
         return ImageSet(None, [place], [])
     if not idx.is_idx(place):
         raise ConfigError(f"{place} is neither a folder of class folders nor a table of labels or an IDX file")
@@ -100,6 +118,25 @@ def _whole(path: str, labelled: bool, options: ImageOptions) -> ImageSet:
     return ImageSet(pixels, [], numbers.tolist())
 
 
+def _listed(table: Path, encoding: str | None) -> image_labels.Listed:
+    root = image_labels.folder_for(table)
+    if not (files := [file for file in files_under(root) if is_image(file.name)]):
+        raise ConfigError(f"{root} holds no images for {table.name} to name")
+    return image_labels.listed(root, files, table, encoding)
+
+
+def columns_of(path: str, names: Sequence[str] | None) -> dict[str, list[str]]:
+    """Those of a table of images, or else `filename`, and `id` for that without its extension. By default, the ids."""
+    if Path(path).suffix.lower() in image_labels.SUFFIXES:
+        rows = _listed(Path(path), None)
+        wanted = [rows.key] if names is None else names
+        return {name: rows.cells[own] for name in wanted if (own := rows.table.find(name))}
+    with muted(True):
+        files = open_images(path, labelled=False).files if names else []
+    columns = {"id": [file.stem for file in files], "filename": [file.name for file in files]}
+    return {name: columns[name] for name in names or () if name in columns and files}
+
+
 def _digits(path: str) -> ImageSet:
     """Every fifth of the 1,797 digits is for testing."""
     if path not in (DIGITS, f"{DIGITS}/train", f"{DIGITS}/test"):
@@ -115,6 +152,8 @@ def _folder(root: Path, labelled: bool, options: ImageOptions) -> ImageSet:
     files, others = list[Path](), list[Path]()
     for file in files_under(root):
         (files if is_image(file.name, options.edition) else others).append(file)
+    if options.subset:
+        files = [file for file in files if options.subset in map(split_named, file.relative_to(root).parts[1:2])]
     if not files:
         found = f", only {some((file.name for file in others), 3)}" if others else ""
         raise ConfigError(f"{root} holds no images{found}")
@@ -126,7 +165,7 @@ def _folder(root: Path, labelled: bool, options: ImageOptions) -> ImageSet:
     if labelled and table:
         return ImageSet(None, *image_labels.labelled(root, files, table, options.label, options.encoding))
     if labelled and loose:
-        raise ConfigError(
+        raise NoLabelsError(
             f"{root} must hold one folder per class, and {some(loose, 3)} lie in no class's folder. "
             "For a table of their labels, set the option `labels`."
         )
@@ -151,10 +190,18 @@ class ImageSets(Sets):
             found = found if image_labels.table_for(found["train"]) else {}
         if found:
             say_unused(root, found.values())
+        elif len(folders) > 1 and "subset" not in options:
+            inner = [by_split(filter(Path.is_dir, children(folder))) for folder in folders]
+            if all(inner):
+                return {split: (path, {**options, "subset": split}) for own in inner for split in own}
+            if all(split_named(folder.name) and any(map(Path.is_dir, children(folder))) for folder in folders):
+                raise ConfigError(f"{some(folders)} look like splits, and none is for training. Name each set's own.")
         tables = [file for file in inside if file.suffix.lower() in image_labels.SUFFIXES and len(folders) < 2]
         arrays = [file for file in inside if "-images" in file.name and file.is_file()]
         found = found or by_split(arrays, lambda file: file.name.partition("-images")[0])
         found = found or ({} if "labels" in options else by_split(tables, lambda file: file.stem))
+        # An archive of one folder often unpacks into a folder of the same name.
+        found |= {key: place / place.name for key, place in found.items() if children(place) == [place / place.name]}
         return {split: (str(place), options) for split, place in found.items()}
 
     def is_enough(self, path: Any, options: Options) -> bool:

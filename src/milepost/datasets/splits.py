@@ -1,5 +1,6 @@
 """The splits of a set: those that its folder has, and a seeded hold-out for one that has none."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +12,15 @@ from numpy.typing import NDArray
 
 from milepost.datasets.pictures import visible
 from milepost.errors import ConfigError, SettingError, some
-from milepost.notices import say
-from milepost.spec.sets import Splits
+from milepost.notices import muted, say, warn
+from milepost.spec.sets import Options, Sets, Splits
 
 LEAST_TO_HOLD_OUT = 10
 """Of fewer images, none is held out unless the config asks for it."""
+
+TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
+TEXTS = (".txt", ".jsonl", ".ndjson", ".md")
+ARRAYS = (".npz", ".npy")
 
 _SPELLINGS = {"train": "train|training|trn", "val": "val|valid|validation|dev|eval", "test": "test|testing|t10k"}
 _SPLIT = re.compile(
@@ -24,6 +29,7 @@ _SPLIT = re.compile(
     ),
     re.IGNORECASE,
 )
+_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}(-[0-9a-f]+)?(?=\.parquet$)")
 
 
 def split_named(name: str) -> str | None:
@@ -59,7 +65,7 @@ def by_split(paths: Iterable[Path], name_of: Callable[[Path], str] = lambda path
 
 
 def file_splits(path: Any, options: Mapping[str, Any], suffixes: Sequence[str]) -> Splits:
-    """Of a folder with files such as `train.csv` and `valid.csv.gz`, or with a folder of such files for each split."""
+    """Of a folder with files such as `train.csv` and `valid.csv.gz`, with Parquet's shards, or with a folder for each."""
     if not isinstance(path, str):
         return {}
 
@@ -68,11 +74,23 @@ def file_splits(path: Any, options: Mapping[str, Any], suffixes: Sequence[str]) 
         return f"{stem}.{suffix}" if split_named(suffix) else stem if f".{suffix}" in suffixes else ""
 
     inside = children(Path(path))
-    found = by_split(filter(Path.is_file, inside), name_of)
+    shards = (file.with_name(_SHARD.sub("-*", file.name)) for file in inside if file.is_file())
+    found = by_split(dict.fromkeys(shards), lambda file: name_of(file).replace("-*", ""))
     for split, folder in ({} if found else by_split(filter(Path.is_dir, inside))).items():
         files = [file for file in children(folder) if name_of(file)]
         found[split] = files[0] if len(files) == 1 else folder / f"*{files[0].suffix}" if files else folder
     return {split: (str(file), options) for split, file in found.items()}
+
+
+def warn_if_split(sets: Sets, path: Any, options: Options) -> None:
+    """For training data. A config has chosen one split by now, unless its run began on all of them."""
+    found: Splits = {}
+    with muted(True), contextlib.suppress(ConfigError):
+        found = sets.splits(path, options)
+    if len(found) > 1:
+        place, own = found["train"]
+        how = f"{place}{' with the option subset: train' * ('subset' in own)}"
+        warn(f"{path} has the splits {some(found)}, and all of them are trained on. To train on one, name {how}.")
 
 
 def say_unused(root: Path, used: Iterable[Path]) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from milepost.datasets.decoding import check_encoding, decoded, unpacked
-from milepost.datasets.splits import file_splits
+from milepost.datasets.decoding import check_encoding, decoded, looks_like, unpacked
+from milepost.datasets.splits import TEXTS, file_splits
 from milepost.errors import ConfigError, some
 from milepost.notices import size_text, warn
 from milepost.spec.sets import EDITION, Options, Sets, Splits
@@ -21,19 +21,9 @@ MOST_BYTES = 2**32
 PADDING = -1
 """Fills the last window. As a target it counts for nothing."""
 
-SUFFIXES = (".txt", ".jsonl", ".ndjson", ".md")
-
 _LEAST_TO_HOLD_OUT = 2000
 _LEAST_LINE = 60
 """Shorter lines, such as headings and the names of speakers, recur in any text."""
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an office document",
-    b"\xfd7zXZ\0": "an xz archive",
-    b"BZh91AY": "a bzip2 archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "an RTF document",
-}
 
 
 def read_text(
@@ -75,9 +65,8 @@ def _bytes_of(path: Path) -> bytearray:
             data += chunk
             if len(data) > MOST_BYTES:
                 raise ConfigError(f"{path} holds more than the {size_text(MOST_BYTES)} that a text file may")
-    for start, kind in _NOT_TEXT.items():
-        if data.startswith(start):
-            raise ConfigError(f"{path} is {kind}. Unpack it, or save it as plain text.")
+    if kind := looks_like(data, markup=False):
+        raise ConfigError(f"{path} is {kind}. Unpack it, or save it as plain text.")
     return data
 
 
@@ -130,7 +119,7 @@ class TextSets(Sets):
     noun = "lines"
 
     def splits(self, path: Any, options: Options) -> Splits:
-        return file_splits(path, options, SUFFIXES)
+        return file_splits(path, options, TEXTS)
 
     def is_enough(self, path: Any, options: Options) -> bool:
         return len(read_text(path, **options)) >= _LEAST_TO_HOLD_OUT

@@ -172,6 +172,17 @@ class Task(abc.ABC):
         """The dataset at a path that a YAML config or `milepost predict` names."""
         raise NotImplementedError
 
+    def input_columns(self, path: str, names: Sequence[str] | None) -> Mapping[str, Sequence[Any]]:
+        """For `milepost predict`: those of the named columns that the input has, with a value for each example.
+
+        Without names, its ids.
+        """
+        return {}
+
+    def prediction_aliases(self) -> Mapping[str, str]:
+        """For `milepost predict`: other names for entries of the predictions, such as the label's."""
+        return {}
+
     def describe(self) -> Mapping[str, Any]:
         """JSON facts that travel with every checkpoint and export, such as `labels` and `preprocessing`."""
         return {}

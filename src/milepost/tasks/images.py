@@ -16,11 +16,13 @@ from milepost.datasets.images import (
     ImageOptions,
     ImageSet,
     ImageSets,
+    columns_of,
     natural_shape,
     open_images,
     pixel_range,
 )
 from milepost.datasets.pictures import check_range
+from milepost.datasets.splits import warn_if_split
 from milepost.errors import ConfigError, SettingError, require, some
 from milepost.notices import say
 from milepost.settings import Count, hints
@@ -155,6 +157,8 @@ class ImageClassification(BuiltInTask):
         return metrics
 
     def read_data(self, path: str, role: Literal["train", "eval", "predict"], **options: Any) -> Any:
+        if role == "train":
+            warn_if_split(ImageSets(), path, options)
         images = open_images(path, labelled=role != "predict", **options)
         targets = None if role == "predict" else self._targets(images, path)
         dataset: Any
@@ -164,6 +168,12 @@ class ImageClassification(BuiltInTask):
             pixels = _fitted(images.pixels, self.channels, self.size)
             dataset = TensorDataset(pixels) if targets is None else TensorDataset(pixels, targets)
         return _Augmented(dataset, self.augment) if role == "train" and self.augment else dataset
+
+    def input_columns(self, path: str, names: Sequence[str] | None) -> Mapping[str, Sequence[str]]:
+        return columns_of(path, names)
+
+    def prediction_aliases(self) -> Mapping[str, str]:
+        return {"label": "classes"}
 
     def _targets(self, images: ImageSet, path: str) -> torch.Tensor:
         """Folders are matched by name. A number is a position among the classes, unless it is the name of one."""

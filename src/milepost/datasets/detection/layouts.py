@@ -23,7 +23,9 @@ class DetectionSets(Sets):
         root = root.parent if root.name == "obj.data" else root
         if (file := yolo.data_file(root)) and (named := yolo.named_splits(file, LabelTexts(settings.encoding))):
             return {split: (str(file), {**options, "subset": split}) for split in named if "train" in named}
-        if found := _in_folder(root, settings):
+        # One file for all the images says by itself which split each is in, whatever their folders are called.
+        whole = format_of(root / "annotations.xml") == "cvat" or box_tables.files_in(root, settings.encoding)
+        if found := _listed_in(root, settings) or ({} if whole else _in_folders(root)):
             return {split: (str(place), {**options, **_images_of(place, settings)}) for split, place in found.items()}
         if (kind := settings.format or likeliest_format(root, settings.encoding)) not in ("cvat", "csv"):
             return {}
@@ -44,7 +46,7 @@ def _images_of(split: Path, options: DetectionOptions) -> Options:
     return {"images": str(own)} if options.images and own.is_dir() else {}
 
 
-def _in_folder(root: Path, options: DetectionOptions) -> dict[str, Path]:
+def _listed_in(root: Path, options: DetectionOptions) -> dict[str, Path]:
     """Files that list a split go before folders, which in COCO's own layout hold only images."""
     inside = children(root)
     folders = {folder.name.lower(): folder for folder in inside if folder.is_dir()}
@@ -61,6 +63,11 @@ def _in_folder(root: Path, options: DetectionOptions) -> dict[str, Path]:
     ):
         if found := by_split(files, lambda file: file.stem):
             return found
+    return {}
+
+
+def _in_folders(root: Path) -> dict[str, Path]:
+    folders = {folder.name.lower(): folder for folder in children(root) if folder.is_dir()}
     if found := by_split(folders.values()):
         say_unused(root, found.values())
         return found

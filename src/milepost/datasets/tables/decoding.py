@@ -5,48 +5,20 @@ import io
 from collections.abc import Iterator
 from pathlib import Path
 
-from milepost.datasets.decoding import encoding_of, undecodable, unpacked
+from milepost.datasets.decoding import encoding_of, looks_like, undecodable, unpacked
 from milepost.errors import ConfigError
 from milepost.notices import size_text
 
 BLOCK_BYTES = 2**21
 MOST_ROW_BYTES = 4_000_000
 
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive",
-    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook",
-    b"\xfd7zXZ\0": "an xz archive",
-    b"BZh91AY": "a bzip2 archive",
-    b"\x28\xb5\x2f\xfd": "a zstd archive",
-    b"%PDF-": "a PDF",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-    b"\x93NUMPY": "a NumPy array",
-    b"ARROW1": "an Arrow file",
-    b"SQLite format 3\0": "an SQLite database",
-    b"PAR1\x15": "Parquet inside gzip",
-    b"<!DOCTYPE": "a web page",
-    b"<!doctype": "a web page",
-    b"<html": "a web page",
-    b"<?xml": "XML",
-    b'{"': "JSON",
-    b"[{": "JSON",
-    b"{\n": "JSON",
-    b"{\r": "JSON",
-    b"[\n": "JSON",
-    b"[\r": "JSON",
-    b"<annotation": "XML",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
-
 
 def line_blocks(path: Path, name: str, encoding: str | None, scale: int = 1) -> Iterator[bytes]:
     """Each block ends with a line feed, which stands for every kind of line end."""
     with unpacked(path, name) as file:
         data = file.read(BLOCK_BYTES * scale)
-        for start, kind in _NOT_TEXT.items():
-            if data[:200].lstrip(b" \r\n").startswith(start):
-                raise ConfigError(f"{name} is {kind}. A table must be CSV or other delimited text, Parquet or .xlsx.")
+        if kind := looks_like(data):
+            raise ConfigError(f"{name} is {kind}. A table must be CSV or other delimited text, Parquet or .xlsx.")
         encoding = encoding_of(data, encoding)
         decoder = codecs.getincrementaldecoder(encoding)()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)

@@ -86,6 +86,14 @@ class Table:
         kept = self.among(names, verbatim)
         return (_chunk(rows, numbers, texts, kept) for rows in self.stretches(names))
 
+    def as_written(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """Whole columns as text."""
+        cells: dict[str, list[str]] = {name: [] for name in names}
+        for chunk in self.read(texts=names, verbatim=names) if names else ():
+            for name, values in cells.items():
+                values += chunk.texts[name].strings()
+        return cells
+
     def among(self, names: Sequence[str], others: Sequence[str]) -> set[str]:
         """Those of `names` that mean the same column as one of `others`."""
         columns = {self.find(other) for other in others} - {None}

@@ -11,6 +11,7 @@ from torch import nn
 
 from milepost.datasets.detection import DetectionOptions, open_detections, open_unlabelled
 from milepost.datasets.detection.layouts import DetectionSets
+from milepost.datasets.splits import warn_if_split
 from milepost.errors import ConfigError, some
 from milepost.notices import say, warn
 from milepost.settings import hints
@@ -166,6 +167,8 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         from milepost.tasks.detection.examples import Examples
 
         given = DetectionOptions.from_mapping(options)
+        if role == "train":
+            warn_if_split(DetectionSets(), path, options)
         if role == "predict":
             annotations = open_unlabelled(path, given)
         else:

@@ -119,8 +119,8 @@ def is_regression(given: Mapping[str, Any], name: str, label: ColumnProfile) -> 
     return objective == "regression" or (objective is None and not given.get("classes") and _is_measured(label))
 
 
-def is_named_as_id(name: str) -> bool:
-    return bool(_ID_NAME.search(name))
+def is_named_as_id(name: str, *, loosely: bool = False) -> bool:
+    return bool(_ID_NAME.search(name) or (loosely and _COUNTER_NAME.search(name)))
 
 
 def _is_id(name: str, column: ColumnProfile, rows: int) -> bool:
@@ -133,7 +133,7 @@ def _is_id(name: str, column: ColumnProfile, rows: int) -> bool:
     )
     if distinct < _MOSTLY or (column.ascending and _useless(name, column, rows)):
         return False
-    if is_named_as_id(name):
+    if is_named_as_id(name) or (column.kind == "text" and is_named_as_id(name, loosely=True)):
         return True
     dense = present >= _LEAST_ROWS_FOR_AN_ID and column.high - column.low < 2 * present
     return dense and bool(_COUNTER_NAME.search(name) or (column.low in (0, 1) and column.rises >= _MOSTLY * present))

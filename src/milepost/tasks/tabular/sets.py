@@ -4,14 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from milepost.datasets.splits import file_splits, split_mix
+from milepost.datasets.splits import TABLES, file_splits, split_mix
 from milepost.datasets.tables import Table, TableOptions, open_table, plain_text, profile
 from milepost.notices import muted
 from milepost.spec.sets import Options, Sets, Splits
 from milepost.tasks.tabular import inference
 from milepost.tasks.tabular.columns import looked_up, text_hash
-
-SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
 def _opened(path: Any, options: Options, **changes: Any) -> Table:
@@ -24,7 +22,7 @@ class TableSets(Sets):
     always_held_out = True
 
     def splits(self, path: Any, options: Options) -> Splits:
-        return file_splits(path, options, SUFFIXES)
+        return file_splits(path, options, TABLES)
 
     def hold_out(self, path: Any, options: Options, settings: Options) -> Options:
         """The first row of each class that the seed would keep out of training goes into it."""

@@ -225,15 +225,21 @@ class Tabular(BuiltInTask):
                 return read(TableOptions.from_mapping(given | {"encoding": None}))
         return read(TableOptions.from_mapping(given))
 
-    def input_columns(self, path: Any) -> Table:
-        """The table of rows to predict on, for the columns that go out with the predictions."""
+    def input_columns(self, path: str, names: Sequence[str] | None) -> Mapping[str, Sequence[str]]:
+        def read(options: TableOptions) -> dict[str, list[str]]:
+            table = self._table(path, None, "predict", options)[0]
+            used = {table.find(key) for key in (*self.features.number_keys, *self.features.text_keys, self.label or "")}
+            ids = [name for name in table.columns if name not in used and inference.is_named_as_id(name, loosely=True)]
+            return table.as_written(ids if names is None else list(filter(table.find, names)))
+
         options = TableOptions.from_mapping(self.reading or {})
-        with contextlib.suppress(ConfigError):
-            table = self._table(path, None, "predict", dataclasses.replace(options, encoding=None))[0]
-            for _ in table.stretches([]) if options.encoding else ():  # As above, all of it must be UTF-8.
-                pass
-            return table
-        return self._table(path, None, "predict", options)[0]
+        if options.encoding:  # As in `read_data`, a file that is UTF-8 throughout is read so.
+            with contextlib.suppress(ConfigError):
+                return read(dataclasses.replace(options, encoding=None))
+        return read(options)
+
+    def prediction_aliases(self) -> Mapping[str, str]:
+        return {self.label: "predictions" if self.classes is None else "classes"} if self.label else {}
 
     def prepare_input(self, data: Any, role: Role) -> Any:
         def one(features: Any, given: Any) -> Any:
