@@ -65,7 +65,7 @@ def by_split(paths: Iterable[Path], name_of: Callable[[Path], str] = lambda path
 
 
 def file_splits(path: Any, options: Mapping[str, Any], suffixes: Sequence[str]) -> Splits:
-    """Of a folder with files such as `train.csv` and `valid.csv.gz`, with Parquet's shards, or with a folder for each."""
+    """Of a folder with files such as `train.csv` and `valid.csv.gz`, with Parquet's shards, or with such folders."""
     if not isinstance(path, str):
         return {}
 
