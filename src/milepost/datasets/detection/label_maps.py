@@ -88,7 +88,7 @@ def yaml_document(path: Path, texts: LabelTexts) -> dict[str, Any]:
         document = YAML(typ="base").load(text_of(path, texts, MOST_BYTES))
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
-    except YAMLError as error:
+    except (YAMLError, TypeError) as error:  # The latter is for a mapping inside a key.
         raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     return document if isinstance(document, dict) else {}
 
