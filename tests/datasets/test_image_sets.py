@@ -29,6 +29,7 @@ def folder(tmp_path):
         ("train.csv", "id,label\n2,ant\n007,bee\n1,ant\n"),
         ("labels.csv", "breed;file\nant;train\\2.JPG\nbee;train\\007.jpg\nant;train\\1.png\n"),
         ("train/_classes.csv", "filename, ant, bee\n2.jpg, 1, 0\n007.jpg, 0, 1\n1.png, 1, 0\n"),
+        ("train.csv", "id,ant,bee,note\n2.0,1.0,0,a\n007,0,1e0,b\n1.0,1,0,c\n"),
     ],
 )
 def test_a_table_gives_each_image_its_class(folder, name, text):
@@ -48,6 +49,7 @@ def test_images_without_a_label_are_named(folder, caplog):
         ("id,label\n1,ant\n9,bee\n", "lacks, or has twice: 9"),
         ("id,label\n1,ant\n1,bee\n", "both ant and bee"),
         ("id,ant,bee\n1,1,1\n", "an image has one class"),
+        ("id,ant,bee\n1,1,0\n2,0,1\n007,x,0\n", "gives 007 'x' for ant"),
         ("id,age,sex\n1,30,f\n", "the option `label`"),
     ],
 )

@@ -46,6 +46,13 @@ def test_every_shape_gives_the_box_around_it_or_is_counted(tmp_path):
         assert "which have no box, left out: 1" in " ".join(open_detections(tmp_path / "one" / name).problems)
 
 
+def test_classes_that_are_typed_in_two_ways_are_pointed_out(tmp_path):
+    path = box_files.table(
+        tmp_path, {"a.jpg": [("dog", 1, 1, 9, 9), ("Dog", 1, 1, 9, 9), ("a", 1, 1, 9, 9), ("A", 1, 1, 9, 9)]}
+    )
+    assert open_detections(path).problems == ["'Dog' and 'dog' count as different classes"]
+
+
 def test_a_table_without_a_header_and_cvats_yolo_lists(tmp_path):
     put(tmp_path / "pictures/a.jpg", picture())
     assert boxes_of(put(tmp_path / "a.csv", "pictures/a.jpg,4,6,20,30,dog\n")) == {"a.jpg": [("dog", 4, 6, 20, 30)]}
@@ -91,6 +98,7 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path, write, reader):
     [
         ("a.csv", "filename,class,xmin,ymin,xmax,ymax\na.jpg,cat,0.1,0.1,0.5,0.5\n", "must be pixels"),
         ("a.csv", "filename,class,x,y,w,h\na.jpg,cat,1,1,5,5\n", "no column for xmin, ymin, xmax, ymax"),
+        ("a.json", '{"shapes": [{"label": "cat", "shape_type": "box"}]}', "the shape_type 'box'"),
         ("a.xml", '<annotations><track id="0"/></annotations>', "tracks of a video"),
         ("a.json", '{"shapes": [{"label": "cat", "points": [[1, 1]]}]}', "shape 1 must have two or more"),
     ],

@@ -1,6 +1,7 @@
 """A table that gives each image its class: a column of labels, or a column of 0 and 1 for each class."""
 
 import collections
+import contextlib
 import os
 import unicodedata
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from milepost.datasets.splits import children, split_named
 from milepost.datasets.tables import Table, TableOptions, open_table, plain_text
+from milepost.datasets.tables.names import look_alikes
 from milepost.errors import ConfigError, did_you_mean, some
 from milepost.notices import warn
 
@@ -76,6 +78,8 @@ def labelled(
     for file, label in zip(rows.files, _labels(rows.table, cells, rows.cells[rows.key], column), strict=True):
         if label and found.setdefault(file, label) != label:
             raise ConfigError(f"{source} gives {file.name} both {found[file]} and {label}, and an image has one class")
+    for problem in look_alikes(dict.fromkeys(found.values())):
+        warn(f"in {source.name}, {problem}")
     if not found:
         raise ConfigError(f"{source} gives no image a label")
     if others := [file.name for file in files if file not in found]:
@@ -98,9 +102,10 @@ def _by_name(root: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
 
 
 def _find(known: dict[str, list[Path]], written: str) -> list[Path]:
-    """With or without its extension, and whatever folders stand before it."""
+    """With or without its extension, whatever folders stand before it, and as a spreadsheet writes a number."""
     parts = _key(written).split("/")
-    return next(filter(None, (known.get("/".join(parts[skip:])) for skip in range(len(parts)))), [])
+    names = [*("/".join(parts[skip:]) for skip in range(len(parts))), written.removesuffix(".0")]
+    return next(filter(None, map(known.get, names)), [])
 
 
 def _labels(table: Table, cells: dict[str, list[str]], names: Sequence[str], column: str | None) -> list[str]:
@@ -112,13 +117,29 @@ def _labels(table: Table, cells: dict[str, list[str]], names: Sequence[str], col
     if chosen := next((name for name in map(table.find, wanted) if name in cells), None):
         markers = table.options.label_markers(cells[chosen])
         return ["" if text in markers else plain_text(text) for text in cells[chosen]]
-    if not all(plain_text(text) in ("0", "1") for values in cells.values() for text in set(values)):
+    return _one_hot(table, cells, names)
+
+
+def _one_hot(table: Table, cells: dict[str, list[str]], names: Sequence[str]) -> list[str]:
+    flags = {name: list(map(_flag, values)) for name, values in cells.items()}
+    flags = {name: values for name, values in flags.items() if 2 * values.count(None) < len(values)}
+    if len(flags) < 2:
         raise ConfigError(
             f"any of {some(cells, 12)} in {table.name} could be the label. Name it as the option `label`."
         )
+    if others := [name for name in cells if name not in flags]:
+        warn(f"in {table.name}, the columns of 0 and 1 are the classes, and {some(others)} is not used")
     labels = []
-    for name, *row in zip(names, *cells.values(), strict=True):
-        if len(own := [label for label, text in zip(cells, row, strict=True) if text.startswith("1")]) > 1:
+    for row, name in enumerate(names):
+        if odd := next((label for label, values in flags.items() if values[row] is None), None):
+            raise ConfigError(f"{table.name} gives {name} {cells[odd][row]!r:.40} for {odd}, which must be 0 or 1")
+        if len(own := [label for label, values in flags.items() if values[row]]) > 1:
             raise ConfigError(f"{table.name} gives {name} the classes {some(own)}, and an image has one class")
         labels.append("".join(own))
     return labels
+
+
+def _flag(text: str) -> bool | None:
+    with contextlib.suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(text))
+    return None

@@ -12,6 +12,7 @@ from milepost.datasets.detection.annotations import Annotations, Texts, with_fre
 from milepost.datasets.detection.entries import Box, DetectionOptions, Entry, Findings, Id, Listing
 from milepost.datasets.detection.stored import BYTES_TO_DECODE, Stored, turned
 from milepost.datasets.splits import split_named
+from milepost.datasets.tables.names import look_alikes
 from milepost.errors import ConfigError
 
 _SHOWN_ERRORS = 20
@@ -160,8 +161,8 @@ class _Collector:
             crowd=np.array(self._crowd, np.bool_),
             difficult=np.array(self._difficult, np.bool_),
             area=np.array(self._area, np.float64),
-            problems=self._findings.problems(),
-            _by_file="\0".join(self._findings.by_file()),
+            problems=[*self._findings.problems(), *look_alikes(classes)],
+            _by_file="\0".join([*self._findings.by_file(), *look_alikes(classes)]),
             _ids=self._ids,
             _names=self._names,
             _paths=self._paths,

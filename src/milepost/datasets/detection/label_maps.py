@@ -85,7 +85,7 @@ def yaml_document(path: Path, texts: LabelTexts) -> dict[str, Any]:
 
     try:
         # The base loader builds only strings, lists and mappings, so no tag runs code and `no` stays a name.
-        document = YAML(typ="base").load(text_of(path, texts, MOST_BYTES))
+        document = YAML(typ="base").load(re.sub(r"(?<=[:,-])\xa0", " ", text_of(path, texts, MOST_BYTES)))
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply") from None
     except (YAMLError, TypeError) as error:  # The latter is for a mapping inside a key.

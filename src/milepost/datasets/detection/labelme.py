@@ -20,12 +20,13 @@ from milepost.datasets.detection.entries import (
 )
 from milepost.datasets.detection.stored import Finder, base_name, stem
 from milepost.datasets.pictures import files_under, is_image
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, some
 
 MOST_BYTES = 2**26
 """A file may hold a copy of its image."""
 
-_OUTLINES = ("polygon", "rotation", "oriented_rectangle", "mask")
+_WITH_AREA = ("rectangle", "circle", "polygon", "quadrilateral", "rotation", "oriented_rectangle", "mask")
+_WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 
 def read(path: Path, options: DetectionOptions, findings: Findings, images: bool) -> Listing:
@@ -73,10 +74,12 @@ def _entry(file: Path, options: DetectionOptions, finder: Finder, findings: Find
 def _box(shape: Any, which: str, place: str, findings: Findings) -> Box | None:
     if not isinstance(shape, dict) or not (name := str(shape.get("label", "")).strip()) or shape["label"] is None:
         raise ConfigError(f"{which} has no label")
-    kind, points = str(shape.get("shape_type") or "polygon"), shape.get("points")
-    if kind not in ("rectangle", "circle", *_OUTLINES):
-        findings.note(f"shapes of the type {kind:.20}, which have no box, left out", place)
+    kind, points = str(shape.get("shape_type") or "polygon").strip().lower(), shape.get("points")
+    if kind in _WITHOUT_AREA:
+        findings.note(f"shapes of the type {kind}, which have no box, left out", place)
         return None
+    if kind not in _WITH_AREA:
+        raise ConfigError(f"{which} has the shape_type {kind!r:.40}, which is none of {some(_WITH_AREA, 10)}")
     if not isinstance(points, list) or len(points) < 2 or not all(isinstance(p, list) and len(p) == 2 for p in points):
         raise ConfigError(f"{which} must have two or more `points`, each an x and a y")
     values = [number(value, f"a point of {which}") for point in points for value in point]

@@ -92,7 +92,7 @@ def _of_file(path: Path) -> Format | None:
             return "cvat"
         return "voc" if re.search(r"<(annotation|object)\b", text, re.IGNORECASE) else None
     if suffix in (".yaml", ".yml"):
-        return "yolo" if re.search(r"^names\s*:", text, re.MULTILINE) else None
+        return "yolo" if re.search(r"(^|[\r\n])names\s*:", text) else None
     if suffix != ".txt":
         return None
     line = next(iter(text.splitlines()), "").strip()[:1000]

@@ -1,7 +1,7 @@
 """Matching the names of columns."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from milepost.errors import ConfigError, near_miss, some
 
@@ -11,6 +11,13 @@ MOST_COLUMNS = 10_000
 def loose(name: str) -> str:
     """A name without its letter case and spacing. Underscores are how programs write spaces."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def look_alikes(classes: Iterable[str]) -> list[str]:
+    """A problem for each name that is probably another, typed differently."""
+    first: dict[str, str] = {}
+    pairs = ((first.setdefault(loose(name).rstrip("."), name), name) for name in classes if len(name) > 1)
+    return [f"{one!r:.80} and {other!r:.80} count as different classes" for one, other in pairs if one != other]
 
 
 class Names:
