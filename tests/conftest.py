@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from milepost.cli.main import main
+from milepost.runtime.distributed import sharding
 
 from jobs import Jobs
 from support import Process
@@ -14,6 +15,8 @@ torch.set_num_threads(1)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    if "fsdp" in item.name and not item.get_closest_marker("gpu") and not sharding.runs_on_cpus():
+        pytest.skip("this torch's FSDP does not run on CPUs")
 
 
 @pytest.fixture

@@ -14,8 +14,9 @@ import milepost as mp
 from milepost.launch import job
 from milepost.launch.ray_client import visible_cards
 from milepost.runtime import devices
-from milepost.runtime.distributed import joining, sockets
+from milepost.runtime.distributed import joining, sharding, sockets
 from milepost.runtime.distributed.environment import find_placement
+from milepost.runtime.distributed.group import ALONE
 from milepost.train import buckets
 
 from jobs import rank
@@ -98,6 +99,12 @@ def test_fsdp_gathers_in_the_training_precision_and_the_probe_in_full(run, jobs)
         return in_steps
 
     assert jobs.run(2, program) == [{torch.bfloat16}] * 2
+
+
+def test_a_torch_that_cannot_shard_on_cpus_is_refused_in_words(monkeypatch):
+    monkeypatch.delattr(torch.cpu.Stream, "record_event", raising=False)
+    with pytest.raises(mp.ConfigError, match="does not run on CPUs"):
+        sharding.shard(nn.Linear(2, 2), None, ALONE, torch.device("cpu"))
 
 
 def test_more_ranks_than_cards_are_refused_in_words(run, jobs):

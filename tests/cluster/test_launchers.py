@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -14,9 +16,10 @@ import pytest
 
 import milepost as mp
 from milepost.cli.main import main
+from milepost.run.directory import Run
 
 from jobs import cluster, free_address, succeeded
-from support import fingerprints, on_disk, results, wait_until
+from support import Noisy, estimator, eval_data, fingerprints, on_disk, results, scored, train, train_data, wait_until
 
 DIGITS = str(Path(__file__).parents[2] / "examples" / "digits.py")
 RESTARTED = """
@@ -102,3 +105,21 @@ def test_the_language_example_accumulates_and_shards_to_one_processs_loss(run, o
     jobs.run(2, lambda: program(run))
     assert results(run)[0]["metrics"] == pytest.approx(results(other)[0]["metrics"], rel=1e-4)
     assert "probe" in results(run)[0]["checks"] and len(list(run.glob("checkpoints/3/model-*"))) == 2
+
+
+def test_the_evaluator_leaves_a_run_alone_while_the_chief_deletes_it(run, jobs):
+    train(run, Noisy(), 5)
+
+    def program():
+        def slowly(self, reopen=Run.reopen):  # As on an object store.
+            Run.reopen = reopen
+            reopen(self)
+            time.sleep(2)
+
+        Run.reopen = slowly
+        mp.train_and_evaluate(estimator(run), mp.TrainSpec(train_data(), 10), mp.EvalSpec(eval_data()), overwrite=True)
+
+    evaluator = jobs.role(layout := cluster(chief=1, evaluator=1), "evaluator", 0, program)
+    wait_until(lambda: "for the chief to open" in evaluator.output)
+    succeeded([jobs.role(layout, "chief", 0, program), evaluator])
+    assert scored(run) == [5, 10] and not re.search("fail|warning|error", evaluator.output), evaluator.output

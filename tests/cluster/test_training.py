@@ -140,7 +140,7 @@ def test_a_run_goes_on_with_any_number_of_ranks_and_the_same_examples(run, other
     assert torch.equal(torch.stack(found), torch.stack(expected)) and close(weights(run), weights(other))
 
 
-def test_each_rank_writes_its_part_of_sharded_state_and_an_export_is_one_file(run, jobs):
+def test_under_fsdp_each_rank_writes_its_part_of_sharded_state_and_an_export_is_one_file(run, jobs):
     def program():
         task = task_with(build_model=lambda _: nn.Sequential(nn.Linear(8, 5), *[Block() for _ in range(6)]))
         held = []
@@ -283,7 +283,7 @@ def test_an_error_on_one_rank_is_named_by_all(run, jobs, failing):
     assert f"rank {failing} failed" in ranks[1].output
 
 
-def test_a_failed_write_on_one_rank_commits_nothing(run, jobs):
+def test_a_failed_write_on_one_fsdp_rank_commits_nothing(run, jobs):
     def program():
         def fill_the_disk(ctx):
             import resource
@@ -344,7 +344,7 @@ def test_weights_that_drift_apart_are_reported(run, jobs):
     assert "0.bias on rank 1 is no longer the chief's" in ranks[0].output
 
 
-def test_a_program_may_train_again_after_a_failure_and_trackers_run_once(run, jobs):
+def test_a_program_may_train_again_with_or_without_fsdp_after_a_failure_and_trackers_run_once(run, jobs):
     def program():
         tracked = []
         tracker = Call(on_result=lambda ctx, result: tracked.append(result.step), chief_only=True)
@@ -380,14 +380,14 @@ class Experts(nn.Module):
         return torch.stack([(self.left if row[0] > 0 else self.right)(row) for row in x])
 
 
-def test_sharded_ranks_may_use_different_parameters(run, other, jobs):
+def test_fsdp_ranks_may_use_different_parameters(run, other, jobs):
     task = task_with(Counted, build_model=lambda _: Experts(), loss=Plain.loss)
     train(other, task, data=train_data(2))
     jobs.run(2, lambda: train(run, task, data=train_data(2), config={"train_distribute": "fsdp"}))
     assert close(weights(run), weights(other))
 
 
-def test_sharded_ranks_that_call_different_blocks_are_told_so(run, jobs):
+def test_fsdp_ranks_that_call_different_blocks_are_told_so(run, jobs):
     def loss(self, model, batch):
         return model.blocks[rank() * model.training](model.first(batch[0])).square().mean()
 
@@ -418,7 +418,7 @@ def test_the_data_ends_only_when_every_ranks_own_stream_has(run, jobs):
     assert mp.status(run)["ending"]["reason"] == "max_steps"
 
 
-def test_every_rank_may_evaluate_from_a_hook_and_export_afterwards(run, jobs, tmp_path):
+def test_every_rank_may_evaluate_with_fsdp_from_a_hook_and_export_afterwards(run, jobs, tmp_path):
     def program():
         lazy = task_with(build_model=lambda _: nn.LazyLinear(3))
         own = estimator(run, lazy, eval_distribute="fsdp")

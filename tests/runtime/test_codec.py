@@ -1,23 +1,26 @@
 import collections
 import json
 import math
+import tempfile
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import milepost as mp
 from milepost.runtime import codec
-from milepost.state.tensor_files import serialize
+from milepost.state.tensor_files import read_file, serialize
 
 
 def through_files(value):
     tensors = {}
     text = json.dumps(codec.Encoder(tensors).encode(value, "state"), allow_nan=False)
-    return codec.decode(json.loads(text), safetensors.torch.load(b"".join(serialize(tensors))))
+    with tempfile.NamedTemporaryFile() as file:
+        file.writelines(serialize(tensors))
+        file.flush()
+        return codec.decode(json.loads(text), read_file(file.name))
 
 
 KEYS = st.integers() | st.sampled_from(["$", "tensor", "1"]) | st.text() | st.tuples(st.integers())

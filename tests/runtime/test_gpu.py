@@ -69,7 +69,7 @@ def test_atomics_and_tf32_raise_no_alarm(spawn, run, name):
 
 
 @ALSO_THE_CPU
-def test_one_rank_sums_and_gathers_over_the_devices_own_collectives(spawn, name):
+def test_one_rank_sums_and_gathers_for_fsdp_over_the_devices_own_collectives(spawn, name):
     def program():
         devices.select(device := devices.choose_device(name))
         dist.init_process_group(devices.backend(device), store=dist.HashStore(), rank=0, world_size=1)

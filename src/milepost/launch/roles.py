@@ -103,8 +103,10 @@ def _evaluate(experiment: Experiment, signals: StopSignals) -> None:
     with presence, signals:
         # What an earlier job left would look like a run that has ended, or whose trainer has died.
         patience, header = WaitLimit(min(timeout, config.join_timeout_secs)), run.header()
+        # A chief that overwrites holds the claim while the old run is still there, and writes the new header last.
+        doomed = experiment.overwrite and not run.leases.holder(TRAINER)
         while run.header() == header and (not run.ending() or _goes_on(experiment)):
-            if run.leases.holder(TRAINER) and not run.ending():
+            if not doomed and run.leases.holder(TRAINER) and not run.ending():
                 break
             try:
                 patience.wait_for(f"the chief to open {run}")

@@ -135,6 +135,8 @@ def shard(model: nn.Module, units: Sequence[nn.Module] | None, group: Group, dev
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    if device.type == "cpu" and not runs_on_cpus():
+        raise ConfigError(f"the FSDP of torch {torch.__version__} does not run on CPUs. Use ddp, or a newer torch.")
     if scalars := [name for name, item in model.named_parameters() if not item.ndim]:
         raise ConfigError(f"fsdp cannot shard {some(scalars)}, which has no dimension. Give it the shape (1,).")
     if sparse := [name for name, module in model.named_modules() if getattr(module, "sparse", None) is True]:
@@ -165,6 +167,10 @@ def gathering_in(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
         root.gather.dtype = None
         for module in root.modules() if dtype else ():  # A block without a backward pass would stay gathered.
             getattr(module, "reshard", lambda: None)()
+
+
+def runs_on_cpus() -> bool:
+    return hasattr(torch.cpu.Stream, "record_event")
 
 
 def fills_unused() -> bool:
