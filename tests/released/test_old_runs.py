@@ -114,3 +114,15 @@ def test_the_built_in_tasks_are_where_their_runs_say(old):
 def test_a_built_in_tasks_evaluation_has_the_digest_that_it_had(tasks, variant):
     """A metric's class name and its constructor's arguments are in it, so a rename would retire users' results."""
     assert tasks_program["identity"](variant, "new") == expected(tasks)["identity"][variant]
+
+
+@pytest.mark.parametrize("name", ["table", "lines"])
+def test_a_run_keeps_its_hold_out_features_and_labels_where_todays_rules_differ(old, cli, monkeypatch, name):
+    monkeypatch.chdir(old / "defaults")
+    for _ in range(2):  # The second time, the run's resolved.yaml is this release's.
+        code, _, error = cli("train", f"{name}.yaml", "--model-dir", name, "-o", "train.max_steps=4")
+        assert code == 0 and "not exact" not in error
+    assert cli("evaluate", name)[0] == cli("export", name, "--format", "safetensors")[0] == 0
+    first, second = mp.status(name)["evaluations"]
+    assert first["current"] and second["current"]
+    assert second["metrics"]["loss"] == pytest.approx(expected(old / "defaults")["loss at step 4"][name], abs=1e-4)
