@@ -25,6 +25,7 @@ $uv pip compile --quiet --python "$home" --resolution $resolution --upgrade --ou
   "${extras[@]/#/--extra=}" pyproject.toml >/dev/null
 $uv pip install --quiet --python "$home" --requirement "$home/pins.txt" --editable . \
   accelerate flask flask-cors hypothesis 'moto[s3]' pytest pytest-timeout pytest-xdist schedulefree
+unset PYTHONDONTWRITEBYTECODE # uv compiles nothing, and each process would compile torch again.
 "$home/bin/python" -c 'import platform, torch; print("Python", platform.python_version(), "and torch", torch.__version__)'
 exec "$home/bin/python" -m pytest -m 'not slow and not cluster' "${@:2}" \
   tests/{api,cli,data,evaluate,run,runtime,session,spec,state,train} tests/cluster/test_{collectives,training}.py

@@ -35,7 +35,8 @@ def agent(tmp_path):
     started = []
 
     def start(*arguments, **variables):
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **variables}
+        # One thread, as the unbroken run has: their number decides the last bits.
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", **variables}
         command = ["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
         with (log := tmp_path / f"agent-{len(started)}.log").open("w") as file:
             started.append(subprocess.Popen(command, env=environment, cwd=ROOT, stdout=file, stderr=file))

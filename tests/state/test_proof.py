@@ -392,7 +392,10 @@ class Helped(nn.Module):
     [
         Centred,
         lambda: building(lambda: network(gain=Helped())),
-        lambda: building(lambda: torch.jit.script(Noisy().build_model())),
+        pytest.param(
+            lambda: building(lambda: torch.jit.script(Noisy().build_model())),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
+        ),
         lambda: task_with(Noisy, loss=lambda self, model, batch: Plain().loss(model.train(), batch)),
     ],
     ids=["state on the task", "helper objects", "TorchScript", "a loss in train mode"],
