@@ -8,6 +8,7 @@ from torch import nn
 
 import milepost as mp
 from milepost.run.locate import locate
+from milepost.runtime.precision import is_native
 from milepost.state.pretrained import read_weights
 
 from jobs import close, rank, succeeded
@@ -121,7 +122,9 @@ def test_a_killed_rank_costs_no_bit(run, other, jobs, distribute, ranks, precisi
     resumed = jobs.ranks(ranks, lambda: program(run))
     succeeded(resumed)
     assert fingerprints(run) == fingerprints(other) and scores(run) == scores(other)
-    assert "warning" not in resumed[0].output and resumed[1].output.count("\n") == 1
+    slow = precision == "fp16" and not is_native(torch.device("cpu"), precision)
+    assert resumed[0].output.count("warning") == resumed[0].output.count("no fp16 instructions") == slow
+    assert resumed[1].output.count("\n") == 1
 
 
 @BOTH
