@@ -178,7 +178,8 @@ def test_status_watch_keeps_up_and_ends_with_the_work(cli, digits, tmp_path):
 
 def test_a_finished_run_keeps_its_config_and_that_config_takes_overrides(cli, digits, other):
     before = (digits / "resolved.yaml").read_text()
-    assert cli("train", digits / "resolved.yaml", "-o", "train.optimizer.lr=0.5")[0] == 0
+    code, _, error = cli("train", digits / "resolved.yaml", "-o", "train.optimizer.lr=0.5")
+    assert code == 2 and "to 0.5" in error and "--overwrite" in error and "new model_dir" in error
     assert (digits / "resolved.yaml").read_text() == before
     assert (
         cli("train", digits / "resolved.yaml", "--model-dir", other, "-o", "eval.when=after", "-o", "eval.steps=1")[0]

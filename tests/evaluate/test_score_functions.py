@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.data.identity import digest_callable
+from milepost.evaluate.traces import TracedFunction
 
 from loop_shapes import score
 from support import Noisy, Plain, Scripted, estimator, eval_data, final, points, results, scores, train
@@ -86,6 +86,9 @@ def test_the_digest_follows_what_the_function_computes_with_and_not_its_logs():
             return model(x) > threshold
 
         return lambda model, k=default: seen.append(k) or helper(model)
+
+    def digest_callable(function):
+        return TracedFunction(function).trace.digest
 
     assert digest_callable(made()) == digest_callable(made(log=[1]))
     others = [

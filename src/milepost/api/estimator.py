@@ -140,7 +140,7 @@ class Estimator:
                 stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
             # Scoring other data under a declared name must not change what the run's rules see.
             if own and spec.label not in run.ledger().declared:
-                run.records.make_current(spec.label, evaluation.scorer.digest(weights))
+                run.records.make_current(spec.label, evaluation.definition(weights).digest)
             try:
                 return evaluation.evaluate(checkpoint, weights, record=own)
             except MismatchError as error:
@@ -149,7 +149,7 @@ class Estimator:
                         name=spec.label,
                         step=checkpoint.step,
                         checkpoint=checkpoint.fingerprint,
-                        digest=evaluation.scorer.digest(weights),
+                        digest=evaluation.definition(weights).digest,
                         attempt=1,
                         cause="mismatch",
                         message=str(error),

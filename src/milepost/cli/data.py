@@ -122,6 +122,7 @@ def detection_facts(path: str, options: Mapping[str, Any], draw_to: Path | None)
 
 def _draw_samples(found: "Annotations", folder: Path) -> list[str]:
     """Spread over the whole set."""
+    from milepost.cli.boxes import save_drawing
     from milepost.datasets.detection import draw
 
     count, files = min(len(found), _DRAWN), []
@@ -129,11 +130,9 @@ def _draw_samples(found: "Annotations", folder: Path) -> list[str]:
         rows = slice(*found.offsets[index : index + 2])
         image = draw(found.image(index), found.boxes[rows], [found.classes[label] for label in found.labels[rows]])
         name = re.sub(r"[^\w.-]", "_", PurePosixPath(found.file_name(index)).stem)[-60:]
-        file = folder / f"{index}_{name}.jpg"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            image.save(file, quality=90)
+            files.append(str(save_drawing(image, folder, f"{index}_{name}")))
         except OSError as error:
-            raise ConfigError(f"{file} cannot be written: {error.strerror or error}") from error
-        files.append(str(file))
+            raise ConfigError(f"{folder} cannot be written: {error.strerror or error}") from error
     return files

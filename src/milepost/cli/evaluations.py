@@ -12,6 +12,11 @@ from milepost.spec.specs import EvalSpec
 def chosen_evaluations(experiment: Experiment, name: str | None, data: str | None, unlabelled: bool) -> list[EvalSpec]:
     specs, task = list(experiment.eval_specs), experiment.task
     if data:
+        if name in (*(spec.label for spec in specs), *experiment.run().ledger().declared):
+            raise ConfigError(
+                f"{name} is the run's own evaluation, and other data under that name would choose its best model. "
+                "Give --data a new --name. To change the run's own data, use -o data.eval=PATH."
+            )
         read = DataSet(data).reader(task, "predict" if unlabelled else "eval")
         like = without_rules(specs[0]) if specs else EvalSpec(read)
         return [

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from milepost.errors import ConfigError
+from milepost.runtime import lifeline
 from milepost.runtime.distributed.environment import find_placement
 
 ProcessesOption = Annotated[
@@ -25,7 +26,7 @@ _EXIT_SECS = 15
 
 @contextlib.contextmanager
 def as_ranks(count: int | None, arguments: Sequence[str]) -> Iterator[None]:
-    """The other ranks run the same command line. They stop by themselves if this one is killed."""
+    """The other ranks run the same command line. None outlives this one."""
     if not count or count == 1 or _STARTED_BY in os.environ:
         yield
         return
@@ -45,8 +46,10 @@ def as_ranks(count: int | None, arguments: Sequence[str]) -> Iterator[None]:
     ]
     before = {name: os.environ.pop(name) for name in job if name in os.environ}
     os.environ.update(job)
-    patience = 1
+    patience, ties = 1, contextlib.ExitStack()
     try:
+        for process in others:
+            ties.enter_context(lifeline.tied(process.pid))
         yield
         patience = _EXIT_SECS
     finally:
@@ -58,3 +61,4 @@ def as_ranks(count: int | None, arguments: Sequence[str]) -> Iterator[None]:
                 process.wait(patience)
             process.kill()
             process.wait()
+        ties.close()

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -96,7 +95,7 @@ class Builder:
         if training and self._trusted and own is None:
             others = eval_sets | ({TEST: test_set} if test_set else {})
             count_shared(task_class, train_set, others, drawn=sets.held_out)
-        self._resolved["run"] = config.plain() | {"model_dir": os.fspath(model_dir)}
+        self._resolved["run"] = config.plain("model_dir")  # Or a copy of the file would train, or overwrite, this run.
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
         return Experiment(
             task, config, train_spec, eval_specs, test_spec=test_spec, resolved=resolved, eval_sets=eval_sets

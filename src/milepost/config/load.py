@@ -16,7 +16,7 @@ from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
-from milepost.run.layout import CONFIG, HEADER
+from milepost.run.layout import CONFIG, HEADER, is_resolved_config
 from milepost.runtime.distributed.environment import find_placement
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
 from milepost.spec.experiment import Experiment
@@ -49,6 +49,10 @@ def load_experiment(
     moves = any(item.partition("=")[0].strip() == "run.model_dir" for item in overrides)
     if path.name == CONFIG and path.with_name(HEADER).is_file() and not (model_dir or moves):
         model_dir = str(path.parent)  # The run may be a copy, or have been moved.
+    elif overwrite and not (model_dir or moves) and path.is_file() and _is_a_runs_copy(path):
+        raise ConfigError(
+            f"{path} is a copy of a run's {CONFIG}, and names that run. Say with --model-dir which to overwrite."
+        )
     over, comments = slim_files.read(slim) if slim else (None, "")
     if comments and training:
         say(comments.rstrip())
@@ -86,6 +90,11 @@ def _read(path: Path) -> Node:
         say(f"{path.name} is a YOLO data file, so a detector is trained on it")
         return node_of({"task": {"kind": "detection"}, "data": {"train": str(path.absolute())}}, path.name)
     return yaml_files.read_config(path)
+
+
+def _is_a_runs_copy(path: Path) -> bool:
+    """Format 1 may have the run's own place in it."""
+    return is_resolved_config(text := path.read_bytes()) and b"\n  model_dir: " in text
 
 
 def _model_dir(config: Node, path: Path) -> str:

@@ -93,7 +93,10 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def identity(self, steps: int | None) -> dict[str, Any]:
-        """Of exactly the examples that `once(steps)` gives, however they are batched."""
+        """Of exactly the examples that `once(steps)` gives, however they are batched.
+
+        `content` is the digest that results have always had, and `exact` one that misses no change.
+        """
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -47,7 +47,12 @@ class Batching(Settings):
                 raise SettingError("dataset", f"must be indexable or iterable, not {type(self.dataset).__name__}")
             for name in ("shuffle", "workers", "weights"):
                 if getattr(self, name) is not None and np.any(getattr(self, name)):
-                    raise SettingError(name, "needs an indexable dataset and a batch_size", "A stream orders itself.")
+                    hint = (
+                        "For a stream, return a DataLoader with num_workers."
+                        if name == "workers"
+                        else "A stream orders itself."
+                    )
+                    raise SettingError(name, "needs an indexable dataset and a batch_size", hint)
         elif self.per_rank:
             raise SettingError("per_rank", "is for streams", "An indexable dataset is divided among the ranks for you.")
         elif (found := self.columns()) is not None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from milepost.data import nested
 from milepost.data.base import MicroBatch, Source, shares
 from milepost.data.batching import Batching
 from milepost.data.cache import BatchCache
-from milepost.data.identity import digest_data
+from milepost.data.identity import DataDigest, digest_data
 from milepost.data.reader import BatchIndices, Reader
 from milepost.data.workers import Workers
 from milepost.errors import ConfigError
@@ -21,6 +22,8 @@ from milepost.runtime.distributed.group import Group
 _EVALUATION = -1
 """The epoch that evaluation reads, which training never does."""
 _IDENTITY_BATCH = 8
+_SPREAD, _SPREAD_BYTES = (16, 512), 2**20
+"""How many examples stand for the training data: more of them where they are small."""
 _SAMPLED = 8
 """Examples that are read again before each use of the cache."""
 
@@ -174,21 +177,39 @@ class Indexed(Source):
         """The cache, unless the data is no longer what it was: by its own fingerprint, or in a sample read anew."""
         if self._cache:
             sample = indices[:: -(-len(indices) // _SAMPLED)]
-            stamp = self._own_identity(), self._digest(sample, size)
+            stamp = self._own_identity(), self._digest(sample, size)["exact"]
             if self._stamp not in (None, stamp):
                 say(f"{self._role} has changed, or has randomness of its own, so it is read for each checkpoint")
                 self.cache(0)
             self._stamp = stamp
         return self._cache
 
-    def _digest(self, indices: np.ndarray[Any, Any], size: int) -> str:
-        orders = (BatchIndices(_EVALUATION, at, indices[at : at + size]) for at in range(0, len(indices), size))
-        return digest_data(pieces[0].batch for pieces in self._workers.read(orders))
+    def _digest(self, indices: np.ndarray[Any, Any], size: int, epoch: int = _EVALUATION) -> dict[str, str]:
+        orders = (BatchIndices(epoch, at, indices[at : at + size]) for at in range(0, len(indices), size))
+        digest = DataDigest(exact=True)
+        for pieces in (
+            self._workers.read if epoch == _EVALUATION else functools.partial(map, self._reader.__getitem__)
+        )(orders):
+            digest.add(pieces[0].batch)
+        return digest.identity()
+
+    def spread(self) -> str | None:
+        if self._own_identity():
+            return None
+        leaves = (leaf for _, leaf in nested.leaves(self.sample(1).batch))
+        count = np.clip(_SPREAD_BYTES // max(sum(getattr(leaf, "nbytes", 0) for leaf in leaves), 1), *_SPREAD)
+        indices = np.unique(np.linspace(0, self._size - 1, count).astype(np.int64))
+        return self._digest(indices, _IDENTITY_BATCH, 0)["exact"]
 
     def identity(self, steps: int | None) -> dict[str, Any]:
         indices = self._capped(steps)
-        content = self._own_identity() or self._digest(indices, _IDENTITY_BATCH)
-        return {"content": content, "examples": len(indices), "rows": digest_data([indices])}
+        if callable(digests := getattr(self._batches.dataset, "digests", None)):
+            found = dict(zip(("content", "exact"), digests(), strict=True))
+        elif own := self._own_identity():
+            found = {"content": own, "exact": own}
+        else:
+            found = self._digest(indices, _IDENTITY_BATCH)
+        return {**found, "examples": len(indices), "rows": digest_data([indices])}
 
     def close(self) -> None:
         self._coming = None

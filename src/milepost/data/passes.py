@@ -160,7 +160,10 @@ class _Sampled(Passes):
         return self._first
 
     def describe(self) -> dict[str, Any]:
-        return {"examples": self._examples, "batch_size": getattr(self._sampler, "batch_size", None)}
+        return {
+            "examples": self._examples,
+            **{key: getattr(self._sampler, key, None) for key in ("batch_size", "drop_last")},
+        }
 
     def close(self) -> None:
         self._workers.close()

@@ -10,6 +10,7 @@ from torch.utils import data as torch_data
 from milepost.data import nested
 from milepost.data.base import MicroBatch
 from milepost.data.batching import Batching
+from milepost.errors import explain
 from milepost.runtime import randomness
 
 _BATCHES_AT_ONCE = 256
@@ -40,12 +41,15 @@ class Reader:
         self.gathers = self._take is not None and not batches.collate_fn
 
     def __getitem__(self, order: BatchIndices) -> list[MicroBatch]:
-        if order.shares is None:
-            return [MicroBatch(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
-        return [
-            MicroBatch(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
-            for start, stop, count in order.shares
-        ]
+        try:
+            if order.shares is None:
+                return [MicroBatch(self._read(order.epoch, order.offset, order.indices), len(order.indices))]
+            return [
+                MicroBatch(self._read(order.epoch, order.offset + start, order.indices[start:stop]), count)
+                for start, stop, count in order.shares
+            ]
+        except StopIteration as error:  # Whatever iterates over the batches would take it for their end.
+            raise RuntimeError(f"the dataset or its collate_fn raised {explain(error)}") from error
 
     def _read(self, epoch: int, offset: int, indices: np.ndarray[Any, Any]) -> Any:
         if self._take and self.gathers:

@@ -17,6 +17,7 @@ from milepost.runtime import randomness
 from milepost.runtime.distributed.group import Group
 
 _EVALUATION = -1
+_MOST_PARTS = 1000
 _DIFFERS = (
     "differs between the ranks, and each of them takes only its part of it. If a rank's stream is already its own "
     "share, return mp.Batches(stream, batch_size, per_rank=True)."
@@ -49,7 +50,8 @@ class Stream(Source):
 
     @property
     def _stateful(self) -> bool:
-        return hasattr(self._batches.dataset, "state_dict") and hasattr(self._batches.dataset, "load_state_dict")
+        stream = self._batches.dataset
+        return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict") and not _has_shuffle_buffer(stream)
 
     def _pass(self, epoch: int, first: int = 0, drop_last: bool = False) -> Iterator[MicroBatch]:
         """One pass. Each batch is read under its own seed, so that a stream's shuffling and augmentation repeat."""
@@ -165,20 +167,21 @@ class Stream(Source):
             self._batches.dataset.load_state_dict(state["stream"])
             self._reading, self._restored = (self.epoch, self._done), True
             return
-        self._reading = (self.epoch, 0)
+        self._reading, buffered = (self.epoch, 0), _has_shuffle_buffer(self._batches.dataset)
         if not self._done:
-            if not isinstance(self._batches.dataset, list | tuple):
+            if not (isinstance(self._batches.dataset, list | tuple) or buffered):
                 warn(
                     f"{self._role} has no state_dict. This resume is exact only if it carries nothing from one epoch "
                     "to the next, such as a generator of its own or persistent workers."
                 )
             return
-        say(f"{self._role} has no state_dict, so {self._done} batches are read again to find the place")
+        lack = "does not save its shuffle buffer" if buffered else "has no state_dict"
+        say(f"{self._role} {lack}, so {self._done} batches are read again to find the place")
         for _ in range(self._done):
             if (last := self._read()) is None:
                 self._ahead.append(None)
                 break
-        if last is None or digest_data([last.batch]) != state.get("last"):
+        if last is None or (digest_data([last.batch]) != state.get("last") and "stream" not in state):
             warn(
                 f"{self._role} gave other batches than it did the first time, so this resume is not exact. "
                 "Give the stream state_dict and load_state_dict, or use mp.Batches over an indexable dataset."
@@ -208,6 +211,11 @@ class Stream(Source):
     def describe(self) -> dict[str, Any]:
         return {name: getattr(self._batches, name) for name in ("batch_size", "micro_batches", "per_rank")}
 
+    def spread(self) -> str | None:
+        """Of the first batch, which must still be to come."""
+        self.sample(1)
+        return digest_data([next(filter(None, self._ahead)).batch])
+
     def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[MicroBatch, None, bool]:
         return self._once(steps, start, most, 1 if self._batches.per_rank else self._group.size)
 
@@ -231,22 +239,38 @@ class Stream(Source):
         if self._batches.per_rank and self._group.size > 1:
             if all(item.get("examples") == 0 for item in found):
                 raise ConfigError(f"{self._role} is empty")
-            return {"ranks": found}
+            exact = digest_data([item.pop("exact") for item in found])
+            return {"ranks": found, "exact": exact}
         if any(item != found[0] for item in found):
             raise ConfigError(f"{self._role} {_DIFFERS}")
         return found[0]
 
     def _own_identity(self, steps: int | None) -> dict[str, Any]:
         if callable(fingerprint := getattr(self._batches.dataset, "fingerprint", None)):
-            return {"content": str(fingerprint()), "steps": steps, "batch_size": steps and self._batches.batch_size}
-        digest, examples = DataDigest(), 0
+            content = str(fingerprint())
+            return {
+                "content": content,
+                "exact": content,
+                "steps": steps,
+                "batch_size": steps and self._batches.batch_size,
+            }
+        digest, examples = DataDigest(exact=True), 0
         for piece in self._once(steps, 0, None, 1):
             digest.add(piece.batch)
             examples += piece.examples
-        return {"content": digest.hexdigest(), "examples": examples}
+        return {**digest.identity(), "examples": examples}
 
     def close(self) -> None:
         self._coming = None
+
+
+def _has_shuffle_buffer(part: Any) -> bool:
+    """A Hugging Face stream's `state_dict` leaves out the examples that wait in it."""
+    if isinstance(part, list):
+        return any(map(_has_shuffle_buffer, part[:_MOST_PARTS]))
+    if not type(part).__module__.startswith(("datasets.iterable_dataset", "torchdata.")):
+        return False
+    return hasattr(part, "buffer_size") or any(map(_has_shuffle_buffer, getattr(part, "__dict__", {}).values()))
 
 
 def _divided(piece: MicroBatch, usual: int, parts: int, rank: int, ranks: int) -> list[MicroBatch]:

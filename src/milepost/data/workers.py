@@ -10,7 +10,7 @@ from torch.utils import data as torch_data
 from milepost.data.base import MicroBatch
 from milepost.data.batching import Batching
 from milepost.data.reader import BatchIndices, Reader
-from milepost.runtime import pickling, signals
+from milepost.runtime import lifeline, pickling, signals
 
 
 class _Orders:
@@ -28,6 +28,7 @@ def _unchanged(pieces: Any) -> Any:
 
 def _start_worker(dtype: torch.dtype, user_init: Callable[[int], Any] | None, worker: int) -> None:
     signals.outlast_stop_signals()
+    lifeline.end_with_parent()
     torch.set_default_dtype(dtype)  # Only a forked worker has inherited it.
     if user_init:
         user_init(worker)

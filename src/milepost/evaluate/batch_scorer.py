@@ -11,6 +11,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.base import MicroBatch
 from milepost.data.opening import open_source
+from milepost.evaluate import traces
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.metrics import Tally
 from milepost.evaluate.predictions import PredictionFile
@@ -46,6 +47,8 @@ class BatchScorer(Scorer):
         self.source = open_source(input_fn, seed=seed, role=role, pin=device.type == "cuda", group=group)
         with randomness.borrowed(seed, device):
             self._tally = Tally(task, device, with_metrics=not spec.save_prediction_only, limit=spec.per_example_limit)
+        self._metrics = traces.of_metrics(list(self._tally.metrics.values()))
+        self.unseen = self._metrics.unseen
         self._most: int | None = None
         """The largest batch that has not run out of memory, once one has."""
         self._drawn = 0
@@ -56,7 +59,11 @@ class BatchScorer(Scorer):
 
     def _identity(self) -> dict[str, Any]:
         saved = "only" if self.spec.save_prediction_only else self.spec.save_predictions
-        return {"data": self._data_identity, "metrics": self._tally.identity, "predictions": saved}
+        data = {key: item for key, item in self._data_identity.items() if key != "exact"}
+        return {"data": data, "metrics": self._tally.identity, "predictions": saved}
+
+    def basis(self) -> dict[str, str]:
+        return {"data": self._data_identity.get("exact", ""), "metrics": self._metrics.digest}
 
     def _try(self, model: nn.Module, earlier: Callable[[], Sequence[Result]]) -> Mapping[str, Any]:
         ctx = EvaluationContext(self.spec.label, 0, model, "")

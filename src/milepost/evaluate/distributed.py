@@ -47,7 +47,7 @@ class DistributedEvaluation(Evaluation):
     def _prove(self, checkpoint: Checkpoint, weights: str) -> Proof:
         group = self._group
         with contextlib.nullcontext() if self._sharded else group.agreeing():
-            proof = self.loader.load(checkpoint, weights)
+            proof = self._load(checkpoint, weights)
         proof.mismatch = next(filter(None, group.gather(proof.mismatch)), None)
         with group.agreeing():
             proof.judge(self._config.on_mismatch)

@@ -2,23 +2,29 @@
 
 import contextlib
 import functools
+import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
-from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, explain
+from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, PeerError, explain, some
+from milepost.evaluate import traces, watchdog
 from milepost.evaluate.batch_scorer import BatchScorer
 from milepost.evaluate.distributed_scorer import DistributedScorer
 from milepost.evaluate.function_scorer import FunctionScorer
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
+from milepost.evaluate.witness import Witness
 from milepost.export.models import ModelExporter
 from milepost.export.publish import publish
 from milepost.notices import alarm, metrics_text, say, warn
+from milepost.run import documents
 from milepost.run.checkpoints import Checkpoint
+from milepost.run.definitions import Definition, define
 from milepost.run.directory import Run, events_folder
 from milepost.run.logs import visualdl
 from milepost.run.logs.events import EventLog, open_events
@@ -65,6 +71,11 @@ class Evaluation:
         self._sharded = group.size > 1 and (config.eval_distribute or config.train_distribute) == "fsdp"
         self.scorer = open_scorer(task, spec, self.device, config.seed, interrupt, group)
         self.loader = CheckpointLoader(task, self.device, config.seed, live, group if self._sharded else ALONE)
+        self._witness = Witness(self.loader) if live is not None and group.chief and not self._sharded else None
+        self._task = None if spec.score else traces.of_task(task)
+        self.expendable = False
+        """Whether its process is started again if it ends."""
+        self._definitions: dict[str, Definition] = {}
         self._events: EventLog | None = None
         self.exporters = [exporter.name for exporter in spec.all_exporters]
         self._models = ModelExporter(task, config, eval_spec=spec, live=live, probed=True)
@@ -76,7 +87,51 @@ class Evaluation:
         return "ema" if self._run.require().get("ema") else "raw"
 
     def digest(self) -> str:
-        return self.scorer.digest(self._weights)
+        """Worked out anew, since the run may be another than it was."""
+        self._definitions.clear()
+        vars(self).pop("_weights", None)
+        return self.definition(self._weights).digest
+
+    def definition(self, weights: str) -> Definition:
+        if weights not in self._definitions:
+            settings, agrees = self.scorer.settings(weights), functools.partial(self._agrees, weights)
+            self._definitions[weights] = found = define(self._run, self.name, settings, self._basis(), agrees)
+            unseen = [*self.scorer.unseen, *(self._task.unseen if self._task else ())]
+            if unseen and self._run.records.current(self.name) == found.digest:
+                say(f"{self.name} reuses its earlier results. A change would go unnoticed in {some(unseen)}.")
+        return self._definitions[weights]
+
+    def _basis(self) -> dict[str, str]:
+        return self.scorer.basis() | ({"task": self._task.digest} if self._task else {})
+
+    def _agrees(self, weights: str, digest: str, recorded: bool) -> bool:
+        """Whether the task, whose code may have changed, still gives a checkpoint the scores that it got."""
+        ledger = self._run.ledger({self.name: digest})
+        if not self._task or not (results := [item for item in ledger.results(self.name) if not item.mismatch]):
+            return True
+        try:
+            if (old := next((item for item in results[::-1] if item.step in ledger.checkpoints), None)) is None:
+                raise DamagedError("no checkpoint that it has scored is left")
+            if not recorded:  # Scores may move with the machine, and the probe allows for that.
+                with self.working():
+                    return self._sharded or not self._load(ledger.checkpoints[old.step], old.weights).task_differs
+            metrics = self._measure(ledger.checkpoints[old.step], old.weights, None)[2].metrics
+        except PeerError:
+            raise
+        except Exception as error:  # noqa: BLE001  # The evaluation itself will meet it again, and record it.
+            if recorded:
+                warn(f"the task has changed, and {self.name} cannot tell whether its scores have: {explain(error)}")
+            return not recorded
+        return _alike(old.metrics, documents.strict(metrics))
+
+    def is_on_other_data(self) -> bool:
+        """Than the results that the run's rules now see."""
+        if (old := self._run.ledger().first_result(self.name)) is None:
+            return False
+        now = self.definition(self._weights)
+        if old.basis.get("data") and now.basis.get("data"):
+            return bool(old.basis["data"] != now.basis["data"])
+        return any(old.settings.get(key) != now.settings.get(key) for key in ("data", "score", "score_data"))
 
     def score(self, checkpoint: Checkpoint) -> Result:
         return self.evaluate(checkpoint, self._weights)
@@ -88,8 +143,8 @@ class Evaluation:
         trace = "".join(traceback.format_exception(error))
         if resources.out_of_memory(error):
             return "memory", trace
-        if isinstance(error, DamagedError):
-            return "damaged", trace
+        if isinstance(error, DamagedError | watchdog.TimeLimitError):
+            return "damaged" if isinstance(error, DamagedError) else "timeout", trace
         return "mismatch" if isinstance(error, MismatchError) else "error", trace
 
     @contextlib.contextmanager
@@ -116,14 +171,21 @@ class Evaluation:
     def trial(self) -> None:
         self.loader.check_names()
         try:
-            with self.working():
+            with self.working(), watchdog.reported(f"the trial of {self.name}"), self._in_time():
                 self.scorer.trial(self.loader.place(), self._earlier_results)
-        except MilepostError:
-            raise
         except Exception as error:
+            if isinstance(error, MilepostError) and not isinstance(error, watchdog.TimeLimitError):
+                raise
             if not resources.out_of_memory(error):
-                raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}") from error
+                needs = "require grad" in str(error) and not self.spec.gradients
+                hint = ". Evaluation runs without gradients: if it needs them, set gradients=True." * needs
+                raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}{hint}") from error
             warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
+
+    def begin_witness(self, recipe: Mapping[str, Any]) -> None:
+        if self._witness:
+            with self.working():
+                self._witness.begin(recipe)
 
     def _earlier_results(self) -> list[Result]:
         return [record for record in self._run.records.of(self.name) if isinstance(record, Result)]
@@ -131,7 +193,13 @@ class Evaluation:
     def evaluate(self, checkpoint: Checkpoint, weights: str, *, record: bool = True) -> Result:
         """Load, prove and score one checkpoint. `weights` is the set that the evaluation's digest names."""
         spec, began = self.spec, time.monotonic()
-        settings, digest = self.scorer.settings(weights), self.scorer.digest(weights)
+        created = self._run.created() if record else None
+        own = (
+            self.definition(weights)
+            if record
+            else Definition(settings=self.scorer.settings(weights), basis=self._basis())
+        )
+        digest = own.digest
         saves = record and (spec.save_predictions or spec.save_prediction_only)
         file = PredictionFile(self._run.store, self.name, checkpoint.step, digest, self._records) if saves else None
         with contextlib.ExitStack() as on_failure:
@@ -159,7 +227,8 @@ class Evaluation:
             checks=tuple(proof.checks),
             mismatch=proof.mismatch,
             notes=(*proof.notes, *score.evidence.notes),
-            settings=settings,
+            settings=own.settings,
+            basis=own.basis,
             predictions=file.name if file else None,
             per_example=kept,
             scheduled=checkpoint.scheduled,
@@ -167,7 +236,7 @@ class Evaluation:
             seconds=time.monotonic() - began,
         )
         if record:
-            self._record(result, ctx, file)
+            self._record(result, ctx, file, created)
         return result
 
     def _keep(self, step: int, score: Score) -> str | None:
@@ -185,16 +254,49 @@ class Evaluation:
             ctx = EvaluationContext(
                 self.name, checkpoint.step, self.loader.model, str(self._run), checkpoint.preferring(proof.weights)
             )
-            with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state):
+            with self.scorer.isolated(ctx.model, proof.tensors, proof.task_state), self._in_time():
                 return proof, ctx, self.scorer.score(ctx, file)
 
+    @contextlib.contextmanager
+    def _in_time(self) -> Iterator[None]:
+        try:
+            with (
+                watchdog.fatal_after(self.spec.max_secs if self.expendable else None),
+                watchdog.limited(self.spec.max_secs),
+            ):
+                yield
+        except watchdog.TimeLimitError:
+            self.scorer.close()  # Its loader's workers may be what hangs.
+            raise
+
     def _prove(self, checkpoint: Checkpoint, weights: str) -> Proof:
-        proof = self.loader.load(checkpoint, weights)
+        proof = self._load(checkpoint, weights)
         proof.judge(self._config.on_mismatch)
         return proof
 
-    def _record(self, result: Result, ctx: EvaluationContext, file: PredictionFile | None) -> None:
-        if not self._run.records.add(result):
+    def _load(self, checkpoint: Checkpoint, weights: str) -> Proof:
+        """A changed loss does not accuse a checkpoint that was proved under the old one."""
+        if self._witness:
+            self._witness.ask_again()
+        proof, records = self.loader.load(checkpoint, weights), self._run.records
+        if self._witness:
+            self._witness.hear(proof)
+        if proof.task_differs and self._task:
+            for old in (item for name in records.names() for item in records.of(name) if isinstance(item, Result)):
+                proved = old.checkpoint == checkpoint.fingerprint and "probe" in old.checks and not old.mismatch
+                if proved and old.basis.get("task") != self._task.digest:
+                    proof.mismatch = None
+            if not proof.mismatch:
+                proof.notes.append("every module agrees with the probe, and the task's own code has changed since")
+        return proof
+
+    def _record(
+        self, result: Result, ctx: EvaluationContext, file: PredictionFile | None, created: float | None
+    ) -> None:
+        added = self._run.records.add(result)
+        if overwritten := self._run.created() != created:
+            self._run.records.remove(result)
+        if overwritten or not added:
             if file:
                 file.discard()
             return
@@ -214,9 +316,20 @@ class Evaluation:
         self._events.flush()
 
 
+def _alike(old: Any, new: Any) -> bool:
+    """Other threads and kernels move the last bits."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return old.keys() == new.keys() and all(_alike(old[key], new[key]) for key in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_alike, old, new))
+    if isinstance(old, float):
+        return math.isnan(old) if new is None else isinstance(new, float) and math.isclose(old, new, rel_tol=1e-5)
+    return bool(old == new)
+
+
 def summary(result: Result) -> str:
     facts = [f"{result.examples} examples"] * bool(result.examples)
     facts += ["partial"] * result.partial + ["EMA weights"] * (result.weights == "ema")
-    facts.append("MISMATCH" if result.mismatch else "proved" if "probe" in result.checks else "no probe")
+    facts.append(result.verdict)
     scores = metrics_text(result.metrics) or "predictions saved"
     return f"{result.name} at step {result.step}: {scores}  ({', '.join(facts)})"

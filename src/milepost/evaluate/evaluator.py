@@ -5,11 +5,13 @@ matters, so any number of them can run, die and start again.
 """
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from milepost.errors import FormatError, PeerError, explain
+from milepost.errors import ConfigError, FormatError, PeerError, explain
+from milepost.evaluate import watchdog
 from milepost.evaluate.contract import Caching, EvaluationLike
 from milepost.notices import alarm, say, warn
 from milepost.run.checkpoints import Checkpoint
@@ -34,11 +36,19 @@ class Evaluator(Generic[E]):
         """Files of failures that get one more attempt, and of skips that get their first."""
         self.only: int | None = None
         """The one step that was asked for."""
+        self.aside: Collection[str] = ()
+        """Evaluations whose results are recorded, but do not take the place of the run's own under that name."""
+        self.takes: Callable[[EvalStatus], bool] = lambda _: True
+        """Which checkpoints are this evaluator's to try."""
+        self._longest: dict[str, float] = {}
+        self._created: float | None = None
+        self._config: bytes | None = None
 
     def digest(self, evaluation: E) -> str:
         if evaluation.name not in self._digests:
             try:
-                self._adopt(evaluation.name, evaluation.digest())
+                with watchdog.reported(f"reading the data of {evaluation.name}"):
+                    self._adopt(evaluation.name, evaluation.digest())
             except Exception:  # noqa: BLE001  # Each attempt will meet the error again, and record it.
                 self._adopt(evaluation.name, _UNREADABLE)
             else:
@@ -51,6 +61,10 @@ class Evaluator(Generic[E]):
         for exporter in evaluation.exporters:
             for step, export in self.run.exports(exporter).all().items():
                 if export.evaluation_digest != digest and self._status(evaluation, step)[1] is None:
+                    if any(
+                        old.fingerprint == export.fingerprint for old in self.run.records.abandoned(evaluation.name)
+                    ):
+                        continue
                     try:
                         evaluation.score(export)
                     except PeerError:
@@ -60,30 +74,42 @@ class Evaluator(Generic[E]):
 
     def _adopt(self, name: str, digest: str) -> None:
         self._digests[name] = digest
-        if (current := self.run.records.current(name)) != digest:
+        if name not in self.aside and (current := self.run.records.current(name)) != digest:
             if current and _UNREADABLE not in (current, digest):
-                say(f"the data or settings of {name} have changed, so its earlier results are kept but not used")
+                say(f"the data, code or settings of {name} have changed, so its earlier results are kept but not used")
             self.run.records.make_current(name, digest)
 
     @contextlib.contextmanager
     def look(self, evaluations: Sequence[E] | None = None) -> Iterator[Ledger]:
         evaluations = self.evaluations if evaluations is None else evaluations
-        if new := [evaluation for evaluation in evaluations if evaluation.name not in self._digests]:
+        while True:
             with self.run.look(self._digests) as ledger:
-                if not ledger.checkpoints:  # A digest may cost a pass over the data, so it waits for a checkpoint.
-                    yield ledger  # A second look might show one, with no digest to score it under.
+                created = ledger.policy.header.get("created")
+                ready = created == self._created and all(item.name in self._digests for item in evaluations)
+                if ready or not ledger.checkpoints:  # A digest may cost a pass over the data, so it waits for one.
+                    yield ledger
                     return
-            for evaluation in new:
+            if created != self._created:
+                self._meet_run(created)
+            for evaluation in evaluations:
                 self.digest(evaluation)
-        with self.run.look(self._digests) as ledger:
-            yield ledger
+
+    def _meet_run(self, created: float | None) -> None:
+        """For the first time, or after it was overwritten."""
+        config = re.sub(rb"(?m)^(run|train):\n( .*\n)*", b"", self.run.config() or b"")
+        if self._created is not None:
+            if config != self._config:
+                raise ConfigError(f"{self.run} was overwritten, with another task or data. Start its evaluator again.")
+            warn(f"{self.run} was overwritten. The new run is scored on the data that this evaluator started with.")
+            self._digests.clear()
+        self._created, self._config = created, config
 
     def due(self, evaluations: Sequence[E]) -> list[E]:
         """Those whose delay and throttle allow a round now."""
         return [evaluation for evaluation in evaluations if time.monotonic() >= self._not_before[evaluation.name]]
 
     def _wanted(self, evaluation: E, status: EvalStatus | None, deferred: bool) -> bool:
-        if status is None:
+        if status is None or not self.takes(status):
             return False
         if status.state == "failed":
             return status.failures[-1].file() in self.retry
@@ -146,12 +172,14 @@ class Evaluator(Generic[E]):
     def _still_wanted(self) -> set[int]:
         """Retention knows only of the evaluations that the trainer declared, and this evaluator may have others."""
         with self.run.look(self._digests) as ledger:
-            undeclared = self._digests.keys() - ledger.declared.keys()
+            undeclared = self._digests.keys() - (ledger.declared.keys() - {*self.aside})
             return {step for name in undeclared for step in ledger.steps(name, "waiting", "deferred")}
 
     def _status(self, evaluation: E, step: int) -> tuple[Checkpoint | None, EvalStatus | None]:
         """Asked for by name, so that no hint can have the work done twice."""
         with self.run.look(self._digests, at=(evaluation.name, step)) as ledger:
+            if ledger.policy.header.get("created") != self._created:  # The next round will meet the new run.
+                return None, None
             return ledger.checkpoints.get(step), ledger.statuses[evaluation.name].get(step)
 
     def _take(self, evaluation: E, step: int, deferred: bool) -> bool:
@@ -168,9 +196,7 @@ class Evaluator(Generic[E]):
                     time.sleep(0.1 * len(status.failures))
                 tried = True
                 if deaths >= evaluation.spec.max_attempts:
-                    message = (
-                        f"{deaths} evaluators in a row died on it. Something may be killing them for their memory."
-                    )
+                    message = f"{deaths} evaluators in a row died on it: they crashed, or something killed them."
                     self._fail(evaluation, checkpoint, status, "died", message, "give up" if deferred else "defer")
                 elif self._attempt(evaluation, checkpoint, status, deferred):
                     break
@@ -178,7 +204,9 @@ class Evaluator(Generic[E]):
 
     def _attempt(self, evaluation: E, checkpoint: Checkpoint, status: EvalStatus, deferred: bool) -> bool:
         try:
-            result = evaluation.score(checkpoint)
+            what, usual = f"{evaluation.name} at step {checkpoint.step}", self._longest.get(evaluation.name, 0.0)
+            with watchdog.reported(what, usual, " If it hangs, give it a time limit."):
+                result = evaluation.score(checkpoint)
         except (FormatError, PeerError):
             raise
         except Exception as error:  # noqa: BLE001  # One checkpoint's failure must not block the rest, or training.
@@ -193,6 +221,7 @@ class Evaluator(Generic[E]):
                 then = "retry" if len(status.failures) + 1 < evaluation.spec.max_attempts else "give up"
             self._fail(evaluation, checkpoint, status, cause, explain(error), then, detail)
             return False
+        self._longest[evaluation.name] = max(usual, result.seconds)
         if result.digest != self._digests[evaluation.name]:
             self._adopt(evaluation.name, result.digest)
         return True

@@ -1,5 +1,6 @@
 """Scoring by the user's own function, which reads its own data."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from milepost.data.identity import digest_callable, ignores_its_argument
+from milepost.data.identity import ignores_its_argument
 from milepost.errors import ConfigError
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.predictions import PredictionFile
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
+from milepost.evaluate.traces import TracedFunction
 from milepost.notices import warn
 from milepost.run.records import Result
 from milepost.spec.per_example import Mean
@@ -25,8 +27,9 @@ class FunctionScorer(Scorer):
     def __init__(self, task: Task, spec: EvalSpec, device: torch.device, seed: int) -> None:
         super().__init__(task, spec, device, seed)
         assert spec.score
-        self._function, self._what = spec.score, f"the score function of `{spec.label}`"
-        self._digest = digest_callable(spec.score)  # Now, before training changes whatever the function refers to.
+        self._function = spec.score if isinstance(spec.score, TracedFunction) else TracedFunction(spec.score)
+        self._what, self._digest = f"the score function of `{spec.label}`", self._function.trace.digest
+        self.unseen = ["any file that the score function reads", *self._function.trace.unseen]
         signature = inspect.signature(spec.score)
         self._takes_checkpoint = "checkpoint" in signature.parameters
         try:
@@ -39,8 +42,12 @@ class FunctionScorer(Scorer):
         if not self._takes_checkpoint and ignores_its_argument(spec.score):
             warn(f"{self._what} never uses the model that it is given. Any other is not the checkpoint's.")
 
+    @functools.cached_property
+    def _data(self) -> str:
+        return self._function.data_digest(self._seed)
+
     def _identity(self) -> dict[str, Any]:
-        return {"score": self._digest}
+        return {"score": self._digest, "score_data": self._data}
 
     def _try(self, model: nn.Module, earlier: Callable[[], Sequence[Result]]) -> Mapping[str, Any] | None:
         """It cannot be tried on a part of its data, so a function that has given a result is not tried again."""

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from milepost.data import nested
-from milepost.data.identity import digest_code, digest_data, digest_function
+from milepost.data.identity import digest_code, digest_data
 from milepost.errors import ConfigError
 from milepost.evaluate import parts
 from milepost.evaluate.columns import Columns, Key, joined
 from milepost.evaluate.evidence import Evidence
 from milepost.run.documents import digest
+from milepost.run.references import digest_function
 from milepost.runtime import devices
 from milepost.spec.per_example import Part
 from milepost.spec.task import EvalOutput, Task, as_sum

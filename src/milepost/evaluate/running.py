@@ -15,7 +15,8 @@ from milepost.evaluate.follow import admitted, drain, follow, shortfall
 from milepost.export import formats
 from milepost.export.models import ModelExporter
 from milepost.export.publish import newest_export, publish
-from milepost.notices import say
+from milepost.notices import say, warn
+from milepost.run.best import has_rule
 from milepost.run.directory import TRAINER, Run
 from milepost.run.locate import choose
 from milepost.run.records import Result
@@ -154,6 +155,19 @@ def _with_own_exporters(run: Run, spec: EvalSpec) -> EvalSpec:
     return dataclasses.replace(spec, exporters=[item for item in spec.all_exporters if item.name not in foreign])
 
 
+def _is_a_test_set(run: Run, evaluation: Evaluation) -> bool:
+    """Other data without any rule, under the name of the evaluation by which a finished run has chosen its best."""
+    own = evaluation.spec.declaration()
+    if own.best or own.exporters or not (run.ending() and has_rule(run.ledger(), evaluation.name)):
+        return False
+    if other := evaluation.is_on_other_data():
+        warn(
+            f"{evaluation.name} has chosen this run's best, and this is other data, so its results are recorded but "
+            "not used. Give a test set a name of its own. To choose again on new data, give the run's rules too."
+        )
+    return other
+
+
 def evaluate_run(
     run: Run,
     task: Task,
@@ -183,6 +197,7 @@ def evaluate_run(
     interrupt = functools.partial(check_signals, group, signals)
 
     def work() -> None:
+        evaluator.aside = [item.name for item in evaluator.evaluations if _is_a_test_set(run, item)]
         if follow_run:
             await_run(run, timeout, interrupt)
             follow(evaluator, timeout, interrupt)

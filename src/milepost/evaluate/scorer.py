@@ -12,7 +12,6 @@ from torch import nn
 from milepost.errors import ConfigError, near_miss
 from milepost.evaluate.evidence import Evidence
 from milepost.evaluate.predictions import PredictionFile
-from milepost.run import documents
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.logs.events import Picture
 from milepost.run.records import Result
@@ -67,6 +66,13 @@ class Scorer(abc.ABC):
     def _identity(self) -> dict[str, Any]:
         """Of the data and of what is computed on it."""
 
+    unseen: Sequence[str] = ()
+    """What the scores depend on, and in which a change would not be noticed."""
+
+    def basis(self) -> dict[str, str]:
+        """Finer digests than those in the settings."""
+        return {}
+
     @abc.abstractmethod
     def _try(self, model: nn.Module, earlier: Callable[[], Sequence[Result]]) -> Mapping[str, Any] | None:
         """Metrics with the names and types that results will have, if those can be known yet."""
@@ -82,9 +88,6 @@ class Scorer(abc.ABC):
             "precision": self.spec.precision,
             "preprocessing": description_of(self._task).get("preprocessing"),
         }
-
-    def digest(self, weights: str) -> str:
-        return documents.digest(self.settings(weights))
 
     @contextlib.contextmanager
     def isolated(self, model: nn.Module, saved: Tensors | None = None, task_state: Any = None) -> Iterator[None]:

@@ -2,24 +2,29 @@
 
 import contextlib
 import dataclasses
+import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from multiprocessing.connection import Connection
 
 import torch
 
 from milepost.errors import ConfigError, explain
+from milepost.evaluate import watchdog
 from milepost.notices import alarm, logger, warn
 from milepost.run.directory import Run
-from milepost.runtime import pickling
+from milepost.runtime import lifeline, pickling
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
 
 _MOST_FRUITLESS_STARTS = 8
 _GRACE_SECS = 5
+_USUAL_WAIT_SECS = 100
 
 
 class Sidecar:
@@ -40,9 +45,8 @@ class Sidecar:
         self._opened, self._answered = threading.Event(), threading.Event()
         self._problem: str | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self.gave_up = False
-        self._supervisor = threading.Thread(target=self._supervise, name="milepost-sidecar", daemon=True)
-        self._supervisor.start()
+        self._retry, self._exhausted = b"", False
+        self._start()
 
     def await_trial(self, interrupt: Callable[[], None]) -> None:
         """Wait until the sidecar has unpacked the specs and tried each evaluation."""
@@ -51,8 +55,12 @@ class Sidecar:
         if self._problem:
             raise ConfigError(self._problem)
 
-    def go(self) -> None:
-        """The run is open. Before this, the sidecar might see the ending of a run that is about to be extended."""
+    def go(self, retry: Collection[str]) -> None:
+        """The run is open. Before this, the sidecar might see the ending of a run that is about to be extended.
+
+        `retry` are the files of the failures that get one more attempt, once training has ended.
+        """
+        self._retry = json.dumps(sorted(retry)).encode()
         self._opened.set()
 
     def _supervise(self) -> None:
@@ -63,6 +71,7 @@ class Sidecar:
                 fruitless = fruitless + 1 if records == before else 1
                 if fruitless >= _MOST_FRUITLESS_STARTS:
                     alarm(f"the sidecar ended {fruitless} times with no result. Its work waits for training to end.")
+                    self._exhausted = True
                     break
                 warn(f"the sidecar {_how_ended(code)}, and is started again")
             if not self._answered.is_set():
@@ -79,14 +88,8 @@ class Sidecar:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         }
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "milepost.evaluate.sidecar_main",
-            str(theirs.fileno()),
-            str(os.getpid()),
-        ]
+        command = [sys.executable, "-P", "-m", "milepost.evaluate.sidecar_main", str(theirs.fileno())]
+        output = 2 if sys.__stderr__ else subprocess.DEVNULL  # If it was closed, 2 is now some file's.
         with self._lock, theirs:
             if self._closing:
                 return 0
@@ -94,11 +97,20 @@ class Sidecar:
             self._process = process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=2,
+                stdout=output,
+                stderr=output,
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        with lifeline.tied(-process.pid):
+            self._converse(ours)
+            code = process.wait()
+            with contextlib.suppress(OSError):  # Whatever it has started.
+                os.killpg(process.pid, signal.SIGKILL)
+        return code
+
+    def _converse(self, ours: Connection) -> None:
         with ours, contextlib.suppress(EOFError, OSError):
             ours.send_bytes(self._payload)
             problem = ours.recv_bytes().decode()
@@ -109,14 +121,22 @@ class Sidecar:
                 warn(problem)
             if not problem:
                 self._opened.wait()
-                ours.send_bytes(b"" if self._closing else b"go")
-        return process.wait()
+                ours.send_bytes(b"" if self._closing else self._retry)
+
+    def _start(self) -> None:
+        self.gave_up = False
+        self._supervisor = threading.Thread(target=self._supervise, name="milepost-sidecar", daemon=True)
+        self._supervisor.start()
 
     def finish(self, interrupt: Callable[[], None]) -> None:
         """Wait for it to score what is left. The run has ended, so it then exits by itself."""
-        while self._supervisor.is_alive():
-            self._supervisor.join(0.1)
-            interrupt()
+        with watchdog.reported("the wait for the sidecar", _USUAL_WAIT_SECS):
+            for last in (False, True):
+                while self._supervisor.is_alive():
+                    self._supervisor.join(0.1)
+                    interrupt()
+                if self._exhausted and not last:  # There is more memory now.
+                    self._start()
 
     def close(self) -> None:
         with self._lock:

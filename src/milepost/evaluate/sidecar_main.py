@@ -1,29 +1,21 @@
-"""The sidecar's process. Its arguments are the descriptor of a pipe from the trainer, and the trainer's process id."""
+"""The sidecar's process. Its argument is the descriptor of a pipe from the trainer."""
 
+import faulthandler
+import json
 import math
-import os
 import sys
-import threading
-import time
 from multiprocessing.connection import Connection
 
 
-def _end_with(parent: int) -> None:
-    # The pipe's end would not tell: the trainer's loader workers inherit it, and may outlive the trainer.
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(1)
-
-
-def main(descriptor: int, parent: int) -> int:
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+def main(descriptor: int) -> int:
+    faulthandler.enable()
     pipe = Connection(descriptor)
     payload = pipe.recv_bytes()
 
     import cloudpickle
 
     from milepost.errors import MilepostError, explain
-    from milepost.evaluate.follow import follow
+    from milepost.evaluate.follow import drain, follow
     from milepost.evaluate.running import close, open_evaluator
     from milepost.notices import logger
     from milepost.run.directory import Run
@@ -42,15 +34,21 @@ def main(descriptor: int, parent: int) -> int:
         pipe.send_bytes(f"{'' if known else 'the sidecar could not start: '}{explain(error)}".encode())
         return 2
     pipe.send_bytes(b"")
-    if pipe.recv_bytes() == b"go":
+    if earlier := pipe.recv_bytes():
+        # What ran out of memory here is left to the trainer's process, which has more room once it is done.
+        evaluator.takes = lambda status: not status.waits_for_memory
+        for evaluation in evaluator.evaluations:
+            evaluation.expendable = True
         with signals:
             try:
-                # What ran out of memory here is left to the trainer's process, which has more room once it is done.
                 follow(evaluator, math.inf, signals.check, deferred=False)
+                evaluator.retry = json.loads(earlier)
+                for deferred in (False, True):
+                    drain(evaluator, signals.check, deferred=deferred)
             finally:
                 close(evaluator)
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main(int(sys.argv[1])))

@@ -1,6 +1,7 @@
 """The files that are served without Milepost. Each is run in its own runtime, against the model, before it counts."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.errors import ExportError, explain, require
+from milepost.errors import ExportError, explain, require, some
 from milepost.export import int8, onnx_files, pt2_files, tracing
+from milepost.notices import warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import FORMATS, metadata_of
 from milepost.runtime import randomness
@@ -50,15 +52,37 @@ def as_trained(loader: CheckpointLoader, proof: Proof) -> Iterator[None]:
         yield
 
 
-def write_formats(loader: CheckpointLoader, proof: Proof, batch: Any, request: Request, folder: Path) -> dict[str, Any]:
-    """Write and check each file. Returns what `metadata.json` says of them. The loader's model is used up."""
+def write_formats(
+    loader: CheckpointLoader, proof: Proof, batch: Any, request: Request, folder: Path, others: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """Write and check each file. Returns what `metadata.json` says of them. The loader's model is used up.
+
+    An axis along which the `others` differ from `batch` is left free, if the model allows that.
+    """
     with as_trained(loader, proof):
-        return _write(loader.task, loader.model.cpu().eval(), batch, request, folder)
+        task, model = loader.task, loader.model.cpu().eval()
+        write = functools.partial(_write, task, model, request, folder)
+        serving = task.serving(model, batch)
+        feeds, more = (
+            tracing.trial_feeds(serving),
+            [feed for item in others for feed in task.serving(model, item).feeds()],
+        )
+        if varying := tracing.varying_axes(serving, more):
+            axes = {name: {**serving.axes.get(name, {}), **varying.get(name, {})} for name in feeds[0]}
+            try:
+                return write(dataclasses.replace(serving, axes=axes), feeds + more)
+            except ExportError as error:
+                fixed = [
+                    f"axis {at} of {name} at {feeds[0][name].shape[at]}" for name in varying for at in varying[name]
+                ]
+                warn(f"the export fixes {some(fixed)}, although the batches vary along it. With it free, {error}")
+        return write(serving, feeds)
 
 
-def _write(task: Task, model: nn.Module, batch: Any, request: Request, folder: Path) -> dict[str, Any]:
-    serving = task.serving(model, batch)
-    feeds, names = tracing.trial_feeds(serving), serving.output_names()
+def _write(
+    task: Task, model: nn.Module, request: Request, folder: Path, serving: Serving, feeds: Sequence[Feed]
+) -> dict[str, Any]:
+    names = serving.output_names()
     axes, program = serving.free_axes(feeds[0]), tracing.trace(serving)
     files: dict[str, Any] = {}
     for form in sorted(request.formats, reverse=True):  # Converting to ONNX alters the program.

@@ -14,7 +14,7 @@ from torch import nn
 
 from milepost.data import nested
 from milepost.data.opening import open_source
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, DamagedError
 from milepost.export import average, formats
 from milepost.export.formats import Request
 from milepost.export.write import StagedExport
@@ -68,7 +68,9 @@ class ModelExporter:
         with tempfile.TemporaryDirectory(prefix="milepost-export-") as scratch:
             facts, folder = {}, Path(scratch)
             if request.formats:
-                facts = formats.write_formats(*self.load(source), self.examples(source), request, folder)
+                facts = formats.write_formats(
+                    *self.load(source), self.examples(source), request, folder, self._others(source)
+                )
             elif not self.probed:
                 self.load(source)
             yield StagedExport(source, folder, facts)
@@ -95,6 +97,14 @@ class ModelExporter:
             )
         with contextlib.closing(open_source(prepared(self.task, input_fn, role), seed=0, role="the data")) as data:
             return data.sample(4).batch
+
+    def _others(self, source: Checkpoint) -> Sequence[Any]:
+        """Batches of other shapes. Later checkpoints have seen more of them."""
+        holders = (*reversed(self.run.checkpoints.all().values()), source)
+        recipes = (read_state(item, probe.PART) for item in holders if f"{probe.PART}.json" in item.files)
+        with contextlib.suppress(DamagedError):  # It may just have been deleted.
+            return next((item.get(probe.OTHERS, ()) for item in recipes if probe.suits(self.task, item)), ())
+        return ()
 
     @contextlib.contextmanager
     def holding(self, checkpoint: Checkpoint) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ def trace(serving: Serving) -> torch.export.ExportedProgram:
     feed = serving.feeds()[0]
     axes = serving.free_axes(feed)
     # An axis of size 1 is taken for a constant. Zeros, so that no example can be folded into the graph.
-    example = _resized(feed, axes, {BATCH: max(_sizes(feed, axes).get(BATCH, 2), 2)})
+    example = _resized(feed, axes, {label: max(size, 2) for label, size in _sizes(feed, axes).items()})
     inputs = tuple(torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in example.values())
     free: Any = torch.export.ShapesCollection()
     for name, tensor in zip(example, inputs, strict=True):
@@ -40,6 +40,17 @@ def trial_feeds(serving: Serving) -> list[Feed]:
     narrower = {name: max(size * 3 // 4, 1) for name, size in sizes.items()}
     changes = [{BATCH: 1}] * (sizes.get(BATCH, 1) > 1) + [narrower | {BATCH: sizes.get(BATCH, 1) + 2}]
     return feeds + [_resized(feeds[0], axes, change) for change in changes]
+
+
+def varying_axes(serving: Serving, others: Sequence[Feed]) -> dict[str, dict[int, str]]:
+    """Those that are not free, and have another size in some of the `others`. Axes that move as one get one name."""
+    feed, labels, found = serving.feeds()[0], dict[tuple[int, ...], str](), dict[str, dict[int, str]]()
+    for name, free in serving.free_axes(feed).items():
+        shapes = [each[name].shape for each in (feed, *others) if name in each]
+        for axis, sizes in enumerate(zip(*shapes, strict=False)):
+            if len(set(sizes)) > 1 and axis not in free:
+                found.setdefault(name, {})[axis] = labels.setdefault(sizes, f"length_{len(labels)}".removesuffix("_0"))
+    return found
 
 
 def one_example(serving: Serving) -> Feed:

@@ -87,6 +87,10 @@ class Run:
     def header(self) -> dict[str, Any] | None:
         return documents.read(self.store, HEADER, shape=_Header)
 
+    def created(self) -> float | None:
+        """It changes when the run is overwritten."""
+        return (self.header() or {}).get("created")
+
     def require(self) -> dict[str, Any]:
         if (header := self.header()) is None:
             raise ConfigError(f"{self} is not a Milepost run: it has no {HEADER}")

@@ -31,6 +31,7 @@ RECORD = r"\d+\.[^.]+\.[^.]+\.(result|skip|failure-\d+|exported-\w+)\.json"
 RESULTS: Layout = {
     RECORD: None,
     r"current\.json": None,
+    "definitions": {r"[0-9a-f]{16}\.json": None},
     "abandoned": {RECORD: None},
     "examples": {r"\d+\.[0-9a-f]{16}\.safetensors": None},
 }

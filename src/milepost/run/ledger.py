@@ -65,6 +65,10 @@ class EvalStatus:
             return "waiting"
         return "deferred" if self.failures[-1].then == "defer" else "failed"
 
+    @property
+    def waits_for_memory(self) -> bool:
+        return self.state == "deferred" and self.failures[-1].cause == "memory"
+
 
 def statuses_of(
     records: Iterable[Record], digest: str | None, checkpoints: Mapping[int, Checkpoint], until: int | None = None

@@ -18,6 +18,8 @@ from milepost.storage import ownership
 from milepost.storage.files import Files
 
 CURRENT = "current.json"
+NOT_PROVED = "not proved"
+"""It begins a note on a result whose probe has passed, and cannot be trusted."""
 _RECORD = re.compile(layout.RECORD)
 
 Cause = Literal["error", "timeout", "memory", "died", "damaged", "mismatch"]
@@ -89,6 +91,13 @@ class Result(Record):
         object.__setattr__(self, "intervals", {key: tuple(ends) for key, ends in self.intervals.items()})
         object.__setattr__(self, "checks", tuple(self.checks))
         object.__setattr__(self, "notes", tuple(self.notes))
+
+    @property
+    def verdict(self) -> str:
+        """Of the proof."""
+        if self.mismatch or any(note.startswith(NOT_PROVED) for note in self.notes):
+            return "MISMATCH" if self.mismatch else NOT_PROVED
+        return "proved" if "probe" in self.checks else "no probe"
 
     def shown(self, store: Files) -> dict[str, Any]:
         """For `--json`."""

@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from milepost.errors import Interrupted
+from milepost.errors import EvaluationError, Interrupted, some
 from milepost.evaluate import running
 from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
@@ -52,10 +53,15 @@ class TrainerEvaluations:
         self._stack.callback(running.close, evaluator)
         return evaluator
 
+    def begin_witness(self, recipe: Mapping[str, Any]) -> None:
+        with self._state.shielded():
+            for evaluation in self._own.evaluations:
+                evaluation.begin_witness(recipe)
+
     def opened(self) -> None:
         self._earlier = self._run.records.setbacks()
         if self._sidecar:
-            self._sidecar.go()
+            self._sidecar.go(self._earlier)
         if external := ", ".join(spec.label for spec in self._those("external")):
             whom = f"`milepost evaluate {self._run} --follow`" if self._experiment.train_spec else "`mp.evaluate_run`"
             say(f"{external} is left to {'the evaluator' if self._place.evaluator == 'listed' else whom}")
@@ -124,11 +130,11 @@ class TrainerEvaluations:
         if self._sidecar:
             self._sidecar.finish(self._interrupt)
             ledger = self._run.ledger()
-            left = [
-                spec for spec in self._those("sidecar") if ledger.steps(spec.label, "waiting", "deferred", "failed")
-            ]
-            if left:
-                self._finish(self._open(left, ALONE))
+            statuses = ((spec, ledger.statuses[spec.label].values()) for spec in self._those("sidecar"))
+            if left := [spec for spec, each in statuses if any(status.waits_for_memory for status in each)]:
+                evaluator = self._open(left, ALONE)
+                evaluator.takes = lambda status: status.waits_for_memory  # Whatever crashes there must not do so here.
+                self._finish(evaluator)
 
     def _await_cluster_evaluator(self) -> None:
         """So that the chief can return the results. One that is not there is waited for only briefly."""
@@ -156,3 +162,6 @@ class TrainerEvaluations:
     def conclude(self) -> None:
         experiment, specs = self._experiment, self._those("inline", "after", "sidecar")
         running.conclude(self._run, experiment.task, experiment.config, specs, live=self._state.model)
+        for spec in self._those("sidecar"):
+            if steps := self._run.ledger().steps(spec.label, "waiting"):
+                raise EvaluationError(f"the sidecar has ended, and `{spec.label}` has no result for step {some(steps)}")

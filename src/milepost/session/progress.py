@@ -80,7 +80,7 @@ class Progress:
         self._waits, self._noted = {"save": 0.0, "evaluation": 0.0}, self._began
         self._bar: Any = None
         self._next_draw = math.inf
-        if sys.stderr.isatty() and self._line_steps:
+        if sys.stderr and sys.stderr.isatty() and self._line_steps:
             self._open_bar()
 
     def _open_bar(self) -> None:
@@ -91,7 +91,7 @@ class Progress:
             progress.BarColumn(bar_width=12),
             progress.TextColumn("{task.description}", markup=False, table_column=one_line),
             console=console.Console(stderr=True, soft_wrap=True),
-            redirect_stdout=sys.stdout.isatty(),
+            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
             expand=True,
         )
         self._task = self._bar.add_task("starting", total=self._state.last_step(), completed=self._first_step)

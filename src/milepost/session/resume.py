@@ -12,7 +12,7 @@ from milepost.run.directory import Run
 from milepost.run.locate import locate
 from milepost.runtime.distributed import sharding
 from milepost.runtime.distributed.group import Group
-from milepost.session.facts import changes
+from milepost.session.facts import Facts, changes
 from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
 from milepost.spec.task import Task
 from milepost.state import probe, proof, weights
@@ -124,28 +124,44 @@ def load_model(
     return {**state, **others[group.rank - 1]}
 
 
-def report_resume(state: TrainingState, checkpoint: Checkpoint) -> None:
-    """Say how the restored state, and all around it, differs from what was saved."""
-    for change in changes(state.resumed["facts"], state.facts):
-        warn(f"since step {checkpoint.step}, {change}")
-    if state.changed:
-        warn(f"since step {checkpoint.step}, these changed and apply from here on: {', '.join(state.changed)}")
+@dataclass(frozen=True)
+class Differences:
+    """How a restored state, and all around it, differs from what was saved."""
+
+    facts: Facts
+    """The saved ones."""
+    warnings: list[str]
+    probed: str | None = None
+    """What the probe has found in the model or its loss."""
+
+
+def differences(state: TrainingState, checkpoint: Checkpoint) -> Differences:
+    facts = state.resumed["facts"]
+    warnings = [f"since step {checkpoint.step}, {change}" for change in changes(facts, state.facts)]
+    if state.changed and not isinstance(state.task, ModelTask):
+        warnings.append(
+            f"since step {checkpoint.step}, these changed and apply from here on: {', '.join(state.changed)}"
+        )
     # Another rank has its own BatchNorm statistics back, and so is not the saved model.
     if not (state.sharded or state.ctx.is_chief) or f"{probe.PART}.json" not in checkpoint.files:
-        return
+        return Differences(facts, warnings)
     if training := state.resumed.get(TRAINING_WEIGHTS):
         weights.assign(state.model, weights.unflatten(read_tensors(checkpoint, MODEL)))
-    if problem := _probe_problem(state, checkpoint):
-        warn(f"this resume is not exact, because the restored model is not the one that was saved: {problem}")
+    claim = proof.Proof(weights="raw", fingerprint=checkpoint.fingerprint, tensors={}, task_state=None, checks=[])
+    if problem := _probe_problem(state, checkpoint, claim):
+        warnings.append(
+            f"this resume is not exact, because the restored model is not the one that was saved: {problem}"
+        )
     if training:
         weights.assign(state.model, training)
+    only_predictions = claim.difference and claim.task_differs and "loss" not in claim.difference.names
+    return Differences(facts, warnings, None if only_predictions else problem)
 
 
-def _probe_problem(state: TrainingState, checkpoint: Checkpoint) -> str | None:
-    saved, fingerprint = read_state(checkpoint, probe.PART), checkpoint.fingerprint
-    if sharding.group_of(state.model).broadcast(weights.fingerprint(state.model)) != fingerprint:
+def _probe_problem(state: TrainingState, checkpoint: Checkpoint, claim: proof.Proof) -> str | None:
+    saved = read_state(checkpoint, probe.PART)
+    if sharding.group_of(state.model).broadcast(weights.fingerprint(state.model)) != claim.fingerprint:
         return "its tensors changed on loading"
-    claim = proof.Proof(weights="raw", fingerprint=fingerprint, tensors={}, task_state=None, checks=[])
     try:
         return proof.replay(state.task, state.model, state.device, saved, claim)
     except Exception as error:  # noqa: BLE001  # Changed code may not take the old batch, which is no reason to stop.

@@ -19,13 +19,14 @@ from milepost.runtime import codec
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.distributed.replicas import check_replicas
 from milepost.runtime.resources import out_of_memory
+from milepost.session.shapes import OtherShapes
 from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
 from milepost.spec.specs import RunConfig
 from milepost.spec.task import description_of
 from milepost.state import probe, proof, weights
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.task_device import host_tensors
-from milepost.state.tensor_files import check_storable
+from milepost.state.tensor_files import check_storable, read_state
 
 
 class Saver:
@@ -55,8 +56,9 @@ class Saver:
             name for name in made & tensors.keys() if not math.isfinite(weights.norm(tensors[name]))
         }
         self.recipe: dict[str, Any] | None = None
+        self._shapes: OtherShapes | None = None
 
-    def choose_probe(self) -> None:
+    def choose_probe(self, resumed: Checkpoint | None) -> None:
         """The first of the state's recipes that can be run. A model that differentiates itself needs autograd."""
         state, problems = self._state, []
         if not (self._config.probe_examples and self._writes):
@@ -69,17 +71,34 @@ class Saver:
                 problems.append(explain(error))
             else:
                 self.recipe = recipe
+                self._watch_shapes(recipe, resumed)
                 return
         if not state.step and (state.sharded or self._group.size == 1):  # A pass in train mode may need every rank.
             state.try_loss()  # It may be the loss that is broken, and not the probe.
         problem = problems[-1] if problems else "the model was not called in the first step"
         warn(f"checkpoints will have no probe, and are proved by checksums and fingerprints alone: {problem}")
 
+    def _watch_shapes(self, recipe: dict[str, Any], resumed: Checkpoint | None) -> None:
+        if type(self._state.task).serving.__module__.startswith("milepost.tasks."):  # They name their own free axes.
+            return
+        self._shapes = OtherShapes(recipe["batch"])
+        recipe[probe.OTHERS] = self._shapes.batches
+        if resumed and f"{probe.PART}.json" in resumed.files:
+            earlier = read_state(resumed, probe.PART)
+            for batch in (earlier["batch"], *earlier.get(probe.OTHERS, ())):
+                self._shapes.offer(batch)
+
+    def note_shapes(self) -> None:
+        if self._shapes and (batch := self._state.last_batch()) is not None:
+            with contextlib.suppress(MilepostError):  # It holds something that cannot be saved.
+                self._shapes.offer(batch)
+
     def save(self, fence: Callable[[], None], extra: Mapping[str, Any], **facts: Any) -> None:
         """The last write must be over. `extra` joins the training state, and `facts` the manifest."""
         assert self._writing is None
         state, snapshot = self._state, Snapshot(self._staging)
         state.synchronize()
+        self.note_shapes()
         if self._group.size > 1 and not state.sharded:
             check_replicas(state.model, self._group)
         if state.save_switches():

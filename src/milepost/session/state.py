@@ -95,6 +95,21 @@ class TrainingState(abc.ABC):
         """`raw`, and perhaps `ema`."""
         return {"raw": weights.weights_of(self.model)}
 
+    def last_epoch(self) -> float | None:
+        """The run's length in epochs, if that can be known."""
+        return None
+
+    def schedule_text(self) -> str:
+        return ""
+
+    def last_batch(self) -> Any:
+        """In the form of the probe's."""
+        return self.ctx.batch
+
+    def spread(self) -> str | None:
+        """The training data's, as a new run would find it."""
+        return None
+
     def hook_names(self) -> list[str]:
         """Of whatever may set `ctx.stop_request`."""
         return []

@@ -14,15 +14,18 @@ from milepost.run.ledger import Ending, Ledger
 from milepost.run.logs.events import open_events
 from milepost.run.records import Result
 from milepost.runtime import resources
-from milepost.session import header
+from milepost.session import header, premises, rerun
 from milepost.session.evaluations import TrainerEvaluations
 from milepost.session.progress import Progress
 from milepost.session.rank_sync import RankSync
-from milepost.session.resume import report_resume
+from milepost.session.resume import differences
 from milepost.session.saver import Saver
 from milepost.session.start import Start
 from milepost.session.state import TrainingState
 from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
+
+WATCHED_STEPS = 32
+"""The first steps of each call, in which the batches' shapes are compared."""
 
 
 def undelivered(state: TrainingState, specs: Sequence[EvalSpec], ledger: Ledger) -> list[Result]:
@@ -48,8 +51,7 @@ class TrainingSession:
         self._start, self._state, self._run, self._group = start, state, start.run, start.group
         self._config, origin = start.experiment.config, start.origin
         with contextlib.ExitStack() as stack:
-            if origin.checkpoint:
-                report_resume(state, origin.checkpoint)
+            self._differences = differences(state, origin.checkpoint) if origin.checkpoint else None
             self._evaluations = TrainerEvaluations(start, state, stack)
             self.saver = stack.enter_context(contextlib.closing(Saver(self._run, state, self._config, self._group)))
             self._stack = stack.pop_all()
@@ -65,6 +67,7 @@ class TrainingSession:
         )
         self._now = self._began = self._saved_at = self._next_poll = self._sync.now()
         self._lease: Lease | None = None
+        self._steps_seen = 0
         self._stop: Ending | None = None
         self._progress: Progress | None = None
         """There is none unless this call trains."""
@@ -81,11 +84,13 @@ class TrainingSession:
                 self.saver.close()  # A write that is under way is of a whole step, and is seen through.
                 self.progress.close()
             if self.is_open and isinstance(error, Exception):
-                self.progress.note_attempt("failed", explain(error))
+                cause = self._group.cause_of(error)
+                message = explain(cause if isinstance(cause, Exception) else error)
+                self.progress.note_attempt("failed", message)
                 with contextlib.suppress(OSError, MilepostError):  # The disk may be the very thing that failed.
                     if self._lease:
                         self._lease.fence()
-                        self._run.fail(self._state.step, explain(error))
+                        self._run.fail(self._state.step, message)
                     self.progress.flush()
 
     @property
@@ -127,21 +132,39 @@ class TrainingSession:
         )
         return self._ending("early_stopping", verdict) if verdict else None
 
+    def choose_probe(self) -> None:
+        self.saver.choose_probe(self._start.origin.checkpoint)
+        if self.saver.recipe:
+            self._evaluations.begin_witness(self.saver.recipe)
+
     def open(self) -> bool:
         """Make the run this trainer's. False if it has finished, and these settings do not extend it."""
         state, run, group = self._state, self._run, self._group
         group.run_on_chief(self._claim)
         self._now = self._began = self._saved_at = self._next_poll = self._sync.now()
         self.finished()
+        self._compare()
         if not group.run_on_chief(self._declare):
             return False
         ranks = f", on {group.size} ranks ({state.facts['stack']['distribute']})," if group.size > 1 else ""
         say(f"training {state.name} on {state.device}{ranks} in {run}")
+        if not self._saved_step:
+            premises.announce(self._start.experiment, state)
         events = open_events(run, "train", self._config.vdl_log_dir)
         if group.chief:
             events.rewind(self._saved_events, self._counted[0])
         self._progress, self.is_open = Progress(state, self._config, events, run.store, self._counted[0]), True
         return True
+
+    def _compare(self) -> None:
+        if (found := self._differences) is None:
+            return
+        if self._state.step == self._saved_step and self.ending():
+            with self._group.agreeing():
+                if self._group.chief:
+                    rerun.refuse_new_work(self._run, self._state, found.facts, found.probed)
+        for warning in found.warnings:
+            warn(warning)
 
     def _claim(self) -> None:
         start, run = self._start, self._run
@@ -192,6 +215,9 @@ class TrainingSession:
         assert self._progress
         self._now = now = self._sync.beat()
         self._progress.record(outputs, now)
+        if self._steps_seen < WATCHED_STEPS:
+            self._steps_seen += 1
+            self.saver.note_shapes()
         if self.save_due():
             return True
         if now >= self._next_poll:

@@ -87,6 +87,8 @@ class Task(abc.ABC):
     scheduler_interval: ClassVar[Literal["step", "epoch"]] = "step"
     """When the schedulers of `build_scheduler` are stepped. With `epoch`, its `total_steps` counts epochs."""
     config_data: ClassVar[ConfigData] = ConfigData()
+    evaluation_settings: ClassVar[Sequence[str]] = ()
+    """Those among the `settings` of `describe` that do not change training, and so may change once it is over."""
 
     @abc.abstractmethod
     def build_model(self) -> nn.Module:

@@ -6,7 +6,6 @@ import copy
 import functools
 import operator
 import random
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from milepost.run.references import is_users_own
 from milepost.runtime.distributed.sharding import is_sharded
 from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
@@ -164,16 +164,8 @@ def _equal(left: torch.Tensor, right: torch.Tensor) -> bool:
 
 
 def _is_helper(value: Any) -> bool:
-    own = type(value) is types.SimpleNamespace or _is_users_own(type(value).__module__)
+    own = type(value) is types.SimpleNamespace or is_users_own(type(value).__module__)
     return own and hasattr(value, "__dict__") and not isinstance(value, (nn.Module, type))
-
-
-@functools.cache
-def _is_users_own(module: str) -> bool:
-    """A library's objects, such as loggers and tokenizers, are not looked into."""
-    if module.partition(".")[0] in (*sys.stdlib_module_names, "milepost", "torch") and module != "__main__":
-        return False
-    return "-packages" not in (getattr(sys.modules.get(module), "__file__", None) or "") or module == "__main__"
 
 
 @contextlib.contextmanager
@@ -187,7 +179,8 @@ def preserved(model: nn.Module, saved: Tensors | None = None, *, watch: bool = T
     memory = _Memory({id(parameter): saved[name] for name, parameter in named if name in saved} if saved else {})
     memory.module(model)
     try:
-        with memory.access if memory.backups and watch else contextlib.nullcontext():
+        # Even with nothing saved: under any such mode attention leaves its fast path, and the last bits move.
+        with memory.access if saved is not None and watch else contextlib.nullcontext():
             yield
     finally:
         memory.restore()

@@ -27,6 +27,8 @@ from milepost.state.tensor_files import Tensors
 from milepost.state.weights import plain_name
 
 PART = "probe"
+OTHERS = "others"
+"""In a recipe: a few batches of other shapes."""
 UNROUNDED = "unrounded"
 """In a reading: a second one with fake quantisation off, which would turn a last bit into a whole step of its grid."""
 
@@ -205,6 +207,8 @@ class Difference:
     where: str
     module: str | None
     """The first module whose output differs. Empty for the model itself, and None if all modules agree."""
+    names: Collection[str]
+    """Of all the outputs and losses that differ."""
 
 
 def tolerance(recorded: Mapping[str, Any], replayed: Mapping[str, Any], model: nn.Module) -> float:
@@ -242,7 +246,7 @@ def compare(
     if not gaps:
         return None
     where = max(gaps, key=lambda name: gaps[name])
-    return Difference(gaps[where], where, _first_module(recorded, replayed, allowed))
+    return Difference(gaps[where], where, _first_module(recorded, replayed, allowed), gaps.keys())
 
 
 def _gap(expected: Any, found: Any, allowed: float) -> float:

@@ -35,10 +35,21 @@ class Proof:
     checks: list[str]
     notes: list[str] = field(default_factory=list)
     mismatch: str | None = None
+    difference: probe.Difference | None = None
+    """Where the probe is the whole reason for the mismatch."""
+    answer: Mapping[str, Any] | None = field(default=None, repr=False)
+    """The probe, with this model's reading as `raw`."""
+    quiet: bool = False
+
+    @property
+    def task_differs(self) -> bool:
+        """Every module agrees, and what the task makes of their outputs does not."""
+        return self.difference is not None and self.difference.module is None
 
     def skip(self, reason: str) -> None:
         self.notes.append(reason)
-        warn(reason)
+        if not self.quiet:
+            warn(reason)
 
     def judge(self, on_mismatch: str = "fail") -> None:
         if self.mismatch and on_mismatch == "fail":
@@ -137,7 +148,8 @@ class CheckpointLoader:
             if whole:
                 self.trained.cpu()
             weights.load_strictly(self.place(), tensors, source, by_name=True)
-            problem = problem or _tensor_difference(self.model, checkpoint, proof)
+            if own := _tensor_difference(self.model, checkpoint, proof):
+                problem, proof.difference = problem or own, None
         if problem:
             proof.mismatch = f"{source} loads, but is not the model that was trained: {problem}"
         return proof
@@ -163,6 +175,7 @@ def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[st
     """Run a checkpoint's probe on a model that holds its tensors. Returns what differs."""
     recorded, group = saved[proof.weights], sharding.group_of(model)
     runs = [probe.run(task, model, saved, device, proof.tensors)]
+    proof.answer = {**saved, "raw": runs[0]}
     allowed, cause = probe.tolerance(recorded, runs[0], model), "this is not the stack that trained"
     if recorded["random"]:
         other_generator = any(recorded["stack"][key] != runs[0]["stack"][key] for key in ("device", "torch"))
@@ -192,7 +205,7 @@ def replay(task: Task, model: nn.Module, device: torch.device, saved: Mapping[st
     proof.checks.append("probe")
     if allowed:
         proof.notes.append(f"the probe had a tolerance of {allowed:g}, since {cause}")
-    difference = probe.compare(recorded, runs[0], allowed, unsteady)
+    proof.difference = difference = probe.compare(recorded, runs[0], allowed, unsteady)
     return _explained(difference) if difference else None
 
 

@@ -51,6 +51,7 @@ class LanguageModelling(BuiltInTask):
     tokenizer: str | None = field(default=None, repr=False)
     """These two are taken from `model` and kept, so that reading a run needs neither the hub nor the folder."""
 
+    evaluation_settings = ("new_tokens", "temperature", "model")  # A folder may move, and what it held is recorded.
     config_data = ConfigData(
         options={"encoding": str, "split": Sequence[float], "field": str, "edition": Count},
         eval_fraction=0.1,

@@ -30,10 +30,11 @@ from milepost.state.warm_start import warm_start
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
 from milepost.train.hooks import Hooks, check_state_methods
+from milepost.train.misnamed import check_names
 from milepost.train.optimizers import Optimizers
 from milepost.train.parallel import settle_batch_norm
 from milepost.train.plateau import plateau_of
-from milepost.train.state import TaskState, last_step
+from milepost.train.state import TaskState, epoch_steps, last_step
 from milepost.train.strategy import Strategy
 from milepost.train.update import UpdateSetup
 
@@ -58,6 +59,8 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
     task, config, spec, group = experiment.task, experiment.config, experiment.training, strategy.group
     device = devices.choose_device(config.device)
     check_state_methods(task)
+    for owner in (task, *(spec.hooks or ()), *(hook for each in experiment.eval_specs for hook in each.hooks or ())):
+        check_names(owner)
     precision.check(device, spec.precision)
     _import_dynamo()
     hooks, data = Hooks(spec.hooks or (), chief=group.chief), prepared(task, spec.input_fn, "train")
@@ -71,13 +74,15 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
         if not model.training:  # Otherwise the task's own choice of frozen blocks stands.
             model.train()
         dry_runs = DryRuns(task, model, source, device)
-        rehearsal = {} if strategy.sharded else dry_runs.rehearsal()
         settle_batch_norm(model, spec.sync_bn or task.needs_sync_bn(), group, device)
         settings = {**{name: getattr(spec, name) for name in _STEP_SETTINGS.split()}, "seed": config.seed}
         settings |= {"precision": precision.resolved(device, spec.precision)}
         settings |= {"deterministic": torch.are_deterministic_algorithms_enabled()}
         facts = with_data(
-            gather_facts(task, model, device, settings, ranks=group.size, distribute=strategy.name), source.describe()
+            gather_facts(
+                task, model, device, settings, ranks=group.size, distribute=strategy.name, hooks=spec.hooks or ()
+            ),
+            source.describe(),
         )
         strategy.check(experiment, source)
         yield Parts(
@@ -87,7 +92,7 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
             source=source,
             model=model,
             modes=modes_of(model),
-            facts={**facts, "rehearsal": rehearsal},
+            facts=facts,
             hooks=hooks,
             dry_runs=dry_runs,
         )
@@ -152,8 +157,7 @@ def assembled(parts: Parts, step: int, horizon: int | None, saved: dict[str, Any
     task, config, spec = experiment.task, experiment.config, experiment.training
     strategy.prepare_model(experiment, model, step)
     horizon = spec.schedule_steps or horizon or last_step(spec, source, step)
-    first, second = (source.steps_until(source.epoch + ahead) for ahead in (1, 2))
-    per_epoch = None if first is None or second is None else second - first
+    per_epoch = epoch_steps(source)
     in_steps = dataclasses.replace(spec, schedule=spec.schedule.in_steps(per_epoch)) if spec.schedule else spec
     epochs = -(-horizon // per_epoch) if horizon and per_epoch else spec.max_epochs
     optimizers = Optimizers(task, model, in_steps, horizon, epochs)
@@ -176,7 +180,7 @@ def assembled(parts: Parts, step: int, horizon: int | None, saved: dict[str, Any
         model=model,
         device=parts.device,
         ctx=ctx,
-        facts=parts.facts,
+        facts={**parts.facts, "rates": optimizers.check_rates()},
         sharded=strategy.sharded,
         resumed=dict(saved),
         delivered=saved.get("delivered", {}),

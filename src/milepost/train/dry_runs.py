@@ -1,8 +1,5 @@
 """Passes over training data that update nothing."""
 
-import contextlib
-import copy
-import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -16,19 +13,15 @@ from milepost.errors import ConfigError, MilepostError, explain
 from milepost.runtime import randomness
 from milepost.runtime.distributed import sharding
 from milepost.runtime.precision import Precision, autocast
-from milepost.spec.task import Task, as_sum, check_loss, overrides
-from milepost.state import preserve, weights
+from milepost.spec.task import Task, check_loss, overrides
+from milepost.state import preserve
 from milepost.state.losses import per_example_losses
 from milepost.state.modes import modes_of, set_modes
-
-_REHEARSED = 4
 
 
 class DryRuns:
     def __init__(self, task: Task, model: nn.Module, source: Source, device: torch.device) -> None:
         self._task, self._model, self._source, self._device = task, model, source, device
-        self.sample = functools.cache(source.sample)
-        """For those who copy it."""
         self.frozen: list[tuple[int, MicroBatch, list[float], list[float]]] = []
         """For `freeze_last_steps`: the step, its batch, and the live model's losses in train and in test mode."""
 
@@ -40,27 +33,6 @@ class DryRuns:
             with torch.no_grad():
                 self._task.loss(model.to(self._device).eval(), nested.to_device(sample.batch, self._device))
             set_modes(model, modes)
-
-    def rehearsal(self) -> dict[str, Any]:
-        """The new model's loss in train mode, on a few examples. Unlike the probe, it shows dropout and the like.
-
-        It is empty where the loss needs more than `build_model` gives. It leaves no trace.
-        """
-        task, model, device = self._task, self._model, self._device
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            return {}
-        batch, examples = self.sample(_REHEARSED)
-        with (
-            contextlib.suppress(Exception),  # Training will meet a real fault again, and name it.
-            torch.no_grad(),
-            randomness.borrowed(0, device),
-            preserve.task_state(task),
-            preserve.preserved(model),
-        ):
-            start = weights.fingerprint(model)
-            loss = as_sum(task.loss(model, nested.to_device(copy.deepcopy(batch), device)), examples)
-            return {"weights": start, "loss": float(loss.total)}
-        return {}
 
     def try_loss(self, precision: Precision, *, gradients: bool) -> None:
         """Raise if the loss cannot be computed on a training batch. It leaves no trace."""

@@ -33,7 +33,7 @@ def train(
         checkpoint = start.origin.checkpoint
         state = building.restored(parts, checkpoint) if checkpoint else building.begun(parts)
         with TrainingSession(start, state) as session:
-            session.saver.choose_probe()
+            session.choose_probe()
             if session.replaces_a_run():  # A run is not deleted for a program that cannot take a step.
                 state.try_loss()
             if session.open():

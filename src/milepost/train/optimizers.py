@@ -1,6 +1,9 @@
 """The optimizers and their schedulers: building them, stepping them, and resuming them under changed settings."""
 
+import contextlib
+import copy
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +13,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from milepost.data import nested
-from milepost.errors import ConfigError, explain
+from milepost.errors import ConfigError, explain, some
 from milepost.notices import warn
 from milepost.runtime import codec, randomness
 from milepost.runtime.distributed import sharding
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
 from milepost.state.optimizer_state import kind_of, load_optimizer, settings_of
+
+_PLAYED = 2000
+_NOTHING = 1e-4
+"""As a share of the highest rate."""
 
 
 def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any, Optimizer]:
@@ -73,6 +80,29 @@ class Optimizers:
         for optimizer in optimizers.values():
             optimizer._opt_called = True  # type: ignore[attr-defined]  # A skipped first update is no mistake in order.
         return {key: scheduler for key, scheduler in built.items() if scheduler is not None}
+
+    def schedule_text(self) -> str:
+        names = dict.fromkeys(type(item).__name__ for item in self._schedulers.values())
+        if self._spec.schedule:
+            return f"{self._spec.schedule.name} schedule"
+        return f"{some(names)} at each {'epoch' if self._by_epoch else 'step'}" if names else "no schedule"
+
+    def check_rates(self) -> dict[str, list[float]]:
+        """Before any step: play the task's own schedules, and warn of one that collapses. Returns some of the rates."""
+        span, found = self._span or _PLAYED, {}
+        for key, scheduler in () if self._spec.schedule else self._schedulers.items():
+            if not (rates := _played(scheduler, self._model, min(span, _PLAYED))):
+                continue
+            found[str(key)] = [float(f"{rates[2**power - 1]:.6g}") for power in range(len(rates).bit_length())]
+            alive = max((at for at, rate in enumerate(rates) if rate > max(rates) * _NOTHING), default=span) + 1
+            if alive <= span / 2 and alive <= len(rates) * 0.9:
+                unit = "epoch" if self._by_epoch else "step"
+                hint = ' If it counts epochs, give the task scheduler_interval = "epoch".' * (not self._by_epoch)
+                warn(
+                    f"{type(scheduler).__name__} takes the learning rate from {max(rates):g} to {rates[alive]:.2g} by "
+                    f"{unit} {alive}{f' of {span}' * bool(self._span)}, so that nothing is learnt after that.{hint}"
+                )
+        return found
 
     def advance(self, steps: int, epochs: int) -> None:
         """Set the rates for the update that follows this many steps and whole epochs."""
@@ -187,6 +217,17 @@ class Optimizers:
             for names in state["added"][key]:
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
             load_optimizer(optimizer, state["optimizers"][key])
+
+
+def _played(scheduler: Any, model: nn.Module, steps: int) -> list[float]:
+    """The highest rate at each step, from a copy. It is empty for a scheduler that needs scores or cannot be copied."""
+    rates: list[float] = []
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), randomness.borrowed():
+        played = copy.deepcopy(scheduler, {id(item): item for item in model.parameters()})
+        for _ in range(steps):
+            rates.append(max(float(group["lr"]) for group in played.optimizer.param_groups))
+            played.step()
+    return rates if len(rates) == steps else []
 
 
 def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from milepost.data.base import Source
+from milepost.data.opening import open_source
+from milepost.errors import ConfigError
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.records import Result
 from milepost.runtime import randomness
+from milepost.session import premises
 from milepost.session.state import TrainingState
 from milepost.spec.specs import TrainSpec
-from milepost.spec.task import overrides
+from milepost.spec.task import overrides, prepared
 from milepost.state import preserve, weights
 from milepost.state.modes import modes_of, set_modes
 from milepost.train.dry_runs import DryRuns
@@ -29,6 +32,11 @@ from milepost.train.update import Updater
 def last_step(spec: TrainSpec, source: Source, step: int) -> int | None:
     left = source.steps_until(spec.max_epochs) if spec.max_epochs else None
     return min(filter(None, (spec.max_steps, None if left is None else step + left)), default=None)
+
+
+def epoch_steps(source: Source) -> int | None:
+    first, second = (source.steps_until(source.epoch + ahead) for ahead in (1, 2))
+    return None if first is None or second is None else second - first
 
 
 @dataclass(kw_only=True)
@@ -54,6 +62,8 @@ class TaskState(TrainingState):
         for hook in self.hooks:
             hook.start(self.ctx)
         set_modes(self.model, self.resumed_modes)
+        premises.check_modes(self.model)
+        premises.check_last_batch(self.model, {**self.facts["settings"], **self.facts["data"]})
         if self.resumed_random:  # Last, since the unbroken run did not start a second time.
             randomness.set_state(self.resumed_random, self.device)
 
@@ -65,6 +75,22 @@ class TaskState(TrainingState):
 
     def last_step(self) -> int | None:
         return last_step(self.spec, self.source, self.step)
+
+    def last_epoch(self) -> float | None:
+        per_epoch, last = epoch_steps(self.source), self.last_step()
+        return last / per_epoch if last and per_epoch else self.spec.max_epochs
+
+    def schedule_text(self) -> str:
+        return self.optimizers.schedule_text()
+
+    def spread(self) -> str | None:
+        if self.source.seeks:
+            return self.source.spread()
+        data, seed = prepared(self.task, self.spec.input_fn, "train"), self.facts["settings"]["seed"]
+        # It is empty if it is the very stream that training has used up.
+        with contextlib.suppress(ConfigError), contextlib.closing(open_source(data, seed=seed, role="")) as fresh:
+            return fresh.spread()
+        return None
 
     def limits(self) -> dict[str, Any]:
         return self.spec.limits()
@@ -92,7 +118,7 @@ class TaskState(TrainingState):
     def probes(self, examples: int) -> list[dict[str, Any]]:
         """Outputs and losses, or else losses and the modules' traces."""
         batch, ways = (
-            self.dry_runs.sample(examples).batch,
+            self.source.sample(examples).batch,
             ("probe",) if overrides(self.task, "probe") else ("outputs", "loss"),
         )
         return [{"batch": batch, "calls": calls} for calls in ways]

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from milepost.errors import MilepostError, SettingError
+from milepost.runtime import lifeline
 
 _PLACE = "{checkpoint}"
 _IN_A_SHELL = """For a shell, write: sh -c 'SCRIPT "$1"' sh {checkpoint}"""
@@ -95,13 +96,16 @@ class Command:
 
     def __call__(self, path: str, step: int) -> dict[str, Any]:
         output = Output()
-        with subprocess.Popen(
-            self.arguments(path, step),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as process:
+        with (
+            subprocess.Popen(
+                self.arguments(path, step),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            ) as process,
+            lifeline.tied(-process.pid),
+        ):
             in_time = self._see_through(process, output)
         if not in_time:
             raise output.failure(f"was stopped after {self._timeout_secs:g} s", timed_out=True)

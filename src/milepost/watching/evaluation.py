@@ -12,8 +12,9 @@ from typing import Any
 
 from milepost.errors import DamagedError, did_you_mean
 from milepost.notices import metrics_text, say
-from milepost.run import documents
+from milepost.run import references
 from milepost.run.checkpoints import Checkpoint
+from milepost.run.definitions import Definition, define
 from milepost.run.directory import Run, events_folder
 from milepost.run.logs.events import EventLog
 from milepost.run.records import Cause, Result
@@ -38,15 +39,19 @@ class CommandEvaluation:
 
     def __init__(self, run: Run, name: str, scorer: Command | Function, max_attempts: int) -> None:
         self._run, self.name, self._scorer, self.spec = run, name, scorer, _Pace(max_attempts)
-        self.settings = (
-            {"command": shlex.join(scorer.words)} if isinstance(scorer, Command) else {"function": _name_of(scorer)}
-        )
+        if isinstance(scorer, Command):
+            self._settings, self._basis = {"command": shlex.join(scorer.words)}, {}
+        else:
+            self._settings, self._basis = {"function": _name_of(scorer)}, {"metrics": references.trace(scorer).digest}
         self.needs: str | None = None
         """The metric that decides which pins are kept. Without it, a slip in its name would lose the best."""
         self._events: EventLog | None = None
 
     def digest(self) -> str:
-        return documents.digest(self.settings)
+        return self._definition().digest
+
+    def _definition(self) -> Definition:
+        return define(self._run, self.name, self._settings, self._basis)
 
     def export(self, digest: str) -> None:
         """A pin is its own export."""
@@ -65,17 +70,18 @@ class CommandEvaluation:
         finally:
             if stamps(folder, *checkpoint.files) != before:
                 _verify(checkpoint)
-        examples = metrics.get("examples")
+        examples, definition = metrics.get("examples"), self._definition()
         result = Result(
             name=self.name,
             step=checkpoint.step,
             checkpoint=checkpoint.fingerprint,
-            digest=self.digest(),
+            digest=definition.digest,
             metrics=metrics,
             examples=examples if type(examples) is int and 0 <= examples < 2**63 else 0,
             fingerprint=checkpoint.fingerprint,
             checks=("checksums",),
-            settings=self.settings,
+            settings=definition.settings,
+            basis=definition.basis,
             seconds=time.monotonic() - began,
         )
         if self._run.records.add(result):

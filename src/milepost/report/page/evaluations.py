@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from milepost.report.page.curves import curve, rounded
+from milepost.run.records import NOT_PROVED
 from milepost.storage.retries import without_secrets
 
 Status = Mapping[str, Any]
@@ -71,6 +72,8 @@ def _curve(results: Sequence[Result], metric: str) -> dict[str, Any]:
 def _proof(result: Result) -> str:
     if result["mismatch"]:
         return "mismatch"
+    if any(note.startswith(NOT_PROVED) for note in result["notes"]):
+        return NOT_PROVED
     return "proved" if "probe" in result["checks"] else "no probe" if "fingerprint" in result["checks"] else "unproved"
 
 

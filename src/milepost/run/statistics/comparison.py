@@ -121,14 +121,17 @@ def _side(run: Run, ledger: Ledger, name: str, step: int | str) -> _Side:
 def _check_examples(a: _Side, b: _Side, first: Values | None, second: Values | None) -> list[str]:
     """Two runs may prepare the same examples differently. Their labels, in order, then stand for them."""
     counts = a.result.examples, b.result.examples
+    if all(exact := [side.result.basis.get("data") for side in (a, b)]):
+        same = exact[0] == exact[1] and a.result.settings["data"].get("rows") == b.result.settings["data"].get("rows")
+    else:
+        same = all(a.result.settings.get(key) == b.result.settings.get(key) for key in ("data", "score_data"))
     if counts[0] == counts[1]:
         truths = [values.column(values.index.get("truth")) if values else () for values in (first, second)]
         ids = [values and values.index.get("ids") for values in (first, second)]
         if not all(truths):
-            if a.result.settings.get("data") == b.result.settings.get("data"):
+            if same:
                 return []
         elif truths[0] == truths[1] and ids[0] == ids[1]:
-            same = a.result.settings.get("data") == b.result.settings.get("data")
             return [] if same else ["The inputs differ but the labels agree in order, so the examples are paired."]
     how = f"{counts[0]:,} and {counts[1]:,}" if counts[0] != counts[1] else "as many, but with other content or order"
     raise ConfigError(f"{a} and {b} were scored on different examples ({how}). {_SCORE_BOTH}")
@@ -225,7 +228,8 @@ def _shown(side: _Side) -> dict[str, Any]:
 
 
 def _cautions(*sides: _Side) -> list[str]:
-    notes = []
+    definitions = {side.result.basis.get("metrics") or side.result.settings.get("score") for side in sides} - {None}
+    notes = ["The metrics' code or arguments differ, so the scores may not compare."] * (len(definitions) > 1)
     for letter, side in zip("AB", sides, strict=True):
         if not side.result.per_example:
             notes.append(f"{letter} has no per-example values, so no difference has an interval.")

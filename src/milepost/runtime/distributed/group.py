@@ -46,6 +46,8 @@ class Group:
         """The process group for the buckets. The model's own collectives are on the default one, in their own order."""
         self.jobs: dict[str, Callable[..., Any]] = {}
         """What the chief may ask for with `call_on_all`."""
+        self.cause_of: Callable[[BaseException], BaseException | None] = lambda _: None
+        """For an error here: another rank's, if that has led to it."""
 
     def _run(self, collective: Callable[..., Any], *arguments: Any) -> None:
         try:

@@ -175,14 +175,19 @@ def joined(place: Placement, device: torch.device, join_secs: float, peer_secs: 
         return
     meeting = _meeting(place)
     heartbeat = meeting.open(join_secs, peer_secs)
+
+    def cause_of(error: BaseException) -> BaseException | None:
+        return heartbeat.diagnose() if _may_be_a_peers(error) else None
+
     try:
         group = meeting.formed(device)
+        outer_cause, group.cause_of = group.cause_of, cause_of
         outer, group.jobs = group.jobs, {}  # A hook may evaluate in the middle of training.
         with notices.muted(not group.chief):
             yield group
         group.barrier()
     except BaseException as error:
-        cause = heartbeat.diagnose() if _may_be_a_peers(error) else None
+        cause = cause_of(error)
         if cause is None:
             heartbeat.report(error)
         meeting.dissolve()
@@ -191,7 +196,7 @@ def joined(place: Placement, device: torch.device, join_secs: float, peer_secs: 
         raise cause from None
     finally:
         heartbeat.stop()
-    group.jobs = outer
+    group.jobs, group.cause_of = outer, outer_cause
     group.barrier()  # The store may go with the chief, and no heartbeat may be using it then.
 
 

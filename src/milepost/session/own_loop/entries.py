@@ -128,8 +128,9 @@ class Entries:
             for key, optimizer in self.optimizers.items()
         }
 
-    def compare(self, saved: Mapping[str, Any], built: Mapping[str, Any], source: str) -> None:
+    def compare(self, saved: Mapping[str, Any], built: Mapping[str, Any], source: str) -> list[str]:
         """Before the first load: refuse, or report, what is not as it was when `saved` was taken."""
+        changed = []
         if missing := [name for name in self._items if name not in saved]:
             raise ConfigError(
                 f"{source} has no state for {some(map(repr, missing))}, only for {some(['the model', *saved], 9)}. "
@@ -142,6 +143,15 @@ class Entries:
                 self._new_keys[name] = {key for key in self.built[name] if key not in built[name]}
             elif not codec.same(self.built[name], built[name]):
                 warn(f"state[{name!r}] is now built with other settings, and those of {source} take their place")
+                changed.append(f"the settings of state[{name!r}]")
+        return sorted(changed)
+
+    def scheduler_names(self) -> list[str]:
+        return [
+            type(item).__name__
+            for item in self._items.values()
+            if isinstance(item, torch.optim.lr_scheduler.LRScheduler)
+        ]
 
     def load(self, saved: Mapping[str, Any], groups: Mapping[str, Any], source: str, *, in_pass: bool) -> None:
         """`in_pass` says that the code before the inner loop has run, and has put its own arrays in their places."""

@@ -5,6 +5,7 @@ resuming, the program runs from its top. Loops that were over give nothing, and 
 once more, which undoes whatever the code on the way has done a second time.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping
@@ -16,10 +17,11 @@ from milepost.data.passes import Passes, open_passes
 from milepost.errors import ConfigError
 from milepost.notices import warn
 from milepost.runtime import randomness
+from milepost.session import premises
 from milepost.session.facts import Facts, changes, with_data
 from milepost.session.own_loop.state import LoopState
 from milepost.session.start import Start
-from milepost.session.training import TrainingSession
+from milepost.session.training import WATCHED_STEPS, TrainingSession
 
 _MOST_IDLE_BATCHES = 2000
 _QUIET_SECS = 0.05
@@ -46,7 +48,7 @@ class Loops:
         """The run stays as it is until an update is made: a finished one may only repeat the batches after its last."""
         self._reason = "end_of_loop", "the loop has ended"
         self._handed: dict[int, Any] = {}
-        self._recorded, self._idle = state.step, 0
+        self._recorded, self._idle, self._updates = state.step, 0, 0
         self._batch_began: float | None = None
         self._logged: list[Mapping[str, Any]] = []
         self._quiet = 0, 0.0
@@ -61,6 +63,9 @@ class Loops:
             yield from self._pass(data, looks_ahead=True)
             self._state.rewind_to(self._inner) if self._resuming else self._state.note_waypoint(self._inner)
             return
+        if self._ended and self._outer + 1 == self._at.outer:  # If it gives no batch, it must be the data that it was.
+            with contextlib.closing(open_passes(data, self._start.experiment.config.seed, self._start.group)) as passes:
+                self._state.facts = with_data(self._state.facts, passes.describe())
         for _ in self._epochs(None if max_steps else 1, {"max_epochs": None, "max_steps": max_steps}):
             yield from self._pass(data, looks_ahead=False)
             if not self._at.index and not self._halted:
@@ -182,6 +187,7 @@ class Loops:
         state.data[inner] = passes = open_passes(data, self._start.experiment.config.seed, self._start.group)
         if inner == 1 and not same:
             state.facts = with_data(state.facts, described := passes.describe())
+            premises.check_last_batch(state.model, described)
             then, self._saved_facts = self._saved_facts, None
             for change in changes(then, with_data(then, described)) if then else ():
                 warn(f"since step {state.step}, {change}")
@@ -212,6 +218,11 @@ class Loops:
         if ctx.step == self._recorded or self._resuming:
             return False
         self._recorded, self._idle, self._at.mid_update = ctx.step, 0, False
+        if self._updates <= WATCHED_STEPS:
+            self._updates += 1
+            self._quiet = 0, 0.0
+            if self._updates > WATCHED_STEPS:
+                state.calls.stop()
         if (
             ctx.step < self._quiet[0]
             and now < self._quiet[1]
@@ -233,8 +244,8 @@ class Loops:
     def _after_first_update(self) -> None:
         saver, experiment, self._probed = self._session.saver, self._start.experiment, True
         self._state.entries.check_schedulers()
-        saver.choose_probe()
-        self._state.calls.stop()
+        self._session.choose_probe()
+        premises.check_modes(self._state.model)
         if self._ctx.is_chief and any(item.formats for spec in experiment.eval_specs for item in spec.all_exporters):
             if saver.recipe is None:
                 raise ConfigError("an ONNX or .pt2 export is traced on the probe, and this run has none")

@@ -11,6 +11,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.errors import ConfigError
 from milepost.evaluate import running
+from milepost.evaluate.traces import TracedFunction
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.runtime import devices, randomness, switches
@@ -62,6 +63,8 @@ class Session:
         self._given: Mapping[str, Any] = validate("state", Mapping[str, Any], state or {})
         build = validate("build_model", Callable[..., Any] | None, build_model)
         task = ModelTask(type(unwrapped(model)).__name__, build or (copier_of(model) if specs else nn.Identity))
+        changing = [model, *self._given.values()]
+        specs = [dataclasses.replace(item, score=TracedFunction(item.score, changing)) for item in specs if item.score]
         self._experiment = Experiment(task, config, None, specs, overwrite=overwrite)
         self._model, self._evaluate = model, evaluate
         self._stack = contextlib.ExitStack()

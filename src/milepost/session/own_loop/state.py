@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from milepost.data.passes import Passes
+from milepost.errors import some
 from milepost.evaluate.running import Metrics
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.records import Result
@@ -73,6 +74,15 @@ class LoopState(TrainingState):
         estimate = round(self.step * epochs * length / done) if epochs and length and done and at.outer == 1 else None
         return min(filter(None, (self.bounds["max_steps"], estimate)), default=None)
 
+    def last_epoch(self) -> float | None:
+        return None if self.bounds["max_steps"] else self.bounds["max_epochs"]
+
+    def schedule_text(self) -> str:
+        return some(self.entries.scheduler_names())
+
+    def last_batch(self) -> Any:
+        return [["", *self.calls.call]] if self.calls.call else None
+
     def limits(self) -> dict[str, Any]:
         return self.bounds
 
@@ -132,7 +142,7 @@ class LoopState(TrainingState):
         saved, source = load_model(self.task, self.model, checkpoint, seed, group), f"checkpoint {checkpoint.step}"
         entries = saved["entries"] | saved["optimizers"]
         if first:
-            self.entries.compare(entries, saved["built"], source)
+            self.changed = self.entries.compare(entries, saved["built"], source)
             self.at, self.marks = Position(**saved["position"]), saved["marks"]
         self.entries.load(entries, saved["groups"], source, in_pass=not first)
         self.ctx.step = checkpoint.step

@@ -30,6 +30,16 @@ _SAMPLED_IMAGES = 200
 class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
     """A batch is a list of resized images of bytes, and a list of targets. For a detector of your own, subclass it."""
 
+    evaluation_settings = (
+        "score_threshold",
+        "nms_threshold",
+        "max_detections",
+        "metric",
+        "map_type",
+        "iou_threshold",
+        "classwise",
+        "num_classes",
+    )
     config_data = ConfigData(
         options=hints(DetectionOptions), several_paths=True, eval_fraction=0.2, sets=DetectionSets()
     )

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from milepost.data import nested
-from milepost.data.identity import digest_function
 from milepost.datasets.tables import Chunk, Table, TableOptions, open_table
 from milepost.errors import ConfigError, MismatchError, SettingError, did_you_mean, some
 from milepost.notices import warn
 from milepost.run.documents import digest
+from milepost.run.references import digest_function
 from milepost.settings import Count, Positive, Whole, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving

@@ -13,6 +13,7 @@ const PROOFS = new Map([
   ["proved", "Checksums, the fingerprint and the probe show that this is the model that was trained."],
   ["no probe", "Checksums and the fingerprint match. There was no probe to run."],
   ["unproved", "There was nothing from the trainer to check these weights against."],
+  ["not proved", "The model depends on state in the trainer's process that no checkpoint holds."],
   ["mismatch", "This is not the model that was trained."],
 ]);
 

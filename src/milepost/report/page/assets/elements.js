@@ -32,7 +32,7 @@ function table(id, head, rows) {
 const TONES = new Map([
   ...["finished", "proved", "best"].map((word) => [word, "good"]),
   ...["failed", "killed", "mismatch", "damaged"].map((word) => [word, "bad"]),
-  ...["interrupted", "waiting", "deferred", "partial"].map((word) => [word, "wary"]),
+  ...["interrupted", "waiting", "deferred", "partial", "not proved"].map((word) => [word, "wary"]),
   ...["running", "tied"].map((word) => [word, "lively"]),
 ]);
 const badge = (word, title = "") => h(`span.badge.${TONES.get(word) ?? ""}`, { title }, word);

@@ -1,0 +1,271 @@
+"""A digest of what a function or an object computes with: its code, and the values that this code reads.
+
+It goes by bytecode. Of a config object only the fields that the code names count, so `args.epochs` may change under a
+function that reads `args.threshold`. What the code itself writes, such as a counter or a log, does not count.
+"""
+
+import argparse
+import collections
+import contextlib
+import copyreg
+import dataclasses
+import dis
+import enum
+import functools
+import inspect
+import logging
+import re
+import sys
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import xxhash
+
+Special = Callable[[Any], Any]
+"""Gives what stands for a value that it knows, to be digested in its place, and otherwise None."""
+
+_LIBRARIES = ("typing", "dataclasses", "torch", "torchmetrics", "torchvision", "timm", "transformers", "milepost")
+_VALUES = ("builtins", "collections", "datetime", "decimal", "fractions", "pathlib", "re", "uuid")
+_TABLES = ("numpy", "pandas", "polars", "pyarrow", "scipy")
+_PLAIN = (type(None), bool, int, float, str, bytes)
+_ENTRIES = frozenset({"__call__", "forward", "update", "compute", "reset", "per_example", "__getitem__", "__iter__"})
+_MUTATORS = frozenset(
+    ["append", "appendleft", "extend", "add", "insert", "pop", "popleft", "remove", "discard", "clear", "setdefault"]
+)
+_LOADS = {"LOAD_GLOBAL": "", "LOAD_DEREF": "", "LOAD_ATTR": ".", "LOAD_METHOD": "."}
+_STORES = {"STORE_GLOBAL": "", "STORE_DEREF": "", "STORE_ATTR": "."}
+_WRITES = re.compile("load_state_dict|start|end|on_|before_|after_")
+_MOST_DEPTH = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    digest: str
+    unseen: tuple[str, ...] = ()
+    """The classes of the objects in which a change would not show."""
+    numbers: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
+    """The floats that the code reads, by name."""
+
+
+def trace(
+    root: Any, special: Special = lambda _: None, ignoring: Collection[Any] = (), writers: Collection[Any] = ()
+) -> Trace:
+    """What the callbacks of the `writers` assign does not count either."""
+    walk = _Walk(special, ignoring)
+    for method in (item for owner in writers for cls in type(owner).__mro__ for item in vars(cls).values()):
+        if isinstance(method, types.FunctionType) and _WRITES.match(method.__name__) and _is_own_code(method):
+            walk.uses.assigned |= _uses(method.__code__).assigned
+    while True:  # A function that is met late may name a field of an object that was met early.
+        known, found = walk.restart(), walk.visit(root)
+        if known == walk.size():
+            return Trace(_hashed(found), tuple(sorted(walk.unseen)), walk.numbers)
+
+
+def digest_function(member: object) -> str | None:
+    """Of the code alone. None for anything but a function or method of the user's own."""
+    function = getattr(member, "__func__", member)
+    if isinstance(function, types.FunctionType) and str(function.__module__).partition(".")[0] not in _LIBRARIES:
+        return xxhash.xxh3_64_hexdigest(_constant(function.__code__).encode())
+    return None
+
+
+def digest_value(value: Any, special: Special = lambda _: None) -> str:
+    """Of all that a copy of it would be made from. What cannot be copied counts by its class."""
+    above: list[int] = []
+
+    def parts(item: Any) -> Any:
+        if type(item) in _PLAIN:
+            return xxhash.xxh3_128_hexdigest(item) if isinstance(item, bytes) else item
+        if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
+            return item.__name__
+        if id(item) in above or len(above) > _MOST_DEPTH:
+            return None
+        above.append(id(item))
+        try:
+            return special(item) or inside(item)
+        finally:
+            above.pop()
+
+    def inside(item: Any) -> Any:
+        if isinstance(item, set | frozenset):
+            return sorted(repr(parts(each)) for each in item)
+        if type(item) in (list, tuple, dict):
+            return [parts(each) for each in (item.items() if isinstance(item, dict) else item)]
+        try:
+            reduced = copyreg.dispatch_table.get(type(item), lambda own: own.__reduce_ex__(4))(item)
+        except Exception:  # noqa: BLE001  # It runs the object's own code.
+            return type(item).__name__
+        return [parts(list(each) if isinstance(each, Iterator) else each) for each in reduced]
+
+    return _hashed(parts(value))
+
+
+@functools.cache
+def is_users_own(module: str) -> bool:
+    """A library's objects, such as loggers and tokenizers, are not looked into."""
+    if module.partition(".")[0] in (*sys.stdlib_module_names, "milepost", "torch") and module != "__main__":
+        return False
+    return "-packages" not in (getattr(sys.modules.get(module), "__file__", None) or "") or module == "__main__"
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from instructions(inner)
+
+
+@dataclasses.dataclass
+class _Uses:
+    """Names in code. An attribute's has a dot before it."""
+
+    read: set[str] = dataclasses.field(default_factory=set)
+    assigned: set[str] = dataclasses.field(default_factory=set)
+    filled: set[str] = dataclasses.field(default_factory=set)
+    """Containers that the code puts something into."""
+    keys: set[str] = dataclasses.field(default_factory=set)
+
+
+@functools.lru_cache(1024)
+def _uses(code: types.CodeType) -> _Uses:
+    uses, previous, last = _Uses(), None, dict[Any, str]()
+    for item in instructions(code):
+        # The steps of `self.log[key].append` all start at one place in the source.
+        start = item.positions and (item.positions.lineno, item.positions.col_offset)
+        method, constant = _LOADS.get(item.opname) == ".", previous and previous.opname == "LOAD_CONST"
+        updates = item.argval == "update" and previous and previous.opname in _LOADS
+        fills = method and (item.argval in _MUTATORS or item.argval.endswith("_") or updates)
+        if (fills or item.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")) and start in last:
+            uses.filled.add(last[start])
+        if item.opname in _LOADS:
+            uses.read.add(name := _LOADS[item.opname] + item.argval)
+            last[start] = name
+        elif item.opname in _STORES:
+            uses.assigned.add(_STORES[item.opname] + item.argval)
+        elif previous and constant and (item.opname == "BINARY_SUBSCR" or item.argrepr == "[]"):
+            uses.keys.update([previous.argval] if isinstance(previous.argval, str) else ())
+        elif item.opname == "LOAD_CONST" and isinstance(item.argval, str):
+            uses.keys.update([item.argval] if previous and previous.argval == "get" else ())
+            uses.read.update([f".{item.argval}"] if "getattr" in uses.read else ())
+        previous = item
+    return uses
+
+
+class _Walk:
+    def __init__(self, special: Special, ignoring: Collection[Any]) -> None:
+        self._special, self._ignored = special, set(map(id, ignoring))
+        self.uses, self._code = _Uses(read={f".{name}" for name in _ENTRIES}), dict[types.CodeType, _Uses]()
+        self._seen: dict[int, Any] = {}
+        self._lasting: dict[int, tuple[Any, Any]] = {}
+        """What is costly to look at, and is the same in every round."""
+        self.unseen: set[str] = set()
+        self.numbers: dict[str, list[float]] = {}
+
+    def size(self) -> int:
+        return len(self._code)
+
+    def restart(self) -> int:
+        self._seen, self.unseen, self.numbers = {}, set(), {}
+        return self.size()
+
+    def visit(self, value: Any, depth: int = 0) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if id(value) in self._seen or id(value) in self._ignored or depth > _MOST_DEPTH:
+            return None
+        if not isinstance(value, tuple):  # Whether two equal tuples are one object is up to the interpreter.
+            self._seen[id(value)] = value
+        if id(value) not in self._lasting:
+            self._lasting[id(value)] = value, self._special(value) or _as_value(value, self._special)
+        if isinstance(inside := self._lasting[id(value)][1], str):
+            return inside
+        found = [self.visit(item, depth + 1) for item in (*(inside or ()), *self._inside(value, known=bool(inside)))]
+        return sorted(map(repr, found)) if isinstance(value, set | frozenset) else found
+
+    def _inside(self, value: Any, *, known: bool) -> Collection[Any]:
+        if isinstance(value, types.FunctionType):
+            return self._function(inspect.unwrap(value, stop=_is_own_code))
+        if isinstance(value, functools.partial):
+            return value.func, value.args, *sorted(value.keywords.items())
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if isinstance(value, staticmethod | classmethod | property | functools.cached_property):
+            return [getattr(value, name, None) for name in ("__func__", "fget", "func")]
+        if isinstance(value, Mapping):
+            return self._noted([(key, value[key]) for key in value if key in self.uses.keys]) or list(value.items())
+        if isinstance(value, list | tuple | set | frozenset | collections.deque):
+            return value
+        kind = value if isinstance(value, type | types.ModuleType) else type(value)
+        own = is_users_own(kind.__name__ if isinstance(kind, types.ModuleType) else str(kind.__module__))
+        plain = isinstance(value, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(value)
+        if own or plain or digest_function(getattr(value, "compute", None)):
+            return self._named(self._fields(value), ".")
+        if wrapped := getattr(value, "__wrapped__", None):
+            return [wrapped]
+        quiet = known or value is kind or hasattr(value, "state_dict") or isinstance(value, logging.Logger)
+        if not (quiet or inspect.isroutine(value) or kind.__module__.startswith(("milepost", "_", "threading"))):
+            self.unseen.add(kind.__name__)
+        return [getattr(value, "__name__", None) if inspect.isroutine(value) else kind.__name__]
+
+    def _function(self, function: Any) -> Collection[Any]:
+        if not (code := digest_function(function)):
+            return [getattr(function, "__name__", None)]
+        if function.__code__ not in self._code:
+            self._code[function.__code__] = _uses(function.__code__)
+            for name, found in vars(self._code[function.__code__]).items():
+                vars(self.uses)[name] |= found
+        read = self._code[function.__code__].read if _is_own_code(function) else ()
+        outer = {name: function.__globals__[name] for name in read if name in function.__globals__}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is not yet bound.
+                outer[name] = cell.cell_contents
+        return code, function.__defaults__, *sorted((function.__kwdefaults__ or {}).items()), *self._named(outer, "")
+
+    def _fields(self, owner: Any) -> dict[str, Any]:
+        """Those that the code names. No property is run."""
+        found = {}
+        for name in (name[1:] for name in self.uses.read if name[0] == "." and name[1:] != "training"):
+            with contextlib.suppress(AttributeError):
+                field = inspect.getattr_static(owner, name)
+                found[name] = getattr(owner, name) if inspect.ismemberdescriptor(field) else field
+        return {name: field for name, field in found.items() if name in _ENTRIES or not name.startswith("__")}
+
+    def _named(self, values: Mapping[str, Any], dot: str) -> list[tuple[str, Any]]:
+        def written(name: str, value: Any) -> bool:
+            container = isinstance(value, list | dict | set | collections.deque) or hasattr(value, "shape")
+            return dot + name in self.uses.assigned or (container and dot + name in self.uses.filled)
+
+        return self._noted([(name, values[name]) for name in sorted(values) if not written(name, values[name])])
+
+    def _noted(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        for name, value in pairs:
+            if isinstance(name, str) and type(value) is float and value not in self.numbers.setdefault(name, []):
+                self.numbers[name] += [value] * (value == value)
+        return pairs
+
+
+def _is_own_code(function: Any) -> bool:
+    """A wrapper takes over the `__module__` of what it wraps, but not the globals."""
+    return hasattr(function, "__globals__") and is_users_own(function.__globals__.get("__name__", "__main__"))
+
+
+def _as_value(value: Any, special: Special) -> str | None:
+    """For what is data through and through."""
+    if type(value) in (list, tuple) and all(type(item) in _PLAIN for item in value):
+        return _hashed(value)
+    library, container = type(value).__module__.partition(".")[0], (Mapping, list, tuple, set, frozenset, Iterator)
+    if library in _TABLES and (hasattr(value, "shape") or isinstance(value, Mapping)):
+        return digest_value(dict(value) if isinstance(value, Mapping) else value, special)
+    inert = not (callable(value) or isinstance(value, (*container, collections.deque, types.ModuleType, property)))
+    return digest_value(value, special) if isinstance(value, enum.Enum) or (library in _VALUES and inert) else None
+
+
+def _hashed(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(value).encode())
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, types.CodeType):
+        return repr((value.co_code, value.co_names, [_constant(item) for item in value.co_consts]))
+    return repr(sorted(map(repr, value))) if isinstance(value, frozenset) else repr(value)
