@@ -6,7 +6,7 @@ import torch
 import milepost as mp
 from milepost.runtime import precision
 
-from support import Call, train
+from support import Call, eval_data, results, train
 
 
 @pytest.fixture(params=[False, True], ids=["without bf16", "with bf16"])
@@ -26,6 +26,14 @@ def test_auto_trains_in_what_the_processor_has(run, other, native, caplog):
     assert "instructions" not in caplog.text
     train(other, steps=2, precision="bf16" if native else "fp32")
     assert not mp.diff(run, other)
+
+
+def test_an_evaluation_records_what_auto_came_to_and_says_what_is_slow(run, other, native, caplog):
+    train(run, steps=1, evals=mp.EvalSpec(eval_data(), precision="auto"))
+    assert results(run)[0]["settings"]["precision"] == ("bf16" if native else "fp32")
+    assert "instructions" not in caplog.text
+    train(other, steps=1, evals=mp.EvalSpec(eval_data(), precision="bf16"))
+    assert ("no bf16 instructions" in caplog.text) is not native
 
 
 @pytest.mark.parametrize(("capability", "chosen"), [((7, 5), "fp32"), ((8, 0), "bf16")])

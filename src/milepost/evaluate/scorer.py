@@ -15,7 +15,7 @@ from milepost.evaluate.predictions import PredictionFile
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.logs.events import Picture
 from milepost.run.records import Result
-from milepost.runtime import devices, randomness
+from milepost.runtime import precision, randomness
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.spec import pictures
 from milepost.spec.exporters import BestExporter
@@ -59,7 +59,8 @@ class Score:
 class Scorer(abc.ABC):
     def __init__(self, task: Task, spec: EvalSpec, device: torch.device, seed: int, group: Group = ALONE) -> None:
         self._task, self.spec, self.device, self._seed, self.group = task, spec, device, seed, group
-        self._autocast = devices.autocast(device, spec.precision)
+        precision.check(device, spec.precision)
+        self._autocast = precision.autocast(device, spec.precision)
         self._compiled: dict[nn.Module, Any] = {}
 
     @abc.abstractmethod
@@ -85,7 +86,7 @@ class Scorer(abc.ABC):
         return {
             **self._identity(),
             "weights": weights,
-            "precision": self.spec.precision,
+            "precision": precision.resolved(self.device, self.spec.precision),
             "preprocessing": description_of(self._task).get("preprocessing"),
         }
 

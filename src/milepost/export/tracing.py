@@ -28,7 +28,7 @@ def trace(serving: Serving) -> torch.export.ExportedProgram:
         free[tensor] = dict.fromkeys(axes[name], torch.export.Dim.DYNAMIC)
     with explained(f"{type(serving.module).__name__} cannot be traced"):
         program = torch.export.export(serving.graph(), inputs, dynamic_shapes=free, strict=False)
-    program.example_inputs = None
+    program._example_inputs = None  # The setter of torch 2.6 refuses None.
     return program
 
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from milepost.errors import ConfigError, SettingError
-from milepost.runtime.precision import autocast as autocast
 
 OLDEST_TORCH = "2.6"
 _KINDS = ("cuda", "mps", "xpu", "tpu")

@@ -66,7 +66,10 @@ class _Meeting:
             deadline, (host, port) = sockets.Deadline(timeout, place.name), place.chief
             if place.index == 0 and not place.launcher_store and self._server is None:
                 own = sockets.listen(Address(place.host or "", port), place.name).detach()
-                self._server = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=own)
+                libuv = torch.__version__ >= "2.9"  # Older libuv stores take no socket that is given to them.
+                self._server = dist.TCPStore(
+                    host, port, is_master=True, wait_for_workers=False, master_listen_fd=own, use_libuv=libuv
+                )
             with sockets.connect(place.chief, place.trainers[0], deadline) as reached:
                 self._route = reached.getsockname()[0], reached.getpeername()[0]
                 store = dist.TCPStore(self._route[1], port, timeout=timedelta(seconds=timeout))
