@@ -76,10 +76,9 @@ test-gpu: .venv/.dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no CUDA device")'
 	$(BIN)/pytest -m gpu
 
-# Needs micromamba. Each of its two environments takes about 6 GB.
+# Needs micromamba. Each of its three environments takes about 6 GB.
 test-versions:
-	bash tests/versions.sh oldest --numprocesses 2
-	bash tests/versions.sh newest --numprocesses 2
+	for name in oldest export newest; do bash tests/versions.sh $$name --numprocesses 2 || exit 1; done
 
 test-install: .venv/.dev
 	bash tests/install.sh
