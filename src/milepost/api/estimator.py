@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -12,8 +13,8 @@ from torch import nn
 from milepost.api import exporting
 from milepost.data import nested
 from milepost.data.opening import open_source
-from milepost.errors import ConfigError, MismatchError, did_you_mean, some
-from milepost.evaluate import running, served
+from milepost.errors import ConfigError, did_you_mean, some
+from milepost.evaluate import kept, running, served, test_set
 from milepost.evaluate.evaluation import Evaluation, open_scorer
 from milepost.evaluate.running import Metrics, shaped_like
 from milepost.evaluate.scorer import EvaluationContext
@@ -22,11 +23,11 @@ from milepost.export.models import CALIBRATION_BATCHES, ModelExporter
 from milepost.launch import job
 from milepost.launch.dispatch import run_experiment
 from milepost.notices import say
-from milepost.run.checkpoints import Checkpoint, open_checkpoint
-from milepost.run.directory import Run, claim_name
+from milepost.run.checkpoints import open_checkpoint
+from milepost.run.directory import Run
 from milepost.run.exports import FORMATS, export_at
 from milepost.run.locate import Which, choose
-from milepost.run.records import Failure, Result
+from milepost.run.records import Result
 from milepost.run.waiting import await_run
 from milepost.runtime import randomness
 from milepost.runtime.distributed import joining
@@ -106,9 +107,8 @@ class Estimator:
         if model is None and str(checkpoint).endswith(tuple(FORMATS.values())):
             if (found := export_at(str(checkpoint))) is None:
                 raise ConfigError(f"{checkpoint} is not a file of a Milepost export")
-            return Metrics.of(
-                served.score_file(ModelExporter(self.task, self.config, eval_spec=spec), found[0], str(found[1]))
-            )
+            models = ModelExporter(self.task, self.config, eval_spec=spec)
+            return Metrics.of(served.score_file(models, found[0], str(found[1]), record=name is not None))
         if model is None:
             return Metrics.of(self._evaluate_checkpoint(spec, "latest" if checkpoint is None else checkpoint))
         if checkpoint is not None:
@@ -120,43 +120,14 @@ class Estimator:
 
     def _evaluate_checkpoint(self, spec: EvalSpec, which: Which) -> Result:
         run, place = Run(self.model_dir), joining.placement()
-        config, (spec,) = job.localized(self.config, [spec], place)
+        config, specs = job.localized(self.config, [spec], place)
         with ranks_of(run, config, place if config.eval_distribute else Placement()) as group:
-            checkpoint = choose(run, which) if group.chief else None
-            with contextlib.ExitStack() as stack:
-                evaluations = running.open_evaluations(run, self.task, config, [spec], group, guest=True)
-                for evaluation in evaluations:
-                    stack.callback(evaluation.scorer.close)
-                    evaluation.loader.place()
-                fields = group.run_on_chief(lambda: checkpoint and vars(self._score(run, evaluations[0], checkpoint)))
-        return Result(**fields or {})
+            source = choose(run, which) if group.chief else None
 
-    @staticmethod
-    def _score(run: Run, evaluation: Evaluation, checkpoint: Checkpoint) -> Result:
-        own = run.owns(checkpoint)
-        spec, weights = evaluation.spec, checkpoint.resolve(evaluation.spec.weights)
-        with contextlib.ExitStack() as stack:
-            if own and (claim := run.leases.acquire(claim_name(spec.label, checkpoint.step))):
-                stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
-            # Scoring other data under a declared name must not change what the run's rules see.
-            if own and spec.label not in run.ledger().declared:
-                run.records.make_current(spec.label, evaluation.definition(weights).digest)
-            try:
-                return evaluation.evaluate(checkpoint, weights, record=own)
-            except MismatchError as error:
-                if own:
-                    failure = Failure(
-                        name=spec.label,
-                        step=checkpoint.step,
-                        checkpoint=checkpoint.fingerprint,
-                        digest=evaluation.definition(weights).digest,
-                        attempt=1,
-                        cause="mismatch",
-                        message=str(error),
-                        then="give up",
-                    )
-                    run.records.add(failure)
-                raise
+            def score(evaluation: Evaluation) -> Result | None:
+                return kept.score(run, evaluation, source) if source else None
+
+            return running.score_each(run, self.task, config, specs, group, score)[0]
 
     def predict(
         self,
@@ -256,18 +227,18 @@ def train_and_evaluate(
     eval_spec: EvalSpec | Sequence[EvalSpec] | None = None,
     *,
     overwrite: bool = False,
+    test_spec: EvalSpec | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Train, resuming if the run has begun, and evaluate every checkpoint.
 
     Returns the last step's metrics, nested by name if `eval_spec` is a list, and each exporter's newest export.
     In a job of several processes only the chief gets them, and the others get `({}, {})`. `overwrite` deletes the run
-    and starts afresh.
+    and starts afresh. `test_spec` is scored once, on the best checkpoint, into the metrics' `test`.
     """
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"estimator must be an Estimator, not {type(estimator).__name__}")
-    outcome = run_experiment(
-        Experiment(estimator.task, estimator.config, train_spec, listed(eval_spec), overwrite=overwrite)
-    )
+    task, config, specs = estimator.task, estimator.config, listed(eval_spec)
+    outcome = run_experiment(Experiment(task, config, train_spec, specs, test_spec=test_spec, overwrite=overwrite))
     return shaped_like(eval_spec, outcome.metrics), outcome.exports
 
 
@@ -324,3 +295,12 @@ def evaluate_run(
             timeout=timeout_secs,
             retry=not follow if retry is None else retry,
         )
+
+
+def score_test_set(experiment: Experiment) -> list[Result]:
+    """What training does at its end, for a run whose evaluations have finished later. Only the chief gets a result."""
+    run, place = experiment.run(), joining.placement()
+    config, specs = job.localized(experiment.config, listed(experiment.test_spec), place)
+    with ranks_of(run, config, place) as group:
+        results = running.score_each(run, experiment.task, config, specs, group, functools.partial(test_set.score, run))
+    return results if group.chief else []

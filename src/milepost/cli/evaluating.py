@@ -68,11 +68,12 @@ def evaluate(
     elif run_dir and not follow:
         Run(run_dir).require()
 
-    from milepost.api.estimator import evaluate_run
+    from milepost.api.estimator import evaluate_run, score_test_set
     from milepost.cli.evaluations import chosen_evaluations
     from milepost.config.experiment import estimator_of
     from milepost.config.foreign.flags import Flags
     from milepost.config.load import experiment_of, load_experiment
+    from milepost.spec.experiment import TEST
 
     with stdout_kept_clean(as_json):
         flags = Flags(classwise=classwise)
@@ -92,7 +93,12 @@ def evaluate(
         chosen = chosen_evaluations(experiment, name, data, save_prediction_only)
         specs = predicting_only(chosen) if save_prediction_only else chosen
         with as_ranks(processes, context.obj):
-            results = evaluate_run(estimator, specs, follow=follow, step=step, timeout_secs=timeout, retry=retry)
+            tests = experiment.test_spec and name in (None, TEST) and not (data or save_prediction_only or step)
+            results: dict[str, list[Result]] = {}
+            if not tests or (specs and not name):
+                results = evaluate_run(estimator, specs, follow=follow, step=step, timeout_secs=timeout, retry=retry)
+            if tests and (found_test := score_test_set(experiment)):
+                results[TEST] = found_test
             if output_eval:
                 bbox_json.save(estimator, chosen[0], step, output_eval)
     print_results(run, results, as_json)

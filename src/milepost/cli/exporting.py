@@ -124,24 +124,27 @@ def evaluate_export(
     data: str | None,
     as_json: bool,
 ) -> None:
-    """Score one file of an export, or each that is served. Nothing is recorded, since they are no checkpoints."""
+    """Score one file of an export, or each that is served. Under a `name`, its run records the results."""
     from milepost.cli.evaluations import chosen_evaluations
     from milepost.evaluate import served
     from milepost.export.models import ModelExporter
 
     with stdout_kept_clean(as_json):
         experiment = _experiment(made, config, overrides, training=False)
-        specs: Sequence[EvalSpec] = chosen_evaluations(experiment, name or (data and "eval"), data, False)
+        specs: Sequence[EvalSpec] = chosen_evaluations(
+            experiment, name or (data and "eval"), data, False, of_export=True
+        )
         if not specs:
             raise ConfigError(f"there is no data to score {made.path} on. Name some with --data, or with --config.")
         files = [file] if file else [each for each in FORMATS.values() if each in made.files] or [MODEL]
+        scorers = (ModelExporter(experiment.task, experiment.config, eval_spec=spec) for spec in specs)
         results = [
-            (each, served.score_file(ModelExporter(experiment.task, experiment.config, eval_spec=spec), made, each))
-            for spec in specs
-            for each in files
+            (each, served.score_file(models, made, each, record=bool(name))) for models in scorers for each in files
         ]
     if as_json:
-        print_json({"evaluations": [{**result.shown(made.store), "file": each} for each, result in results]})
+        print_json(
+            {"evaluations": [{**result.shown(experiment.run().store), "file": each} for each, result in results]}
+        )
         return
     for each, result in results:
         print(f"{result.name} of {each}: {metrics_text(result.metrics)}")

@@ -25,6 +25,14 @@ def predicting_only(specs: "Sequence[EvalSpec]") -> "list[EvalSpec]":
     ]
 
 
+def with_intervals(result: Result) -> str:
+    def text(name: str) -> str:
+        ends = result.intervals.get(name)
+        return metrics_text({name: result.metrics[name]}) + (f" ({ends[0]:.4g} to {ends[1]:.4g})" if ends else "")
+
+    return f"{result.name} at step {result.step}: {'  '.join(filter(None, map(text, result.metrics)))}"
+
+
 def print_results(run: Run, results: Mapping[str, Sequence[Result]], as_json: bool) -> None:
     if not results:  # Another rank is the chief.
         return
@@ -34,4 +42,5 @@ def print_results(run: Run, results: Mapping[str, Sequence[Result]], as_json: bo
         return
     for result in rows:
         saved = f"  {run.store.url(result.predictions)}" if result.predictions else ""
-        print(f"{result.name} at step {result.step}: {metrics_text(result.metrics)}{saved}")
+        plain = f"{result.name} at step {result.step}: {metrics_text(result.metrics)}"
+        print(f"{with_intervals(result) if result.name == 'test' else plain}{saved}")

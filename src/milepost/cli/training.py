@@ -10,7 +10,7 @@ from milepost.cli import their_flags as theirs
 from milepost.cli.common import JsonOption, OverridesOption, PredictionOnlyOption, print_json, stdout_kept_clean
 from milepost.cli.evaluating import follow_run
 from milepost.cli.processes import ProcessesOption, as_ranks
-from milepost.cli.results import predicting_only, print_results
+from milepost.cli.results import predicting_only, print_results, with_intervals
 from milepost.errors import ConfigError
 from milepost.notices import metrics_text, say
 from milepost.run.directory import Run
@@ -106,6 +106,7 @@ def train(
             overwrite=overwrite,
         )
         specs = predicting_only(experiment.eval_specs) if save_prediction_only else experiment.eval_specs
+        experiment = experiment.replace(test_spec=None) if save_prediction_only else experiment
         settings = dataclasses.replace(experiment.config, remote_cluster=cluster or experiment.config.remote_cluster)
         if settings.remote_cluster and processes:
             settings, processes = dataclasses.replace(settings, remote_trainers=processes), None
@@ -115,11 +116,16 @@ def train(
         with as_ranks(processes, context.obj):
             outcome = run_experiment(experiment.replace(config=settings, eval_specs=specs, overwrite=overwrite))
     metrics, exports = outcome.metrics, outcome.exports
+    test = metrics["test"].result if experiment.test_spec and metrics else None
     if as_json and outcome.step is not None:
-        print_json({"path": str(settings.model_dir), "step": outcome.step, "metrics": metrics, "exports": exports})
+        document = {"path": str(settings.model_dir), "step": outcome.step, "metrics": metrics, "exports": exports}
+        facts = ("step", "examples", "metrics", "intervals")
+        print_json(document | ({"test": {key: getattr(test, key) for key in facts}} if test else {}))
         return
     for name, values in metrics.items():
-        if values:
+        if test and name == test.name:
+            print(with_intervals(test))
+        elif values:
             print(f"{name}: {metrics_text(values)}")
     for name, path in exports.items():
         print(f"export {name}: {path}")

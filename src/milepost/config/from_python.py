@@ -25,7 +25,7 @@ def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:
     made = user_code.call(experiment, f"experiment() in {path.name}")
     if not (
         isinstance(made, tuple | list)
-        and len(made) in (2, 3)
+        and len(made) in (2, 3, 4)
         and isinstance(made[0], Estimator)
         and isinstance(made[1], TrainSpec)
     ):
@@ -38,8 +38,9 @@ def from_python(path: Path, changes: Callable[[str], Node]) -> Experiment:
             )
     task = slimmed_by(made[0].task, slim) if (slim := overrides.get("slim")) else made[0].task
     config = located(_changed(task, made[0].config, overrides, "run"))
-    eval_specs = [_changed(task, spec, overrides, "eval") for spec in listed(made[2] if len(made) == 3 else None)]
-    return Experiment(task, config, _changed(task, made[1], overrides, "train"), eval_specs)
+    eval_specs = [_changed(task, spec, overrides, "eval") for spec in listed(made[2] if len(made) > 2 else None)]
+    test_spec = made[3] if len(made) > 3 else None
+    return Experiment(task, config, _changed(task, made[1], overrides, "train"), eval_specs, test_spec=test_spec)
 
 
 def _changed(task: Task, settings: Settings, overrides: Node, key: str) -> Any:

@@ -90,7 +90,7 @@ class Builder:
         saves = config.save_checkpoints_steps or config.save_checkpoints_secs or config.save_checkpoints_epochs
         if not saves and train_spec and train_spec.max_epochs:
             config = dataclasses.replace(config, save_checkpoints_epochs=1)
-        test_set = usable_test(sets, task) if training else sets.test
+        test_set = usable_test(sets, task) if training or sets.test_is_found else sets.test
         test_spec = self._test(task, test_set, eval_specs, defaults) if test_set else None
         if training and self._trusted and own is None:
             others = eval_sets | ({TEST: test_set} if test_set else {})
@@ -187,7 +187,8 @@ class Builder:
             settings = typed_entries(given, hints(task) if issubclass(task, Settings) else {})
             chosen = choose(named, task, settings, label, edition=edition, finds=self._finds)
         train_set, eval_sets = chosen.train, chosen.evals
-        if not eval_sets and (section := self._config.get("eval")) and section.value:
+        section = self._config.get("eval")
+        if not eval_sets and section and any(node.place != "--eval" for node in section.entries("eval").values()):
             raise ConfigError(f"eval has settings, and data.eval names no set to evaluate on ({section.place})")
         if self._trusted:  # The command line may narrow a run's own config to fewer sets.
             with self._section("eval.sets") as entries:

@@ -35,8 +35,8 @@ def splits_of(sets: Sets | None, whole: DataSet) -> dict[str, DataSet]:
 
 
 def part_of(sets: Sets | None, whole: DataSet, split: str) -> DataSet:
-    """That split of a root. A set without splits is itself."""
-    if (found := splits_of(sets, whole)) and split not in found:
+    """That split of a root. A set without splits is itself, and so is one with only `train`, such as CVAT's lists."""
+    if len(found := splits_of(sets, whole)) > 1 and split not in found:
         raise ConfigError(f"{whole.path} has no {split} split, only {' and '.join(found)}")
     return found.get(split, whole)
 

@@ -1,13 +1,15 @@
 """Opening an experiment's evaluator, running it over a run, and the verdict on its evaluations."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from milepost.errors import ConfigError, EvaluationError, some
+from milepost.evaluate import kept, test_set
 from milepost.evaluate.distributed import DistributedEvaluation
 from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
@@ -23,6 +25,7 @@ from milepost.run.records import Result
 from milepost.run.waiting import await_run
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.signals import StopSignals
+from milepost.spec.experiment import TEST
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task
 
@@ -33,6 +36,8 @@ class Metrics(dict[str, Any]):
     """Metrics by name. `result` has the rest: the step, the example count, raw or EMA, and the checks that ran."""
 
     result: Result | None = None
+    test: "Metrics | None" = None
+    """After training with a test set: its metrics, which are the best checkpoint's."""
 
     @classmethod
     def of(cls, result: Result | None) -> "Metrics":
@@ -45,16 +50,20 @@ class Metrics(dict[str, Any]):
 class Outcome:
     step: int | None = None
     metrics: dict[str, Metrics] = dataclasses.field(default_factory=dict)
-    """The last step's, by evaluation."""
+    """The last step's, by evaluation, and the test set's."""
     exports: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def shaped_like(eval_spec: object, metrics: Mapping[str, Metrics]) -> dict[str, Any]:
     """One evaluation's own metrics, or for a list, each one's by name."""
-    return metrics.get(eval_spec.label, Metrics()) if isinstance(eval_spec, EvalSpec) else dict(metrics)
+    if not isinstance(eval_spec, EvalSpec):
+        return dict(metrics)
+    own = metrics.get(eval_spec.label, Metrics())
+    own.test = None if eval_spec.label == TEST else metrics.get(TEST)
+    return own
 
 
-def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
+def outcome(run: Run, specs: Sequence[EvalSpec], *, tested: bool = False) -> Outcome:
     ledger, metrics, exports = run.ledger(), {}, {}
     for spec in specs:
         last = ledger.statuses[spec.label].get(ledger.newest())
@@ -62,6 +71,8 @@ def outcome(run: Run, specs: Sequence[EvalSpec]) -> Outcome:
         for exporter in spec.all_exporters:
             if found := newest_export(run, spec.label, exporter):
                 exports[exporter.name] = found.path
+    if tested:
+        metrics[TEST] = Metrics.of(test_set.result_of(run))
     return Outcome(ledger.ending.step if ledger.ending else None, metrics, exports)
 
 
@@ -168,6 +179,24 @@ def _is_a_test_set(run: Run, evaluation: Evaluation) -> bool:
     return other
 
 
+def score_each(
+    run: Run,
+    task: Task,
+    config: RunConfig,
+    specs: Sequence[EvalSpec],
+    group: Group,
+    score: Callable[[Evaluation], Result | None],
+) -> list[Result]:
+    """Every rank calls it, lends its part to rank 0's `score`, and gets the results."""
+    evaluations = open_evaluations(run, task, config, specs, group, guest=True)
+    with contextlib.ExitStack() as stack:
+        for evaluation in evaluations:
+            stack.callback(evaluation.scorer.close)
+            evaluation.loader.place()
+        found = group.run_on_chief(lambda: [vars(result) for result in map(score, evaluations) if result])
+    return [Result(**fields) for fields in found]
+
+
 def evaluate_run(
     run: Run,
     task: Task,
@@ -190,7 +219,10 @@ def evaluate_run(
     run.refuse_watched()
     if not follow_run:
         run.require()
-        choose(run, "latest" if step is None else step)
+        if not run.owns(source := choose(run, "latest" if step is None else step)):
+            each = functools.partial(kept.score, run, source=source, again=False)
+            results = score_each(run, task, config, specs, group, each)
+            return {result.name: [result] for result in results if group.chief}
     specs = [_with_own_exporters(run, spec) for spec in specs]
     evaluator = open_evaluator(run, task, config, specs, signals, guest=False, group=group)
     evaluator.retry, evaluator.only = run.records.setbacks() if retry else (), step

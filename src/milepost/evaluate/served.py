@@ -1,4 +1,4 @@
-"""Scoring a model as it is served: by its weights, or by an exported file in its own runtime. Nothing is recorded."""
+"""Scoring a model as it is served: by its weights, or by an exported file in its own runtime."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from milepost.errors import ConfigError
+from milepost.evaluate import kept
 from milepost.evaluate.evaluation import Evaluation, summary
 from milepost.export import formats
 from milepost.export.models import ModelExporter
@@ -47,12 +48,19 @@ def score(models: ModelExporter, source: Checkpoint, file: Path | None = None) -
     return result
 
 
-def score_file(models: ModelExporter, export: Checkpoint, name: str) -> Result:
+def score_file(models: ModelExporter, export: Checkpoint, name: str, *, record: bool = False) -> Result:
+    """With `record`, the result goes into the export's run, under the evaluation's name."""
     if name not in export.files:
         raise ConfigError(f"{export.path} has no {name}")
+    if name not in FORMATS.values() and record and models.scoring:
+        evaluation = Evaluation(models.run, models.task, models.config, models.scoring, guest=True)
+        with contextlib.closing(evaluation.scorer):
+            evaluation.loader.place()
+            return kept.score(models.run, evaluation, export)
     if name not in FORMATS.values():
         return score(models, export)
     with tempfile.TemporaryDirectory(prefix="milepost-export-") as scratch:
         for part in (part for part in export.files if part.startswith(name)):  # Large ONNX weights lie beside it.
             LocalFiles(scratch).write(part, export.chunks(part))
-        return score(models, export, Path(scratch, name))
+        result = score(models, export, Path(scratch, name))
+    return kept.record_derived(models.run, export, result, name) if record else result

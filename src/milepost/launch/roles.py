@@ -20,7 +20,7 @@ from milepost.runtime.distributed import sockets
 from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.session.start import ranks_of
-from milepost.spec.experiment import Experiment
+from milepost.spec.experiment import Experiment, listed
 from milepost.train.loop import train
 from milepost.train.strategy import strategy_for
 
@@ -35,7 +35,8 @@ def play(experiment: Experiment, place: Placement, signals: StopSignals) -> runn
     if place.host:
         sockets.await_name(place.host, sockets.Deadline(experiment.config.join_timeout_secs, place.name))
     config, specs = job.localized(experiment.config, experiment.eval_specs, place)
-    experiment = experiment.replace(config=config, eval_specs=specs)
+    tests = job.localized(experiment.config, listed(experiment.test_spec), place)[1]
+    experiment = experiment.replace(config=config, eval_specs=specs, test_spec=next(iter(tests), None))
     with switches.deterministic(config.deterministic):
         if place.role == "evaluator":
             _evaluate(experiment, signals)
@@ -44,7 +45,7 @@ def play(experiment: Experiment, place: Placement, signals: StopSignals) -> runn
         else:
             with ranks_of(experiment.run(), config, place) as group:
                 train(_without_the_evaluators_work(experiment, place), place, signals, strategy_for(experiment, group))
-    return running.outcome(experiment.run(), specs) if place.is_chief else running.Outcome()
+    return running.outcome(experiment.run(), specs, tested=bool(tests)) if place.is_chief else running.Outcome()
 
 
 def _without_the_evaluators_work(experiment: Experiment, place: Placement) -> Experiment:

@@ -10,6 +10,7 @@ from milepost.notices import say
 from milepost.run import best
 from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
+from milepost.run.exports import metadata_of
 from milepost.run.ledger import Ledger
 from milepost.storage import ownership
 from milepost.storage.opening import open_files
@@ -66,9 +67,21 @@ def choose(run: Run, which: Which | None = None) -> Checkpoint:
         raise ConfigError(f"{run} has no checkpoint. Train first: an untrained model is never scored or served.")
     if not isinstance(which, int):
         return on_disk[max(on_disk)]
+    if which not in on_disk and which < max(on_disk) and (export := _export_of_step(run, which)):
+        say(f"checkpoint {which} is no longer on disk, so its export {export.path} is used")
+        return export
     if which not in on_disk:
         raise ConfigError(f"{run} has no checkpoint at step {which}. It has {some(reversed(on_disk), 10)}.")
     return on_disk[which]
+
+
+def _export_of_step(run: Run, step: int) -> Checkpoint | None:
+    """Not an average, nor one from before that step was trained again."""
+    ledger = run.ledger()
+    scored = {result.fingerprint for name in ledger.declared for result in ledger.results(name) if result.step == step}
+    exports = (run.exports(name).all().get(step) for name in sorted(run.store.list("export")))
+    trained = (export for export in exports if export and "average_of" not in metadata_of(export))
+    return next((export for export in trained if not scored or export.fingerprint in scored), None)
 
 
 def _best(run: Run, *, asked: bool) -> Checkpoint | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from milepost.errors import EvaluationError, Interrupted, some
-from milepost.evaluate import running
+from milepost.evaluate import running, test_set
 from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
 from milepost.evaluate.follow import drain
@@ -14,6 +14,7 @@ from milepost.notices import say, size_text, warn
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.session.start import Start
 from milepost.session.state import TrainingState
+from milepost.spec.experiment import listed
 from milepost.spec.specs import EvalSpec
 
 _EVALUATOR_GRACE_SECS = 10.0
@@ -38,6 +39,7 @@ class TrainerEvaluations:
         self._sized = False
         self._own = self._open(self._those("inline", "after"), start.group)
         self._inline = [evaluation for evaluation in self._own.evaluations if evaluation.spec.when == "inline"]
+        self._tests = self._open_test(start)
         if self._sidecar:
             self._sidecar.await_trial(self._signals.check)
 
@@ -52,6 +54,15 @@ class TrainerEvaluations:
             )
         self._stack.callback(running.close, evaluator)
         return evaluator
+
+    def _open_test(self, start: Start) -> list[Evaluation]:
+        """A score function gets no trial, which would be a second call."""
+        task, config, specs = self._experiment.task, self._experiment.config, listed(self._experiment.test_spec)
+        if not any(spec.score for spec in specs):
+            return list(self._open(specs, start.group).evaluations) if specs else []
+        with self._state.shielded():
+            live = self._state.model
+            return running.open_evaluations(self._run, task, config, specs, start.group, guest=True, live=live)
 
     def begin_witness(self, recipe: Mapping[str, Any]) -> None:
         with self._state.shielded():
@@ -135,6 +146,10 @@ class TrainerEvaluations:
                 evaluator = self._open(left, ALONE)
                 evaluator.takes = lambda status: status.waits_for_memory  # Whatever crashes there must not do so here.
                 self._finish(evaluator)
+        for evaluation in self._tests:
+            with self._state.shielded():
+                evaluation.inherit_memory()
+                test_set.score(self._run, evaluation)
 
     def _await_cluster_evaluator(self) -> None:
         """So that the chief can return the results. One that is not there is waited for only briefly."""

@@ -40,6 +40,8 @@ class Experiment:
         if not isinstance(self.train_spec, TrainSpec | None):
             raise ConfigError(f"train_spec must be a TrainSpec, not {type(self.train_spec).__name__}")
         object.__setattr__(self, "eval_specs", listed(self.eval_specs))
+        if self.test_spec is not None:
+            object.__setattr__(self, "test_spec", _as_test(self.test_spec, self.eval_specs))
 
     @property
     def training(self) -> TrainSpec:
@@ -52,6 +54,16 @@ class Experiment:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+
+def _as_test(spec: EvalSpec, others: Sequence[EvalSpec]) -> EvalSpec:
+    if not isinstance(spec, EvalSpec):
+        raise ConfigError(f"the test set must be one EvalSpec, not {type(spec).__name__}")
+    if spec.all_exporters or spec.metrics_in_use():
+        raise ConfigError("a test set chooses nothing, so it takes no exporters, keep_best, early_stopping or plateau")
+    if TEST in (other.label.lower() for other in others):
+        raise ConfigError(f"the test set's result is named {TEST}, so the evaluation needs another name")
+    return dataclasses.replace(spec, name=TEST)
 
 
 def located(config: RunConfig, model_dir: Location | None = None) -> RunConfig:

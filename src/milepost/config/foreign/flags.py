@@ -27,7 +27,7 @@ class Flags:
     def applied(self, config: Node, *, training: bool) -> Node:
         logs = self.use_vdl or (self.vdl_log_dir and self.use_vdl is None)
         changes: list[tuple[str, Any, dict[str, Any]]] = [
-            ("eval", self.eval is False and config.get("data", "eval"), {"eval": {"when": "external"}}),
+            ("eval", self.eval is False and config.get("data"), {"eval": {"when": "external"}}),
             ("num_train_steps", self.num_train_steps, {"train": {"max_steps": self.num_train_steps}}),
             (
                 "checkpoint_every_n",

@@ -27,7 +27,7 @@ from milepost.session.own_loop.updates import UpdateCounter
 from milepost.session.start import Start, ranks_of, starting
 from milepost.session.training import TrainingSession
 from milepost.settings import Count, Location, validate
-from milepost.spec.experiment import Experiment, listed, located
+from milepost.spec.experiment import TEST, Experiment, listed, located
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.state import preserve, probe
 from milepost.state.plain_model import ModelTask, copier_of, device_of, unwrapped
@@ -43,6 +43,8 @@ class Session:
 
     exports: Mapping[str, str]
     """Once the block has ended: the path of each exporter's newest export."""
+    test: running.Metrics | None = None
+    """Once the block has ended: the test set's metrics, which are the best checkpoint's."""
 
     def __init__(
         self,
@@ -53,19 +55,22 @@ class Session:
         evaluate: EvalSpec | Sequence[EvalSpec] | None = None,
         build_model: Callable[[], nn.Module] | None = None,
         overwrite: bool = False,
+        test: EvalSpec | None = None,
     ) -> None:
         config, specs = located(config if isinstance(config, RunConfig) else RunConfig(config)), listed(evaluate)
-        _check(config, model, specs)
+        _check(config, model, specs + listed(test))
         if not isinstance(state, Mapping | None):
             raise ConfigError(
                 f'state names its objects, as in {{"optimizer": optimizer}}, and is {type(state).__name__}'
             )
         self._given: Mapping[str, Any] = validate("state", Mapping[str, Any], state or {})
         build = validate("build_model", Callable[..., Any] | None, build_model)
-        task = ModelTask(type(unwrapped(model)).__name__, build or (copier_of(model) if specs else nn.Identity))
+        task = ModelTask(type(unwrapped(model)).__name__, build or (copier_of(model) if specs or test else nn.Identity))
         changing = [model, *self._given.values()]
         specs = [dataclasses.replace(item, score=TracedFunction(item.score, changing)) for item in specs if item.score]
-        self._experiment = Experiment(task, config, None, specs, overwrite=overwrite)
+        if test and test.score:
+            test = dataclasses.replace(test, score=TracedFunction(test.score, changing))
+        self._experiment = Experiment(task, config, None, specs, test_spec=test, overwrite=overwrite)
         self._model, self._evaluate = model, evaluate
         self._stack = contextlib.ExitStack()
         self._entered: tuple[LoopState, Loops] | None = None
@@ -127,7 +132,9 @@ class Session:
             return
         with self._stack:
             loops.finish()
-        outcome = running.outcome(self._experiment.run(), self._experiment.eval_specs)
+        experiment = self._experiment
+        outcome = running.outcome(experiment.run(), experiment.eval_specs, tested=bool(experiment.test_spec))
+        self.test = outcome.metrics[TEST] if experiment.test_spec else None
         state.metrics, self.exports = outcome.metrics, outcome.exports
 
     def _inside(self) -> tuple[LoopState, Loops]:
