@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -11,20 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, PeerError, explain, some
-from milepost.evaluate import traces, watchdog
+from milepost.errors import ConfigError, DamagedError, MilepostError, MismatchError, explain
+from milepost.evaluate import watchdog
 from milepost.evaluate.batch_scorer import BatchScorer
 from milepost.evaluate.distributed_scorer import DistributedScorer
 from milepost.evaluate.function_scorer import FunctionScorer
 from milepost.evaluate.predictions import PredictionFile
+from milepost.evaluate.reuse import Reuse
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
 from milepost.evaluate.witness import Witness
 from milepost.export.models import ModelExporter
 from milepost.export.publish import publish
 from milepost.notices import alarm, metrics_text, say, warn
-from milepost.run import documents
 from milepost.run.checkpoints import Checkpoint
-from milepost.run.definitions import Definition, define
 from milepost.run.directory import Run, events_folder
 from milepost.run.logs import visualdl
 from milepost.run.logs.events import EventLog, open_events
@@ -72,10 +70,9 @@ class Evaluation:
         self.scorer = open_scorer(task, spec, self.device, config.seed, interrupt, group)
         self.loader = CheckpointLoader(task, self.device, config.seed, live, group if self._sharded else ALONE)
         self._witness = Witness(self.loader) if live is not None and group.chief and not self._sharded else None
-        self._task = None if spec.score else traces.of_task(task)
+        self.reuse = Reuse(run, task, self.scorer, self._load_alone, functools.partial(self._measure, file=None))
         self.expendable = False
         """Whether its process is started again if it ends."""
-        self._definitions: dict[str, Definition] = {}
         self._events: EventLog | None = None
         self.exporters = [exporter.name for exporter in spec.all_exporters]
         self._models = ModelExporter(task, config, eval_spec=spec, live=live, probed=True)
@@ -88,50 +85,12 @@ class Evaluation:
 
     def digest(self) -> str:
         """Worked out anew, since the run may be another than it was."""
-        self._definitions.clear()
+        self.reuse.definition.cache_clear()
         vars(self).pop("_weights", None)
-        return self.definition(self._weights).digest
-
-    def definition(self, weights: str) -> Definition:
-        if weights not in self._definitions:
-            settings, agrees = self.scorer.settings(weights), functools.partial(self._agrees, weights)
-            self._definitions[weights] = found = define(self._run, self.name, settings, self._basis(), agrees)
-            unseen = [*self.scorer.unseen, *(self._task.unseen if self._task else ())]
-            if unseen and self._run.records.current(self.name) == found.digest:
-                say(f"{self.name} reuses its earlier results. A change would go unnoticed in {some(unseen)}.")
-        return self._definitions[weights]
-
-    def _basis(self) -> dict[str, str]:
-        return self.scorer.basis() | ({"task": self._task.digest} if self._task else {})
-
-    def _agrees(self, weights: str, digest: str, recorded: bool) -> bool:
-        """Whether the task, whose code may have changed, still gives a checkpoint the scores that it got."""
-        ledger = self._run.ledger({self.name: digest})
-        if not self._task or not (results := [item for item in ledger.results(self.name) if not item.mismatch]):
-            return True
-        try:
-            if (old := next((item for item in results[::-1] if item.step in ledger.checkpoints), None)) is None:
-                raise DamagedError("no checkpoint that it has scored is left")
-            if not recorded:  # Scores may move with the machine, and the probe allows for that.
-                with self.working():
-                    return self._sharded or not self._load(ledger.checkpoints[old.step], old.weights).task_differs
-            metrics = self._measure(ledger.checkpoints[old.step], old.weights, None)[2].metrics
-        except PeerError:
-            raise
-        except Exception as error:  # noqa: BLE001  # The evaluation itself will meet it again, and record it.
-            if recorded:
-                warn(f"the task has changed, and {self.name} cannot tell whether its scores have: {explain(error)}")
-            return not recorded
-        return _alike(old.metrics, documents.strict(metrics))
+        return self.reuse.definition(self._weights).digest
 
     def is_on_other_data(self) -> bool:
-        """Than the results that the run's rules now see."""
-        if (old := self._run.ledger().first_result(self.name)) is None:
-            return False
-        now = self.definition(self._weights)
-        if old.basis.get("data") and now.basis.get("data"):
-            return bool(old.basis["data"] != now.basis["data"])
-        return any(old.settings.get(key) != now.settings.get(key) for key in ("data", "score", "score_data"))
+        return self.reuse.is_on_other_data(self._weights)
 
     def score(self, checkpoint: Checkpoint) -> Result:
         return self.evaluate(checkpoint, self._weights)
@@ -194,11 +153,7 @@ class Evaluation:
         """Load, prove and score one checkpoint. `weights` is the set that the evaluation's digest names."""
         spec, began = self.spec, time.monotonic()
         created = self._run.created() if record else None
-        own = (
-            self.definition(weights)
-            if record
-            else Definition(settings=self.scorer.settings(weights), basis=self._basis())
-        )
+        own = self.reuse.definition(weights) if record else self.reuse.unrecorded(weights)
         digest = own.digest
         saves = record and (spec.save_predictions or spec.save_prediction_only)
         file = PredictionFile(self._run.store, self.name, checkpoint.step, digest, self._records) if saves else None
@@ -275,20 +230,17 @@ class Evaluation:
         return proof
 
     def _load(self, checkpoint: Checkpoint, weights: str) -> Proof:
-        """A changed loss does not accuse a checkpoint that was proved under the old one."""
         if self._witness:
             self._witness.ask_again()
-        proof, records = self.loader.load(checkpoint, weights), self._run.records
+        proof = self.loader.load(checkpoint, weights)
         if self._witness:
             self._witness.hear(proof)
-        if proof.task_differs and self._task:
-            for old in (item for name in records.names() for item in records.of(name) if isinstance(item, Result)):
-                proved = old.checkpoint == checkpoint.fingerprint and "probe" in old.checks and not old.mismatch
-                if proved and old.basis.get("task") != self._task.digest:
-                    proof.mismatch = None
-            if not proof.mismatch:
-                proof.notes.append("every module agrees with the probe, and the task's own code has changed since")
+        self.reuse.excuse(checkpoint, proof)
         return proof
+
+    def _load_alone(self, checkpoint: Checkpoint, weights: str) -> Proof | None:
+        with self.working():
+            return None if self._sharded else self._load(checkpoint, weights)
 
     def _record(
         self, result: Result, ctx: EvaluationContext, file: PredictionFile | None, created: float | None
@@ -314,17 +266,6 @@ class Evaluation:
         for name, picture in ctx.images.items():
             self._events.image(result.step, name, picture)
         self._events.flush()
-
-
-def _alike(old: Any, new: Any) -> bool:
-    """Other threads and kernels move the last bits."""
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return old.keys() == new.keys() and all(_alike(old[key], new[key]) for key in old)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_alike, old, new))
-    if isinstance(old, float):
-        return math.isnan(old) if new is None else isinstance(new, float) and math.isclose(old, new, rel_tol=1e-5)
-    return bool(old == new)
 
 
 def summary(result: Result) -> str:

@@ -28,7 +28,7 @@ def score(run: Run, evaluation: Evaluation, source: Checkpoint, *, again: bool =
     with contextlib.ExitStack() as stack:
         if claim := run.leases.acquire(claim_name(spec.label, source.step)):
             stack.enter_context(claim)  # So that no clean-up takes the checkpoint meanwhile.
-        digest = evaluation.definition(weights).digest
+        digest = evaluation.reuse.definition(weights).digest
         if not declared:
             run.records.make_current(spec.label, digest)
         for known in () if again else run.ledger().results(spec.label):

@@ -229,6 +229,9 @@ class _Walk:
             with contextlib.suppress(AttributeError):
                 field = inspect.getattr_static(owner, name)
                 found[name] = getattr(owner, name) if inspect.ismemberdescriptor(field) else field
+                if isinstance(field, types.FunctionType) and not isinstance(owner, types.ModuleType):  # For `super()`.
+                    classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+                    found[name] = (field, *(own for cls in classes if digest_function(own := vars(cls).get(name))))
         return {name: field for name, field in found.items() if name in _ENTRIES or not name.startswith("__")}
 
     def _named(self, values: Mapping[str, Any], dot: str) -> list[tuple[str, Any]]:
