@@ -162,6 +162,14 @@ def test_examples_that_training_sees_too_are_counted(caplog):
     )
 
 
+def test_a_roots_arrays_are_splits_for_a_task_without_a_reader(caplog):
+    Path("root").mkdir()
+    for name, start in {"train": 0, "val": 4}.items():
+        np.savez(f"root/{name}.npz", np.arange(start, start + 6.0)[:, None], np.zeros(6))
+    put(Path("mine.py"), "from support import Plain\n")
+    assert len(loaded("mine.py:Plain", "root").eval_specs) == 1 and "2 of the 6 examples of `eval`" in caplog.text
+
+
 def test_json_lines_give_their_texts_and_never_their_braces():
     put(Path("t.jsonl"), json.dumps({"text": "caf\xe9\nbar", "id": 7}) + "\n")
     put(Path("t.txt"), json.dumps({"body": "tea"}) + "\n")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from milepost.datasets.detection import DetectionOptions, box_tables, cvat, labelme, open_detections
+from milepost.datasets.detection import DetectionOptions, box_tables, cvat, labelme, open_detections, open_unlabelled
 from milepost.datasets.detection.layouts import DetectionSets
 from milepost.errors import ConfigError
 
@@ -51,6 +51,11 @@ def test_classes_that_are_typed_in_two_ways_are_pointed_out(tmp_path):
         tmp_path, {"a.jpg": [("dog", 1, 1, 9, 9), ("Dog", 1, 1, 9, 9), ("a", 1, 1, 9, 9), ("A", 1, 1, 9, 9)]}
     )
     assert open_detections(path).problems == ["'Dog' and 'dog' count as different classes"]
+
+
+def test_a_file_that_is_no_image_is_named_when_predicting(tmp_path, caplog):
+    put(tmp_path / "a.jpg", picture()), put(tmp_path / "b.heic", "x")
+    assert len(open_unlabelled(tmp_path)) == 1 and "b.heic" in caplog.text
 
 
 def test_a_table_without_a_header_and_cvats_yolo_lists(tmp_path):

@@ -50,6 +50,14 @@ def test_a_test_set_with_a_rule_or_a_fault_is_refused_before_step_1(run):
         assert not (run / "checkpoints").exists()
 
 
+def test_a_test_set_that_fails_at_the_end_costs_no_export(run):
+    evaluation = mp.EvalSpec(eval_data(), exporters=[mp.FinalExporter()])
+    with pytest.raises(mp.EvaluationError, match="the test set has no result: ZeroDivisionError"):
+        test = mp.EvalSpec(score=lambda model: 1 / 0)
+        mp.train_and_evaluate(estimator(run), mp.TrainSpec(train_data(), 5), evaluation, test_spec=test)
+    assert exported(run, "final") == [5]
+
+
 def test_a_loop_of_ones_own_has_its_test_function_called_once(run):
     calls, model = [], torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)

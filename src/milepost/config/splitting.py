@@ -8,6 +8,7 @@ from typing import Any
 
 from milepost.config import user_code
 from milepost.config.data_sets import DataSet
+from milepost.datasets.arrays import read_arrays
 from milepost.datasets.splits import ARRAYS, file_splits
 from milepost.errors import ConfigError, SettingError
 from milepost.notices import muted, say, warn
@@ -18,6 +19,10 @@ from milepost.spec.task import Task
 class _ArraySets(Sets):
     def splits(self, path: Any, options: Options) -> Splits:
         return file_splits(path, options, ARRAYS)
+
+    def identities(self, path: Any, options: Options) -> list[int]:
+        arrays = [array for array in read_arrays(path) if array.ndim]
+        return [hash(tuple(cell.tobytes() for cell in row)) for row in zip(*arrays, strict=False)]
 
 
 def sets_of(task: type[Task]) -> Sets | None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from milepost.errors import EvaluationError, Interrupted, some
+from milepost.errors import EvaluationError, Interrupted, explain, some
 from milepost.evaluate import running, test_set
 from milepost.evaluate.evaluation import Evaluation
 from milepost.evaluate.evaluator import Evaluator
@@ -40,6 +40,7 @@ class TrainerEvaluations:
         self._own = self._open(self._those("inline", "after"), start.group)
         self._inline = [evaluation for evaluation in self._own.evaluations if evaluation.spec.when == "inline"]
         self._tests = self._open_test(start)
+        self._test_error: Exception | None = None
         if self._sidecar:
             self._sidecar.await_trial(self._signals.check)
 
@@ -147,9 +148,12 @@ class TrainerEvaluations:
                 evaluator.takes = lambda status: status.waits_for_memory  # Whatever crashes there must not do so here.
                 self._finish(evaluator)
         for evaluation in self._tests:
-            with self._state.shielded():
-                evaluation.inherit_memory()
-                test_set.score(self._run, evaluation)
+            try:
+                with self._state.shielded():
+                    evaluation.inherit_memory()
+                    test_set.score(self._run, evaluation)
+            except Exception as error:  # noqa: BLE001  # `conclude` raises it, once the exports are done.
+                self._test_error = error
 
     def _await_cluster_evaluator(self) -> None:
         """So that the chief can return the results. One that is not there is waited for only briefly."""
@@ -180,3 +184,5 @@ class TrainerEvaluations:
         for spec in self._those("sidecar"):
             if steps := self._run.ledger().steps(spec.label, "waiting"):
                 raise EvaluationError(f"the sidecar has ended, and `{spec.label}` has no result for step {some(steps)}")
+        if error := self._test_error:
+            raise EvaluationError(f"the test set has no result: {explain(error)}. Run it again to retry.") from error

@@ -14,7 +14,7 @@ from milepost.datasets.detection.recognising import expand, likeliest_format
 from milepost.datasets.detection.stored import stem
 from milepost.datasets.pictures import files_under, is_image
 from milepost.datasets.splits import in_split
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, some
 from milepost.notices import warn
 
 Paths = str | Path | Sequence[str | Path]
@@ -28,6 +28,7 @@ READERS = {
     "cvat": cvat.read,
     "csv": box_tables.read,
 }
+_ANNOTATIONS = (".json", ".txt", ".xml", ".csv", ".yaml")
 
 
 def open_detections(path: Paths, options: DetectionOptions | None = None, *, images: bool = True) -> Annotations:
@@ -78,7 +79,10 @@ def _open(path: Paths, options: DetectionOptions, images: bool, labelled: bool) 
 
 
 def _bare_images(path: Path) -> Iterator[Entry]:
-    for file in files_under(path) if path.is_dir() else [path]:
+    files = list(files_under(path)) if path.is_dir() else [path]
+    if others := [file.name for file in files if not (is_image(file.name) or file.suffix in _ANNOTATIONS)]:
+        warn(f"{len(others)} files in {path} are no images and are left out: {some(others, 3)}")
+    for file in files:
         if is_image(file.name):
             name = file.relative_to(path if path.is_dir() else path.parent).as_posix()
             own = name.removesuffix(file.name) + stem(name)
