@@ -96,6 +96,8 @@ def test_a_configs_test_set_waits_for_an_evaluation_that_runs_later(cli):
     assert "the test set waits" in cli("train", "job.yaml", "--no-eval")[2] and not results("runs/job", "test")
     assert "test at step 2: loss" in cli("evaluate", "runs/job")[1]
     (result,) = results("runs/job", "test")
+    shown = cli("status", "runs/job")[1]
+    assert "\ntest: step 2, auc" in shown and shown.count("* best") == 1
     printed = json.loads(cli("train", "job.yaml", "--json")[1])["test"]
     assert (printed["examples"], printed["intervals"]) == (12, result["intervals"]) and "recall" in result["intervals"]
     assert cli("evaluate", "runs/job/export/best/2", "--name", "again", "--data", "root/test.csv")[0] == 0

@@ -59,11 +59,12 @@ def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
     for entry in status["failures"]:
         if entry["final"]:
             cells[entry["name"], entry["step"]] = as_text(f"FAILED ({entry['cause']})", "red")
+    leading = _leading(status)
     tied = {(name, step) for name, best in status["best"].items() for step in best["tied"]}
     for result in status["evaluations"]:
         if result["current"]:
             place = result["name"], result["step"]
-            cells[place] = _result_cell(result, status["best"].get(result["name"], {}), place in tied)
+            cells[place] = _result_cell(result, leading.get(result["name"], {}), place in tied)
     on_disk = {entry["step"]: entry for entry in status["checkpoints"]}
     names, steps = sorted({name for name, _ in cells}), sorted({*on_disk, *(step for _, step in cells)})
     shown = sorted({*steps[-rows:], *(best["step"] for best in status["best"].values())}) if rows else steps
@@ -76,22 +77,31 @@ def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
     return Group(as_text(_headline(status), "bold"), table, *map(as_text, notes + _footer(status)))
 
 
+def _leading(status: Mapping[str, Any]) -> dict[str, Any]:
+    """`best`, but a test set's one result is the best of nothing, and shows the metric that chose its step."""
+    best = dict(status["best"])
+    if len(best) > 1 and sum(result["name"] == "test" and result["current"] for result in status["evaluations"]) == 1:
+        best["test"] = {"metric": next(item["metric"] for name, item in best.items() if name != "test")}
+    return best
+
+
 def _headline(status: Mapping[str, Any]) -> str:
     why = status["ending"]["detail"] if status["ending"] else status["error"]
     return f"{status['path']}: {status['state']} at step {status['step']}" + (f" ({why})" if why else "")
 
 
 def _doubts(status: Mapping[str, Any]) -> Iterator[str]:
+    leading = _leading(status)
     for result in status["evaluations"]:
-        best = status["best"].get(result["name"], {})
-        if result["current"] and result["step"] == best.get("step") and best["metric"] in result["intervals"]:
-            metric, tied = best["metric"], best["tied"]
+        best, step = leading.get(result["name"], {}), result["step"]
+        if result["current"] and step == best.get("step", step) and best.get("metric") in result["intervals"]:
+            metric, tied = best["metric"], best.get("tied")
             low, high = result["intervals"][metric]
-            line = f"best by {result['name']}: step {best['step']}, {metric} {result['metrics'][metric]:.4g}"
-            line += f" (95% interval {low:.4g} to {high:.4g})"
+            line = f"{'best by ' * ('step' in best)}{result['name']}: step {step}, {metric} "
+            line += f"{result['metrics'][metric]:.4g} (95% interval {low:.4g} to {high:.4g})"
             if tied:
                 line += f". It cannot be told apart from step{'s' * (len(tied) > 1)} {some(tied, _MOST_TIED)}"
-            yield line + (f" ({len(best['unpaired']):,} judged without pairing)" if best["unpaired"] else "")
+            yield line + (f" ({len(best['unpaired']):,} judged without pairing)" if best.get("unpaired") else "")
 
 
 def _footer(status: Mapping[str, Any]) -> list[str]:
