@@ -74,7 +74,7 @@ def test_deep_images_keep_their_content_by_one_scaling(tmp_path, kind, suffix, t
     for label, level in (("dim", top / 4), ("lit", top)):
         (tmp_path / label).mkdir()
         Image.fromarray(np.array([[0, level], [level, 0]], kind)).save(tmp_path / label / f"a.{suffix}")
-    task = ImageClassification(**ImageClassification.infer({}, str(tmp_path)))
+    task = ImageClassification(**ImageClassification.infer({}, str(tmp_path), edition=2))
     assert task.describe()["preprocessing"]["pixel_range"] == [0, top]
     assert task.read_data(str(tmp_path / "dim"), "predict")[0][0].tolist() == [[[0, 64], [64, 0]]]
 

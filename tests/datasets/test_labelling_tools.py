@@ -120,7 +120,7 @@ def test_deep_images_are_scaled_alike_whatever_each_one_holds(tmp_path):
     for name, top in (("a.png", 1000), ("b.png", 4000)):
         Image.fromarray(np.tile(np.array([0, top], np.uint16), (48, 32))).save(tmp_path / name)
     path = put(tmp_path / "a.csv", "a.png,1,1,9,9,cat\nb.png,1,1,9,9,cat\n")
-    task = Detection(**Detection.infer({}, str(path)))
+    task = Detection(**Detection.infer({}, str(path), edition=2))
     found = task.read_data(str(path), "eval").annotations
     assert task.describe()["preprocessing"]["pixel_range"] == [0, 4000]
     assert [np.asarray(found.image(at)).max() for at in (0, 1)] == [64, 255]

@@ -53,13 +53,19 @@ class Reuse:
         ledger = self._run.ledger({self._name: digest})
         if not (results := [item for item in ledger.results(self._name) if not item.mismatch]):
             return True
+        held = [*ledger.checkpoints.values()]
+        held = held if any(item.step in ledger.checkpoints for item in results) else self._run.committed()
+        pairs = (
+            (item, kept) for item in results[::-1] for kept in held if item.fingerprint in kept.fingerprints.values()
+        )
         try:
-            if (old := next((item for item in results[::-1] if item.step in ledger.checkpoints), None)) is None:
-                raise DamagedError("no checkpoint that it has scored is left")
+            if (pair := next(pairs, None)) is None:
+                raise DamagedError("no model that it has scored is left")
+            old, source = pair
             if not recorded:  # Scores may move with the machine, and the probe allows for that.
-                found = self._prove(ledger.checkpoints[old.step], old.weights)
+                found = self._prove(source, old.weights)
                 return not (found and found.task_differs)
-            proof, _, score = self._measure(ledger.checkpoints[old.step], old.weights)
+            proof, _, score = self._measure(source, old.weights)
         except PeerError:
             raise
         except Exception as error:  # noqa: BLE001  # The evaluation itself will meet it again, and record it.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from milepost.settings import Settings
+from milepost.spec.sets import EDITION
 from milepost.spec.task import Task
 
 
@@ -13,7 +14,8 @@ class BuiltInTask(Settings, Task):
 
     @classmethod
     @abc.abstractmethod
-    def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]: ...
+    def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
+        """By the first edition's rules, unless the option `edition` names another: a program's runs must resume."""
 
     @abc.abstractmethod
     def defaults(self) -> dict[str, Any]:
@@ -21,7 +23,8 @@ class BuiltInTask(Settings, Task):
 
     @classmethod
     def config_settings(cls, given: Mapping[str, Any], path: Any, /, **options: Any) -> Mapping[str, Any]:
-        return cls.infer(given, path, **options)
+        today = {"edition": EDITION} if cls.infer.__module__.startswith("milepost.") else {}
+        return cls.infer(given, path, **today | options)
 
     def config_defaults(self) -> Mapping[str, Any]:
         return self.defaults()

@@ -29,7 +29,6 @@ from milepost.settings import Count, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.per_example import Choice, Ranking
 from milepost.spec.serving import Serving
-from milepost.spec.sets import EDITION
 from milepost.spec.task import ConfigData, EvalOutput
 from milepost.tasks.base import BuiltInTask
 from milepost.tasks.published import fetch_failed, timm_facts
@@ -73,7 +72,7 @@ class ImageClassification(BuiltInTask):
         if {"classes", "size", "channels"} <= given.keys():
             return dict(given)
         images = open_images(path, labelled=True, **options)
-        channels, side = natural_shape(images, edition := options.get("edition", EDITION))
+        channels, side = natural_shape(images, edition := options.get("edition", 1))
         if edition > 1 and "pixel_range" not in given and (found_range := pixel_range(images)):
             given = {**given, "pixel_range": found_range}
         size = min(side, _LARGEST_FOR_CNN)

@@ -81,3 +81,13 @@ def test_the_training_files_own_rare_values_bring_no_warning(fitted, caplog):
     task, path = fitted([f"T{row // 3 if row < 120 else row}" for row in range(300)])
     assert len(task.read_data(path, "train")) == 300
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_program_that_infers_for_itself_gets_the_features_that_its_runs_have(tmp_path):
+    (path := tmp_path / "days.csv").write_text(
+        "day,y\n" + "".join(f"2020-01-{n % 28 + 1:02},{n % 2}\n" for n in range(99))
+    )
+    own, first, today = (
+        Tabular.infer({"label": "y"}, str(path), **more) for more in ({}, {"edition": 1}, {"edition": 2})
+    )
+    assert own == first != today == Tabular.config_settings({"label": "y"}, str(path))

@@ -51,7 +51,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
             return dict(given)
         reading = DetectionOptions.from_mapping(options)
         found = open_detections(path, reading, images=False)
-        if reading.edition > 1 and "pixel_range" not in given:
+        if options.get("edition", 1) > 1 and "pixel_range" not in given:
             with contextlib.suppress(ConfigError):  # Reading the whole set reports all its errors together.
                 sample = dataclasses.replace(reading, every=max(reading.every, len(found) // _SAMPLED_IMAGES))
                 given = {**given, "pixel_range": open_detections(path, sample).range_of_pixels()}

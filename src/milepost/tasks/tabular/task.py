@@ -117,7 +117,7 @@ class Tabular(BuiltInTask):
 
     @classmethod
     def infer(
-        cls, given: Mapping[str, Any], path: str, label_map: Any = None, edition: int = EDITION, **options: Any
+        cls, given: Mapping[str, Any], path: str, label_map: Any = None, edition: int = 1, **options: Any
     ) -> dict[str, Any]:
         """`given`, with whatever it leaves out taken from the training data."""
         given = {key: value for key, value in given.items() if value is not None or key == "sparse"}
