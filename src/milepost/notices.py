@@ -89,6 +89,11 @@ def for_a_terminal(stream: TextIO) -> TextIO:
     return cast(TextIO, _Printable(stream)) if stream.isatty() else stream
 
 
+def write_out(text: object, end: str = "\n") -> None:
+    """`print`, for what may hold users' text."""
+    print(text, end=end, file=for_a_terminal(sys.stdout))
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000:

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.evaluate.served import score_file
+from milepost.export.models import ModelExporter
+from milepost.run.locate import locate
 
 from box_files import put
 from support import Scripted, estimator, eval_data, exported, on_disk, points, results, scored, train_data
@@ -112,7 +115,8 @@ def test_a_served_file_is_recorded_apart_from_the_checkpoints(run):
     own = estimator(run).train(train_data(), 5)
     served = own.export(formats="onnx", input_fn=train_data())
     own.evaluate(eval_data(), name="test")
-    own.evaluate(eval_data(), checkpoint=f"{served}/model.onnx", name="test")
+    models = ModelExporter(own.task, own.config, eval_spec=mp.EvalSpec(eval_data(), name="test"))
+    score_file(models, locate(served), "model.onnx", record=True)
     weights, file = sorted(results(run, "test"), key=lambda item: item["created"])
     assert file["settings"]["model"]["what"] == "model.onnx" and file["current"] and not weights["current"]
     assert file["metrics"] == pytest.approx(weights["metrics"], abs=1e-4)

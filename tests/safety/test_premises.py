@@ -75,6 +75,21 @@ def test_a_wrong_premise_is_named_before_the_first_step(run, caplog, said):
     assert len(before) == 1 and said in before[0]
 
 
+def test_a_loop_of_ones_own_hears_of_a_collapsed_rate_and_of_idle_stopping(run, caplog):
+    model = Plain().build_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    state = {"optimizer": optimizer, "scheduler": lr_scheduler.StepLR(optimizer, 1, 0.1)}
+    spec = mp.EvalSpec(score=lambda own: {"loss": own[0].bias.sum()}, early_stopping=mp.EarlyStopping(patience=5))
+    with mp.Session(mp.RunConfig(run, save_checkpoints_steps=12), model, state=state, evaluate=spec) as session:
+        for _ in session.epochs(3):
+            for x, y in session.batches(train_data()()):
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                state["scheduler"].step()
+    idle, rate = warnings(caplog)
+    assert "this run has only 2" in idle and "the learning rate has fallen" in rate
+
+
 SHARED = {"scale": 1.0}
 
 

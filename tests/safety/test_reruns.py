@@ -1,5 +1,8 @@
 """A finished run answers only for the program that trained it."""
 
+import shutil
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -90,6 +93,24 @@ def test_a_stream_is_known_by_its_first_batch_unless_it_never_repeats(run, other
         go(run, data=stream(1))
     seeds = iter(range(100))
     assert go(other, data=lambda: stream(next(seeds))()) == go(other, data=lambda: stream(next(seeds))())
+
+
+def test_data_with_a_generator_of_its_own_is_no_other_data(run):
+    class Jittered(Augmented):
+        def __getitem__(self, index):
+            return self.x[index] + float(np.random.default_rng().normal()), self.y[index]
+
+    assert go(run, data=lambda: mp.Batches(Jittered(), 8)) == go(run, data=lambda: mp.Batches(Jittered(), 8))
+
+
+def test_starting_weights_count_by_their_content(run, other, tmp_path):
+    train(other, Tuned(), 10)
+    first = go(run, pretrain_weights=shutil.copytree(other / "checkpoints/5", tmp_path / "start"))
+    assert go(run, pretrain_weights=other / "checkpoints/5") == first
+    shutil.copytree(other / "checkpoints/10", tmp_path / "start", dirs_exist_ok=True)
+    for weights in (tmp_path / "start", None):
+        with pytest.raises(mp.ConfigError, match="changes pretrain_weights"):
+            go(run, pretrain_weights=weights)
 
 
 def test_what_a_hook_has_annealed_is_no_edit(run):

@@ -73,6 +73,11 @@ WAYS = {
     "an array": lambda level: through(np.array([level]), lambda own: own.item()),
     "a decimal": lambda level: through(decimal.Decimal(level), float),
     "a decorator": decorated,
+    "keywords": lambda level: (lambda own: lambda x: own["out"] or torch.gt(x, **own))({"out": None, "other": level}),
+    "a tensor that is added": lambda level: (lambda own: lambda x: own.add(-x) < 0)(torch.tensor(level)),
+    "a constructor": lambda level: through(
+        type("Made", (), {"__init__": lambda self: setattr(self, "at", level)}), lambda own: own().at
+    ),
     "a module": Above,
 }
 
@@ -189,6 +194,20 @@ def test_a_score_functions_data_counts_and_the_loops_own_state_does_not(run, cap
     assert loop(2) == [True] and loop(4) == [True, True]
     assert "A change would go unnoticed in any file that the score function reads" in caplog.text
     assert loop(4, spoilt=True) == [False, True, False, True]
+
+
+def test_an_edit_to_a_score_function_retires_its_results_only_if_it_changes_a_score(run):
+    def scoring(edit):
+        began, x = time.time() - len(edit), points().tensors[0]
+        return {
+            "": lambda model: {"sum": model(x).sum()},
+            "a print": lambda model: print(time.time() - began) or {"sum": model(x).sum()},
+            "a constant": lambda model: {"sum": model(x).sum() * 2},
+        }[edit]
+
+    for edit, expected in (("", 2), ("a print", 2), ("a constant", 4)):
+        train(run, evals=mp.EvalSpec(score=scoring(edit)))
+        assert (len(results(run)), len(current(run))) == (expected, 2)
 
 
 def test_a_watchs_function_is_known_by_its_arguments_too(tmp_path, run):

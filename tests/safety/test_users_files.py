@@ -20,7 +20,15 @@ train: {max_steps: 4}
 run: {save_checkpoints_steps: 2, keep_checkpoint_max: 1}
 eval: {save_predictions: true, exporters: [{kind: best, metric: loss}, {kind: latest}]}
 """
-NAMES = ["notes.txt", "7.json", "model.bin", "events.out.tfevents.1700000000.laptop.7.0", ".hidden", "5/keep.txt"]
+NAMES = [
+    "notes.txt",
+    "7.json",
+    "model.bin",
+    "model.onnx",
+    "events.out.tfevents.1700000000.laptop.7.0",
+    ".hidden",
+    "5/keep.txt",
+]
 
 
 def overwrite(run, task=None, **settings):
@@ -75,7 +83,8 @@ def test_whatever_is_run_under_whatever_alias_every_file_of_the_users_stays(cli,
         for _ in range(12):
             scatter()
         code, _, error = cli(*(arguments := command()))
-        assert code in (0, 2), (arguments, error)
+        may_refuse = arguments[0] != "train" or "is a link to files of the run" in error
+        assert code == 0 or (code == 2 and may_refuse), (arguments, error)
         succeeded += not code
         assert {path: state_of(path) for path in theirs if os.path.lexists(path)} == theirs, arguments
     assert succeeded >= 4 and mp.status(run)["state"] == "finished"
@@ -153,3 +162,20 @@ def test_a_watch_restarted_with_one_flag_keeps_the_rest_of_its_rule(cli, tmp_pat
     assert cli(*watch, "--metric", "accuracy", "--keep-best", 2)[0] == 0 and on_disk(run) == [1, 2, 5]
     for flags in (["--keep-best", 2], ["--metric", "accuracy"]):
         assert cli(*watch, *flags)[0] == 0 and on_disk(run) == [1, 2, 5]
+
+
+def test_predict_replaces_neither_a_file_that_its_pattern_matches_nor_the_runs_data(cli):
+    for name in ("data.csv", "new.csv"):
+        Path(name).write_text("a,y\n" + "".join(f"{row / 40},{row % 2}\n" for row in range(40)))
+    Path("job.yaml").write_text(CONFIG)
+    assert cli("train", "job.yaml")[0] == 0
+    for output in ("new.csv", "data.csv"):
+        assert cli("predict", "runs/job", "ne*.csv", "--output", output)[0] == 2
+        assert Path(output).read_text().startswith("a,y")
+
+
+def test_a_rule_that_is_left_out_of_one_call_loses_no_best(run):
+    task, config = Scripted(lambda step: -abs(step - 10)), {"keep_checkpoint_max": 1}
+    for rule in ({"keep_best": mp.KeepBest("score", "max")}, {}, {}):
+        train(run, task, 20, mp.EvalSpec(eval_data(), **rule), config=config)
+        assert 10 in on_disk(run)

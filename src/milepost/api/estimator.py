@@ -108,7 +108,7 @@ class Estimator:
             if (found := export_at(str(checkpoint))) is None:
                 raise ConfigError(f"{checkpoint} is not a file of a Milepost export")
             models = ModelExporter(self.task, self.config, eval_spec=spec)
-            return Metrics.of(served.score_file(models, found[0], str(found[1]), record=name is not None))
+            return Metrics.of(served.score_file(models, found[0], str(found[1])))
         if model is None:
             return Metrics.of(self._evaluate_checkpoint(spec, "latest" if checkpoint is None else checkpoint))
         if checkpoint is not None:

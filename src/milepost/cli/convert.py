@@ -7,6 +7,7 @@ import typer
 
 from milepost.cli.common import OverridesOption
 from milepost.errors import ConfigError
+from milepost.notices import write_out
 
 
 def convert(
@@ -23,4 +24,4 @@ def convert(
 
     if (tool := conversion.tool_of(config)) is None:
         raise ConfigError(f"{config} is neither a TF Object Detection pipeline config nor a PaddleDetection config")
-    print(conversion.convert(config, tool, overrides or ()).text(), end="")
+    write_out(conversion.convert(config, tool, overrides or ()).text(), end="")

@@ -9,7 +9,7 @@ import typer
 from milepost.cli import their_flags as theirs
 from milepost.cli.common import ConfigOption, JsonOption, OverridesOption, print_json, stdout_kept_clean
 from milepost.errors import ConfigError, did_you_mean
-from milepost.notices import metrics_text, size_text
+from milepost.notices import metrics_text, size_text, write_out
 from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
 from milepost.run.exports import FORMATS, metadata_of, run_of
@@ -91,12 +91,12 @@ def _print_export(made: Checkpoint, as_json: bool) -> None:
         keys = ("step", "fingerprint", "weights", "average_of", "metrics", "inputs", "outputs", "files", "table")
         print_json({"path": made.path, **{key: facts[key] for key in keys if key in facts}})
         return
-    print(f"export: {made.path}")
+    write_out(f"export: {made.path}")
     if "metrics" in facts:
-        print(f"{facts['evaluation']}: {metrics_text(facts['metrics'])}")
+        write_out(f"{facts['evaluation']}: {metrics_text(facts['metrics'])}")
     for name, entry in facts.get("files", {}).items():
         check, scores = entry["check"], f"; {metrics_text(entry['metrics'])}" if "metrics" in entry else ""
-        print(
+        write_out(
             f"{name}: {size_text(made.files[name]['size'])}, {entry['precision']}; "
             f"differs by {check['difference']:.2g} in {check['runtime']} (tolerance {check['tolerance']:g}){scores}"
         )
@@ -124,7 +124,7 @@ def evaluate_export(
     data: str | None,
     as_json: bool,
 ) -> None:
-    """Score one file of an export, or each that is served. Under a `name`, its run records the results."""
+    """Score one file of an export, or each that is served. Under a `name`, its run records an export's results."""
     from milepost.cli.evaluations import chosen_evaluations
     from milepost.evaluate import served
     from milepost.export.models import ModelExporter
@@ -139,7 +139,9 @@ def evaluate_export(
         files = [file] if file else [each for each in FORMATS.values() if each in made.files] or [MODEL]
         scorers = (ModelExporter(experiment.task, experiment.config, eval_spec=spec) for spec in specs)
         results = [
-            (each, served.score_file(models, made, each, record=bool(name))) for models in scorers for each in files
+            (each, served.score_file(models, made, each, record=bool(name) and file in (None, MODEL)))
+            for models in scorers
+            for each in files
         ]
     if as_json:
         print_json(
@@ -147,4 +149,4 @@ def evaluate_export(
         )
         return
     for each, result in results:
-        print(f"{result.name} of {each}: {metrics_text(result.metrics)}")
+        write_out(f"{result.name} of {each}: {metrics_text(result.metrics)}")

@@ -17,6 +17,7 @@ from milepost.cli.common import (
     stdout_kept_clean,
 )
 from milepost.errors import ConfigError
+from milepost.notices import write_out
 from milepost.report.tables import status_view, verification_view
 from milepost.run.directory import Run
 from milepost.run.status import status as status_of
@@ -96,5 +97,5 @@ def diff(
     if as_json:
         print_json({"equal": not found, **dataclasses.asdict(found)})
     else:
-        print(found)
+        write_out(found)
     raise typer.Exit(1 if found else 0)

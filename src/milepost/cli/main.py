@@ -25,6 +25,7 @@ from milepost.cli import (
 )
 from milepost.cli.spellings import respelt
 from milepost.errors import MilepostError, explain, users_place
+from milepost.notices import for_a_terminal
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -94,6 +95,8 @@ def main(arguments: list[str] | None = None) -> None:
         if getattr(sys, name) is None:  # The next file to be opened would get its number, and libraries' messages.
             setattr(sys, name, open(os.devnull, "w" if number else "r"))  # noqa: SIM115
             os.set_inheritable(getattr(sys, name).fileno(), True)
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = lambda *error: traceback.print_exception(*error, file=for_a_terminal(sys.stderr))
     try:
         _run(arguments)
     except (MilepostError, OSError) as error:

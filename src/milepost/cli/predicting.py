@@ -1,7 +1,9 @@
 """`predict`."""
 
+import glob
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
@@ -13,10 +15,11 @@ from milepost.cli import boxes
 from milepost.cli import keys as columns
 from milepost.cli.common import ConfigOption, JsonOption, stdout_kept_clean
 from milepost.errors import ConfigError
-from milepost.notices import for_a_terminal, say
+from milepost.notices import for_a_terminal, say, write_out
 from milepost.report.predictions import write_csv
 from milepost.run.directory import Run
 from milepost.run.documents import strict
+from milepost.run.exports import run_of
 from milepost.run.layout import check_output
 from milepost.run.locate import choose, locate
 from milepost.storage.ownership import place_in
@@ -65,6 +68,8 @@ def predict(
         experiment = (
             experiment_of(Run(run_dir), config, like=checkpoint) if config else saved_experiment(checkpoint, run_dir)
         )
+        if output:
+            check_output(output, _data_of(experiment.resolved or (run_of(checkpoint).config() or b"").decode()))
         estimator = estimator_of(experiment)
         detects, wanted = isinstance(estimator.task, BoxOutputs), columns.parsed(keys) if keys else {}
         if not detects and (draw or threshold is not None):
@@ -103,16 +108,23 @@ def predict(
             partial.replace(output)
         finally:
             partial.unlink(missing_ok=True)
-    print(json.dumps({"output": str(output)}) if as_json else f"wrote {output}")
+    write_out(json.dumps({"output": str(output)}) if as_json else f"wrote {output}")
 
 
 def _check_output(output: Path, source: str, config: Path | None) -> None:
     """A file in the input folder may be its labels, unless it begins as predictions do."""
-    check_output(output, [source, config])
+    check_output(output, [source, config, *glob.glob(os.path.expanduser(source), recursive=True)])
     if output.is_file() and place_in(output, source):
         with output.open("rb") as file:
             if not file.read(16).startswith((b"input,", b'{"input": ', b'{"predictions": ')):
                 raise ConfigError(f"{output} lies in {source}, which this command reads. Name another output.")
+
+
+def _data_of(resolved: str) -> list[str]:
+    """The files that a run was trained and scored on."""
+    section = re.search(r"(?m)^data:\n( .*\n)*", resolved)
+    paths = re.findall(r"(?m)^ +(?:\S+:|-) ['\"]?(/.*?)['\"]?$", section[0]) if section else []
+    return [file for path in paths for file in (path, *glob.glob(path))]
 
 
 def _write(rows: Iterator[dict[str, Any]], labels: list[str], form: str, stream: TextIO, header: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import typer
 
 from milepost.cli.common import JsonOption, print_json
 from milepost.errors import ConfigError
+from milepost.notices import write_out
 
 
 def report(
@@ -30,4 +31,4 @@ def report(
     elif as_json:
         print_json({"path": writing.write_report(runs, output)})
     else:
-        print(writing.write_report(runs, output))
+        write_out(writing.write_report(runs, output))

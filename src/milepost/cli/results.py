@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from milepost.cli.common import print_json
-from milepost.notices import metrics_text
+from milepost.notices import metrics_text, write_out
 from milepost.run.directory import Run
 from milepost.run.records import Result
 
@@ -43,4 +43,4 @@ def print_results(run: Run, results: Mapping[str, Sequence[Result]], as_json: bo
     for result in rows:
         saved = f"  {run.store.url(result.predictions)}" if result.predictions else ""
         plain = f"{result.name} at step {result.step}: {metrics_text(result.metrics)}"
-        print(f"{with_intervals(result) if result.name == 'test' else plain}{saved}")
+        write_out(f"{with_intervals(result) if result.name == 'test' else plain}{saved}")

@@ -7,7 +7,7 @@ import typer
 
 from milepost.cli.common import JsonOption, OverridesOption, print_json, reader_options
 from milepost.errors import ConfigError, require
-from milepost.notices import warn
+from milepost.notices import warn, write_out
 
 
 def score(
@@ -58,4 +58,4 @@ def score(
         return
     width = max(map(len, scores))
     for name, value in scores.items():
-        print(f"{name:<{width}}  {'undefined' if np.isnan(value) else f'{value:.4f}'}")
+        write_out(f"{name:<{width}}  {'undefined' if np.isnan(value) else f'{value:.4f}'}")

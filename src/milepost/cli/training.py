@@ -12,7 +12,7 @@ from milepost.cli.evaluating import follow_run
 from milepost.cli.processes import ProcessesOption, as_ranks
 from milepost.cli.results import predicting_only, print_results, with_intervals
 from milepost.errors import ConfigError
-from milepost.notices import metrics_text, say
+from milepost.notices import metrics_text, say, write_out
 from milepost.run.directory import Run
 
 
@@ -124,8 +124,8 @@ def train(
         return
     for name, values in metrics.items():
         if test and name == test.name:
-            print(with_intervals(test))
+            write_out(with_intervals(test))
         elif values:
-            print(f"{name}: {metrics_text(values)}")
+            write_out(f"{name}: {metrics_text(values)}")
     for name, path in exports.items():
-        print(f"export {name}: {path}")
+        write_out(f"export {name}: {path}")

@@ -10,7 +10,8 @@ import torch
 import xxhash
 
 from milepost.data import nested
-from milepost.run.references import digest_function, digest_value, instructions
+from milepost.run.bytecode import instructions
+from milepost.run.references import digest_function, digest_value
 from milepost.runtime.wire import raw_bytes
 
 

@@ -28,7 +28,7 @@ class FunctionScorer(Scorer):
         super().__init__(task, spec, device, seed)
         assert spec.score
         self._function = spec.score if isinstance(spec.score, TracedFunction) else TracedFunction(spec.score)
-        self._what, self._digest = f"the score function of `{spec.label}`", self._function.trace.digest
+        self._what, self._trace = f"the score function of `{spec.label}`", self._function.trace
         self.unseen = ["any file that the score function reads", *self._function.trace.unseen]
         signature = inspect.signature(spec.score)
         self._takes_checkpoint = "checkpoint" in signature.parameters
@@ -47,11 +47,14 @@ class FunctionScorer(Scorer):
         return self._function.data_digest(self._seed)
 
     def _identity(self) -> dict[str, Any]:
-        return {"score": self._digest, "score_data": self._data}
+        return {"score": self._trace.values, "score_data": self._data}
+
+    def basis(self) -> dict[str, str]:
+        return {"task": self._trace.digest}
 
     def _try(self, model: nn.Module, earlier: Callable[[], Sequence[Result]]) -> Mapping[str, Any] | None:
         """It cannot be tried on a part of its data, so a function that has given a result is not tried again."""
-        if known := [result for result in earlier() if result.settings.get("score") == self._digest]:
+        if known := [result for result in earlier() if result.basis == self.basis()]:
             return known[-1].metrics
         if self._takes_checkpoint:
             return None

@@ -17,9 +17,11 @@ from milepost.run.records import Result
 from milepost.spec.task import Task
 from milepost.state.proof import Proof
 
+_MOST_REPEATED = 5
+
 
 class Reuse:
-    """A change to the data or the metrics retires results. One to the task does so only if it changes a score."""
+    """A change to the data or the metrics retires results. One to other code does so only if it changes a score."""
 
     def __init__(
         self,
@@ -30,7 +32,7 @@ class Reuse:
         measure: Callable[[Checkpoint, str], tuple[Proof, Any, Score]],
     ) -> None:
         self._run, self._scorer, self._name, self._prove, self._measure = run, scorer, scorer.spec.label, prove, measure
-        self._task = None if scorer.spec.score else traces.of_task(task)
+        self._task = None if scorer.spec.score else traces.of_task(task, scorer.spec.hooks or ())
         self.definition = functools.cache(self._define)
         """For a set of weights."""
 
@@ -47,31 +49,31 @@ class Reuse:
         return found
 
     def _agrees(self, digest: str, recorded: bool) -> bool:
-        """Whether the task, whose code may have changed, still gives a checkpoint the scores that it got."""
-        if not self._task or not (recorded or self._run.records.current(self._name)):
+        """Whether code that may have changed still gives the scores that it gave."""
+        if not (recorded or (self._task and self._run.records.current(self._name))):
             return True
         ledger = self._run.ledger({self._name: digest})
         if not (results := [item for item in ledger.results(self._name) if not item.mismatch]):
             return True
-        held = [*ledger.checkpoints.values()]
-        held = held if any(item.step in ledger.checkpoints for item in results) else self._run.committed()
-        pairs = (
-            (item, kept) for item in results[::-1] for kept in held if item.fingerprint in kept.fingerprints.values()
-        )
+        held = {weights: kept for kept in self._run.committed() for weights in kept.fingerprints.values()}
+        pairs = [(item, held[item.fingerprint]) for item in results[::-1] if item.fingerprint in held]
         try:
-            if (pair := next(pairs, None)) is None:
+            if not pairs:
                 raise DamagedError("no model that it has scored is left")
-            old, source = pair
             if not recorded:  # Scores may move with the machine, and the probe allows for that.
-                found = self._prove(source, old.weights)
+                found = self._prove(pairs[0][1], pairs[0][0].weights)
                 return not (found and found.task_differs)
-            proof, _, score = self._measure(source, old.weights)
+            # A task has a loss, which any change moves. A score function may have only counts.
+            return all(self._repeats(*pair) for pair in pairs[: 1 if self._task else _MOST_REPEATED])
         except PeerError:
             raise
         except Exception as error:  # noqa: BLE001  # The evaluation itself will meet it again, and record it.
             if recorded:
-                warn(f"the task has changed, and {self._name} cannot tell whether its scores have: {explain(error)}")
+                warn(f"its code has changed, and {self._name} cannot tell whether its scores have: {explain(error)}")
             return not recorded
+
+    def _repeats(self, old: Result, source: Checkpoint) -> bool:
+        proof, _, score = self._measure(source, old.weights)
         now = documents.strict([score.metrics, score.evidence.details])
         return not proof.task_differs and _alike([old.metrics, old.details], now)
 

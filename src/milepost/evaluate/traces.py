@@ -16,7 +16,10 @@ from torch.utils import data as torch_data
 from milepost.data.batching import Batching, adopt, reading_of
 from milepost.data.identity import digest_tensor
 from milepost.data.opening import open_source
+from milepost.errors import explain
+from milepost.notices import warn
 from milepost.run import documents, references
+from milepost.run.bytecode import uses_of
 from milepost.run.references import Trace
 from milepost.spec.task import Task
 
@@ -30,12 +33,16 @@ def of_metrics(metrics: Any) -> Trace:
     return references.trace(metrics, _special)
 
 
-def of_task(task: Task) -> Trace:
-    """Its own state is left out, since each checkpoint brings that along."""
-    return references.trace([_methods(task, *_SCORING), repr(task.recorded_settings())], _special, writers=[task])
+def of_task(task: Task, hooks: Collection[Any] = ()) -> Trace:
+    """With the hooks that may change a batch or the model. The task's state is each checkpoint's, and is left out."""
+    calls = (getattr(hook, name) for hook in hooks for name in ("start", "before_step"))
+    uses = ((call, uses_of(call.__code__)) for call in calls if references.digest_function(call))
+    acting = [call for call, own in uses if ".batch" in own.assigned or ".model" in own.read]
+    root = [_methods(task, *_SCORING), repr(task.recorded_settings()), *acting]
+    return references.trace(root, _special, writers=[task])
 
 
-def of_training(task: Task, model: nn.Module, hooks: Collection[Any] = ()) -> Trace:
+def of_training(task: Task, model: nn.Module, hooks: Collection[Any] = (), *, everything: bool = False) -> Trace:
     """The loss and the model, apart from their tensors."""
     modules: list[Any] = []
     for module in model.modules():
@@ -44,11 +51,17 @@ def of_training(task: Task, model: nn.Module, hooks: Collection[Any] = ()) -> Tr
             modules += [type(module), types.SimpleNamespace(**public)]
         else:
             modules.append(repr([type(module), *(item for item in public.items() if type(item[1]) in _SETTINGS)]))
-    found = references.trace([_methods(task, "loss", "train_step"), modules], _special, writers=[task, *hooks])
+    found = references.trace(
+        [_methods(task, "loss", "train_step"), modules], _special, writers=[task, *hooks], everything=everything
+    )
     libraries = (module for module in model.modules() if not references.is_users_own(type(module).__module__))
-    named = (item for module in libraries for item in vars(module).items() if type(item[1]) is float)
-    rates = sorted({value for name, value in named if name == "p" or "drop" in name})
-    return dataclasses.replace(found, numbers={"the model's dropout": rates, **found.numbers})
+    named = {item for module in libraries for item in vars(module).items() if type(item[1]) is float}
+    numbers: dict[str, list[float]] = {
+        "the model's dropout": sorted({value for name, value in named if name == "p" or "drop" in name}),
+        "the model's momentum": sorted(value for name, value in named if name == "momentum"),
+        "the number of frozen parameters": [sum(not item.requires_grad for item in model.parameters())],
+    }
+    return dataclasses.replace(found, numbers=numbers | dict(found.numbers))
 
 
 def _methods(task: Task, *names: str) -> list[Any]:
@@ -84,9 +97,13 @@ class TracedFunction:
         """It takes a pass over each data set."""
         found = []
         for batches in self._data:
-            source = open_source(lambda own=batches: own, seed=seed, role="the score function's data")  # type: ignore[misc]
-            with contextlib.closing(source):
-                found.append(source.identity(None)["exact"])
+            try:
+                source = open_source(lambda own=batches: own, seed=seed, role="the data")  # type: ignore[misc]
+                with contextlib.closing(source):
+                    found.append(source.identity(None)["exact"])
+            except Exception as error:  # noqa: BLE001  # The function may read it in a way of its own.
+                kind = type(batches.dataset).__name__
+                warn(f"a change in a score function's {kind} would go unnoticed: {explain(error)}")
         return documents.digest(found)
 
 

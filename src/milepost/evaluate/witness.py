@@ -31,7 +31,7 @@ class Witness:
         self._earlier: _Answer | None = None
 
     def _program(self) -> str:
-        return traces.of_training(self._loader.task, self._loader.trained).digest
+        return traces.of_training(self._loader.task, self._loader.trained, everything=True).digest
 
     def begin(self, recipe: Mapping[str, Any]) -> None:
         """Before training changes anything."""

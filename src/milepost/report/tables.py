@@ -11,6 +11,7 @@ from rich.text import Text
 
 from milepost.errors import some
 from milepost.notices import size_text
+from milepost.run.records import NOT_PROVED
 
 if TYPE_CHECKING:
     from milepost.api.verify import Verification
@@ -40,6 +41,7 @@ def _result_cell(result: Mapping[str, Any], best: Mapping[str, Any], tied: bool)
         "EMA": result["weights"] == "ema",
         "partial": result["partial"],
         "MISMATCH": result["mismatch"],
+        NOT_PROVED: any(note.startswith(NOT_PROVED) for note in result["notes"]),
         "* best": is_best,
         "= tied": tied,
     }

@@ -240,7 +240,9 @@ def _inside(folder: str, name: str) -> str:
 
 def _note(store: Files, folder: str, names: Collection[str]) -> bool:
     """Before a folder is without a manifest: write down its files, unless their names alone show whose they are."""
-    if needed := not (folder and all(ownership.holds(COMMITTED, name) for name in names)):
+    if needed := not (
+        folder and not folder.startswith("export/") and all(ownership.holds(COMMITTED, name) for name in names)
+    ):
         store.replace(_inside(folder, UNFINISHED), documents.dump({"files": sorted(set(names))}))
     return needed
 
@@ -256,7 +258,7 @@ def clear(store: Files, folder: str) -> None:
     """Remove Milepost's files from a folder without a manifest, and the folder if it holds no others."""
     if ownership.is_link(store, folder):
         return
-    own = COMMITTED if folder else {}
+    own = COMMITTED if folder and not folder.startswith("export/") else {}  # An export's files are always noted.
     if names := unfinished(store, folder):
         ownership.remove(store, folder, {**own, **ownership.named(names)})
     ownership.remove(store, folder, {**own, **ownership.named([UNFINISHED])})

@@ -288,11 +288,14 @@ class Run:
                 self.owned.remove(found.folder)
             elif not found.damage or found.folder.startswith("checkpoints/"):
                 checkpoints.delete(dataclasses.replace(found, store=self.owned))
+            elif self.store.exists(found.name_of("weights.json")):  # Or the manifest is the user's, as is the folder.
+                ownership.remove(self.owned, found.folder, layout.EXPORTED)
         for place in map(self.exports, self.store.list("export")):
             place.sweep(math.inf)
         for folder, inside in folders.items():
             self._remove(folder, inside)
         self.owned.replace(HEADER, documents.dump({"created": time.time()}))
+        self.checkpoints.forget_all()
         self._refresher.distrust()
 
     def _remove(self, folder: str, inside: ownership.Layout | None) -> None:

@@ -23,9 +23,10 @@ EVENT_FILES: Layout = {EVENTS: None}
 PREDICTIONS = r"[0-9a-f]{8}-[0-9a-f]{8}\.jsonl?"
 COMMITTED: Layout = {
     r"(model|ema|training|task|probe)(-\d+-of-\d+)?\.safetensors": None,
-    r"(manifest|withdrawn|weights|training|task|probe|metadata)\.json": None,
-    r"model\.(onnx|onnx\.data|pt2)": None,
+    r"(manifest|withdrawn|weights|training|task|probe)\.json": None,
 }
+"""A checkpoint's files."""
+EXPORTED: Layout = {**COMMITTED, r"metadata\.json|model\.(onnx|onnx\.data|pt2)": None}
 _NUMBERED: Layout = {r"\d+\.json": None}
 RECORD = r"\d+\.[^.]+\.[^.]+\.(result|skip|failure-\d+|exported-\w+)\.json"
 RESULTS: Layout = {
@@ -38,7 +39,7 @@ RESULTS: Layout = {
 FOLDERS: Layout = {
     "results": {".+": RESULTS},
     "checkpoints": {r"\d+": COMMITTED},
-    "export": {".+": {r"\d+": COMMITTED}},
+    "export": {".+": {r"\d+": ownership.named([UNFINISHED])}},
     "predictions": {".+": {r"\d+": {PREDICTIONS: None}}},
     "dumps": {r"(train|eval-.+)-\d+\.safetensors": None},
     "attempts": _NUMBERED,

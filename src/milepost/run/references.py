@@ -9,18 +9,21 @@ import collections
 import contextlib
 import copyreg
 import dataclasses
-import dis
 import enum
 import functools
+import importlib.util
 import inspect
 import logging
 import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import xxhash
+
+from milepost.run.bytecode import Uses, uses_of
 
 Special = Callable[[Any], Any]
 """Gives what stands for a value that it knows, to be digested in its place, and otherwise None."""
@@ -30,11 +33,6 @@ _VALUES = ("builtins", "collections", "datetime", "decimal", "fractions", "pathl
 _TABLES = ("numpy", "pandas", "polars", "pyarrow", "scipy")
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _ENTRIES = frozenset({"__call__", "forward", "update", "compute", "reset", "per_example", "__getitem__", "__iter__"})
-_MUTATORS = frozenset(
-    ["append", "appendleft", "extend", "add", "insert", "pop", "popleft", "remove", "discard", "clear", "setdefault"]
-)
-_LOADS = {"LOAD_GLOBAL": "", "LOAD_DEREF": "", "LOAD_ATTR": ".", "LOAD_METHOD": "."}
-_STORES = {"STORE_GLOBAL": "", "STORE_DEREF": "", "STORE_ATTR": "."}
 _WRITES = re.compile("load_state_dict|start|end|on_|before_|after_")
 _MOST_DEPTH = 40
 
@@ -46,20 +44,27 @@ class Trace:
     """The classes of the objects in which a change would not show."""
     numbers: Mapping[str, list[float]] = dataclasses.field(default_factory=dict)
     """The floats that the code reads, by name."""
+    values: str = ""
+    """A digest that leaves out the code."""
 
 
 def trace(
-    root: Any, special: Special = lambda _: None, ignoring: Collection[Any] = (), writers: Collection[Any] = ()
+    root: Any,
+    special: Special = lambda _: None,
+    ignoring: Collection[Any] = (),
+    writers: Collection[Any] = (),
+    *,
+    everything: bool = False,
 ) -> Trace:
-    """What the callbacks of the `writers` assign does not count either."""
-    walk = _Walk(special, ignoring)
+    """What the callbacks of the `writers` assign does not count either. With `everything`, all that is written does."""
+    walk = _Walk(special, ignoring, everything)
     for method in (item for owner in writers for cls in type(owner).__mro__ for item in vars(cls).values()):
         if isinstance(method, types.FunctionType) and _WRITES.match(method.__name__) and _is_own_code(method):
-            walk.uses.assigned |= _uses(method.__code__).assigned
+            walk.uses.assigned |= uses_of(method.__code__).assigned
     while True:  # A function that is met late may name a field of an object that was met early.
         known, found = walk.restart(), walk.visit(root)
         if known == walk.size():
-            return Trace(_hashed(found), tuple(sorted(walk.unseen)), walk.numbers)
+            return Trace(_hashed(found), tuple(sorted(walk.unseen)), walk.numbers, _hashed(sorted(walk.values)))
 
 
 def digest_function(member: object) -> str | None:
@@ -109,53 +114,11 @@ def is_users_own(module: str) -> bool:
     return "-packages" not in (getattr(sys.modules.get(module), "__file__", None) or "") or module == "__main__"
 
 
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions(inner)
-
-
-@dataclasses.dataclass
-class _Uses:
-    """Names in code. An attribute's has a dot before it."""
-
-    read: set[str] = dataclasses.field(default_factory=set)
-    assigned: set[str] = dataclasses.field(default_factory=set)
-    filled: set[str] = dataclasses.field(default_factory=set)
-    """Containers that the code puts something into."""
-    keys: set[str] = dataclasses.field(default_factory=set)
-
-
-@functools.lru_cache(1024)
-def _uses(code: types.CodeType) -> _Uses:
-    uses, previous, last = _Uses(), None, dict[Any, str]()
-    for item in instructions(code):
-        # The steps of `self.log[key].append` all start at one place in the source.
-        start = item.positions and (item.positions.lineno, item.positions.col_offset)
-        method, constant = _LOADS.get(item.opname) == ".", previous and previous.opname == "LOAD_CONST"
-        updates = item.argval == "update" and previous and previous.opname in _LOADS
-        fills = method and (item.argval in _MUTATORS or item.argval.endswith("_") or updates)
-        if (fills or item.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")) and start in last:
-            uses.filled.add(last[start])
-        if item.opname in _LOADS:
-            uses.read.add(name := _LOADS[item.opname] + item.argval)
-            last[start] = name
-        elif item.opname in _STORES:
-            uses.assigned.add(_STORES[item.opname] + item.argval)
-        elif previous and constant and (item.opname == "BINARY_SUBSCR" or item.argrepr == "[]"):
-            uses.keys.update([previous.argval] if isinstance(previous.argval, str) else ())
-        elif item.opname == "LOAD_CONST" and isinstance(item.argval, str):
-            uses.keys.update([item.argval] if previous and previous.argval == "get" else ())
-            uses.read.update([f".{item.argval}"] if "getattr" in uses.read else ())
-        previous = item
-    return uses
-
-
 class _Walk:
-    def __init__(self, special: Special, ignoring: Collection[Any]) -> None:
-        self._special, self._ignored = special, set(map(id, ignoring))
-        self.uses, self._code = _Uses(read={f".{name}" for name in _ENTRIES}), dict[types.CodeType, _Uses]()
+    def __init__(self, special: Special, ignoring: Collection[Any], everything: bool) -> None:
+        self._special, self._ignored, self._everything = special, set(map(id, ignoring)), everything
+        self.uses, self._code = Uses(read={f".{name}" for name in _ENTRIES}), set[types.CodeType]()
+        self.values: set[str] = set()
         self._seen: dict[int, Any] = {}
         self._lasting: dict[int, tuple[Any, Any]] = {}
         """What is costly to look at, and is the same in every round."""
@@ -166,11 +129,12 @@ class _Walk:
         return len(self._code)
 
     def restart(self) -> int:
-        self._seen, self.unseen, self.numbers = {}, set(), {}
+        self._seen, self.unseen, self.numbers, self.values = {}, set(), {}, set()
         return self.size()
 
     def visit(self, value: Any, depth: int = 0) -> Any:
         if type(value) in _PLAIN:
+            self.values.update([repr(value)] * isinstance(value, int | float))
             return value
         if id(value) in self._seen or id(value) in self._ignored or depth > _MOST_DEPTH:
             return None
@@ -179,6 +143,7 @@ class _Walk:
         if id(value) not in self._lasting:
             self._lasting[id(value)] = value, self._special(value) or _as_value(value, self._special)
         if isinstance(inside := self._lasting[id(value)][1], str):
+            self.values.update([inside] * (value != () if type(value) is tuple else 1))
             return inside
         found = [self.visit(item, depth + 1) for item in (*(inside or ()), *self._inside(value, known=bool(inside)))]
         return sorted(map(repr, found)) if isinstance(value, set | frozenset) else found
@@ -193,13 +158,14 @@ class _Walk:
         if isinstance(value, staticmethod | classmethod | property | functools.cached_property):
             return [getattr(value, name, None) for name in ("__func__", "fget", "func")]
         if isinstance(value, Mapping):
-            return self._noted([(key, value[key]) for key in value if key in self.uses.keys]) or list(value.items())
+            named = self._noted([(key, value[key]) for key in value if key in self.uses.keys])
+            arrays = [pair for pair in value.items() if hasattr(pair[1], "shape") and pair[0] not in self.uses.keys]
+            return named + arrays if named else list(value.items())
         if isinstance(value, list | tuple | set | frozenset | collections.deque):
             return value
         kind = value if isinstance(value, type | types.ModuleType) else type(value)
         own = is_users_own(kind.__name__ if isinstance(kind, types.ModuleType) else str(kind.__module__))
-        plain = isinstance(value, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(value)
-        if own or plain or digest_function(getattr(value, "compute", None)):
+        if own or _is_config(value) or digest_function(getattr(value, "compute", None)):
             return self._named(self._fields(value), ".")
         if wrapped := getattr(value, "__wrapped__", None):
             return [wrapped]
@@ -211,12 +177,13 @@ class _Walk:
     def _function(self, function: Any) -> Collection[Any]:
         if not (code := digest_function(function)):
             return [getattr(function, "__name__", None)]
-        if function.__code__ not in self._code:
-            self._code[function.__code__] = _uses(function.__code__)
-            for name, found in vars(self._code[function.__code__]).items():
-                vars(self.uses)[name] |= found
-        read = self._code[function.__code__].read if _is_own_code(function) else ()
-        outer = {name: function.__globals__[name] for name in read if name in function.__globals__}
+        self._code.add(function.__code__)
+        for name, found in vars(uses := uses_of(function.__code__)).items():
+            vars(self.uses)[name] |= found
+        uses = uses if _is_own_code(function) else Uses()
+        self.unseen.update(["the environment"] * bool(uses.read & {".environ", ".getenv", "environ", "getenv"}))
+        code += "".join(map(_source_of, sorted(uses.imported)))
+        outer = {name: function.__globals__[name] for name in uses.read if name in function.__globals__}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It is not yet bound.
                 outer[name] = cell.cell_contents
@@ -225,27 +192,60 @@ class _Walk:
     def _fields(self, owner: Any) -> dict[str, Any]:
         """Those that the code names. No property is run."""
         found = {}
-        for name in (name[1:] for name in self.uses.read if name[0] == "." and name[1:] != "training"):
+        names = [name[1:] for name in self.uses.read if name[0] == "." and name != ".training"]
+        for name in [name for name in names if name in _ENTRIES or not name.startswith("__")] + [
+            "__init__"
+        ] * isinstance(owner, type):
             with contextlib.suppress(AttributeError):
                 field = inspect.getattr_static(owner, name)
                 found[name] = getattr(owner, name) if inspect.ismemberdescriptor(field) else field
                 if isinstance(field, types.FunctionType) and not isinstance(owner, types.ModuleType):  # For `super()`.
                     classes = (owner if isinstance(owner, type) else type(owner)).__mro__
                     found[name] = (field, *(own for cls in classes if digest_function(own := vars(cls).get(name))))
-        return {name: field for name, field in found.items() if name in _ENTRIES or not name.startswith("__")}
+        return found
 
     def _named(self, values: Mapping[str, Any], dot: str) -> list[tuple[str, Any]]:
-        def written(name: str, value: Any) -> bool:
-            container = isinstance(value, list | dict | set | collections.deque) or hasattr(value, "shape")
-            return dot + name in self.uses.assigned or (container and dot + name in self.uses.filled)
-
-        return self._noted([(name, values[name]) for name in sorted(values) if not written(name, values[name])])
+        uses, found = self.uses, []
+        for name, value in sorted(values.items(), key=lambda pair: pair[0]):
+            key, container = dot + name, isinstance(value, list | dict | set | collections.deque)
+            written = (key in uses.assigned and key not in uses.moved) or (container and key in uses.filled)
+            if (written or (key in uses.stored and (container or hasattr(value, "shape")))) and not self._everything:
+                continue
+            if key in uses.whole and (isinstance(value, Mapping) or _is_config(value)):
+                value = tuple((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items())
+            elif (
+                key in uses.read and key not in uses.used and name not in _ENTRIES and (value := _length(value)) is None
+            ):
+                continue
+            found.append((name, value))
+        return self._noted(found)
 
     def _noted(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         for name, value in pairs:
             if isinstance(name, str) and type(value) is float and value not in self.numbers.setdefault(name, []):
                 self.numbers[name] += [value] * (value == value)
         return pairs
+
+
+def _is_config(value: Any) -> bool:
+    return isinstance(value, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(value)
+
+
+def _length(value: Any) -> int | None:
+    with contextlib.suppress(TypeError):
+        return len(getattr(value, "dataset", value))
+    return None
+
+
+def _source_of(module: str) -> str:
+    """For an import inside a function, which may not have happened yet."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        top = module.partition(".")[0]
+        found = None if top in (*sys.stdlib_module_names, "milepost") else importlib.util.find_spec(top)
+        if found and found.has_location and found.origin and "-packages" not in found.origin:
+            inner = importlib.util.find_spec(module)
+            return xxhash.xxh3_64_hexdigest(Path((inner and inner.origin) or found.origin).read_bytes())
+    return ""
 
 
 def _is_own_code(function: Any) -> bool:

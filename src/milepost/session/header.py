@@ -5,7 +5,7 @@ from importlib import metadata
 from typing import Any
 
 from milepost.run.layout import CONFIG
-from milepost.run.rules import Declaration
+from milepost.run.rules import Declaration, KeepBest
 from milepost.session.start import Start
 from milepost.session.state import TrainingState
 
@@ -18,6 +18,10 @@ def declarations(start: Start, step: int) -> dict[str, Declaration]:
     """An evaluation that is no longer given keeps what it is owed so far, and its best, but gets no new checkpoint."""
     declared = {spec.label: spec.declaration() for spec in start.experiment.eval_specs}
     for name, old in start.run.ledger().declared.items():
+        goal = None if old.best_exporter else old.best
+        kept = old.keep_best or (KeepBest(goal.metric, goal.mode) if goal else None)
+        if kept and name in declared and declared[name].best is None:  # A rule that is left out deletes nothing.
+            declared[name] = dataclasses.replace(declared[name], keep_best=kept)
         until = step if old.until is None else old.until
         declared.setdefault(name, dataclasses.replace(old, early_stopping=None, until=until))
     return declared

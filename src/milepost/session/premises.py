@@ -1,5 +1,6 @@
 """What a run is about to do, in one line, and what would make it useless."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,11 @@ from milepost.notices import say, warn
 from milepost.session.state import TrainingState
 from milepost.spec.experiment import Experiment
 from milepost.spec.specs import DEFAULT_SAVE_SECS, RunConfig
+from milepost.state.optimizer_state import parameters_in
 
+NOTHING = 1e-4
+"""A learning rate, as a share of the highest."""
+_LOW_LOOKS = 3
 _NORMS = nn.modules.batchnorm._NormBase
 
 
@@ -32,18 +37,45 @@ def announce(experiment: Experiment, state: TrainingState) -> None:
     else:
         parts.append(f"a{'n' * (what[0] == 'e')} {what} {_interval(config)}")
     say("; ".join(filter(None, parts)))
+
+
+def idle_stopping(experiment: Experiment, state: TrainingState) -> Iterator[str]:
+    config, last = experiment.config, state.last_step() or math.inf
+    saves = _scheduled_saves(config, state)
     timed = not (config.save_checkpoints_steps or config.save_checkpoints_epochs or config.save_checkpoints_secs)
-    for rule in (spec.early_stopping for spec in experiment.eval_specs):
-        if rule is None or rule.threshold is not None:
-            continue
-        waits = (rule.patience and (saves is None or rule.patience < saves)) or (
-            rule.patience_steps and (saves is None or saves > 1) and rule.patience_steps < (last or float("inf"))
-        )
-        if timed or not waits:
+    for rule in filter(None, (spec.early_stopping for spec in experiment.eval_specs)):
+        enough = math.inf if saves is None else saves
+        acts = (rule.patience or enough) < enough or (enough > 1 and (rule.patience_steps or last) < last)
+        if rule.min_steps >= last:
+            yield f"early stopping cannot act: min_steps is {rule.min_steps}, and the run ends at step {last}"
+        elif rule.threshold is None and (timed or not acts):
             coming = f"one comes only {_interval(config)}" if timed else f"this run has only {saves or 'too few'}"
-            warn(
+            yield (
                 f"early stopping {'may never' if timed else 'cannot'} act: it waits over several evaluations, and "
                 f"{coming}. Set save_checkpoints_epochs or save_checkpoints_steps, or lower the patience."
+            )
+
+
+class RateWatch:
+    """For a schedule that could not be played beforehand, as a loop's own cannot."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._state, self._peak, self._low = state, 0.0, dict[int, float]()
+
+    def look(self) -> None:
+        state = self._state
+        groups = [group for item in state.ctx.optimizers.values() for group in item.param_groups]
+        rates = [group["lr"] for group in groups if isinstance(group.get("lr"), float)]
+        if state.rate_is_dead or not rates or state.step in self._low:
+            return
+        self._peak, rate = max(self._peak, *rates), max(rates)
+        falling = 0 < self._peak * NOTHING >= rate and all(rate <= earlier for earlier in self._low.values())
+        self._low = self._low | {state.step: rate} if falling else {}
+        if len(self._low) >= _LOW_LOOKS and 2 * state.step <= (last := state.last_step() or 0):
+            state.rate_is_dead = True
+            warn(
+                f"the learning rate has fallen from {self._peak:g} to {rate:.2g} by step {state.step} of {last}, so "
+                "that nothing more is learnt. A scheduler that counts epochs must be stepped once for each."
             )
 
 
@@ -71,21 +103,22 @@ def _interval(config: RunConfig) -> str:
     return f"every {config.save_checkpoints_secs or DEFAULT_SAVE_SECS:g} s, and at the end"
 
 
-def check_modes(model: nn.Module) -> None:
+def check_modes(state: TrainingState) -> None:
     """Freezing a normalisation layer, or a block with its parameters, is done on purpose."""
-    if names := list(_in_test_mode(model, "")):
+    trained = {id(item) for each in state.ctx.optimizers.values() for item in parameters_in(each) if item.requires_grad}
+    if names := list(_in_test_mode(state.model, "", trained)):
         warn(
             f"{some(names, 3)} trains in test mode, so its dropout, BatchNorm updates and activation checkpointing are "
             "off. from_pretrained() leaves a model so. Unless that is meant, call .train() on the whole model."
         )
 
 
-def _in_test_mode(module: nn.Module, name: str) -> Iterator[str]:
+def _in_test_mode(module: nn.Module, name: str, trained: set[int]) -> Iterator[str]:
     if module.training:
         for key, child in module.named_children():
-            yield from _in_test_mode(child, f"{name}.{key}".lstrip("."))
+            yield from _in_test_mode(child, f"{name}.{key}".lstrip("."), trained)
         return
-    learns = not isinstance(module, _NORMS) and any(item.requires_grad for item in module.parameters())
+    learns = not isinstance(module, _NORMS) and not trained.isdisjoint(map(id, module.parameters()))
     if learns and any(map(_acts_on_mode, module.modules())):
         yield f"`{name}`" if name else "the model"
 

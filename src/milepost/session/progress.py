@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from milepost.errors import printable
 from milepost.notices import duration_text, say
 from milepost.run.logs.attempts import AttemptLog, Outcome
 from milepost.run.logs.events import EventLog, Picture
@@ -127,7 +128,10 @@ class Progress:
 
     def _draw(self) -> None:
         self._bar.update(
-            self._task, total=self._state.last_step(), completed=self._state.step, description=self._line(self._latest)
+            self._task,
+            total=self._state.last_step(),
+            completed=self._state.step,
+            description=printable(self._line(self._latest)),
         )
 
     def _line(self, values: Mapping[str, float]) -> str:

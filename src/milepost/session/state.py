@@ -53,6 +53,8 @@ class TrainingState(abc.ABC):
     """The saved training state, until the session has taken its own entries from it."""
     changed: list[str] = field(default_factory=list)
     """The optimizers' and schedulers' settings that are not those of the checkpoint that it resumed from."""
+    rate_is_dead: bool = False
+    """A warning has said that the schedule comes to nothing."""
     delivered: dict[str, int] = field(default_factory=dict)
     """For each evaluation, the last step whose result `on_result` has had."""
 

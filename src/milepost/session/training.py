@@ -67,7 +67,7 @@ class TrainingSession:
         )
         self._now = self._began = self._saved_at = self._next_poll = self._sync.now()
         self._lease: Lease | None = None
-        self._steps_seen = 0
+        self._steps_seen, self._rates, self._stops_in_vain = 0, premises.RateWatch(state), False
         self._stop: Ending | None = None
         self._progress: Progress | None = None
         """There is none unless this call trains."""
@@ -150,11 +150,17 @@ class TrainingSession:
         say(f"training {state.name} on {state.device}{ranks} in {run}")
         if not self._saved_step:
             premises.announce(self._start.experiment, state)
+        self._check_stopping()
         events = open_events(run, "train", self._config.vdl_log_dir)
         if group.chief:
             events.rewind(self._saved_events, self._counted[0])
         self._progress, self.is_open = Progress(state, self._config, events, run.store, self._counted[0]), True
         return True
+
+    def _check_stopping(self) -> None:
+        for problem in () if self._stops_in_vain else premises.idle_stopping(self._start.experiment, self._state):
+            self._stops_in_vain = True
+            warn(problem)
 
     def _compare(self) -> None:
         if (found := self._differences) is None:
@@ -183,6 +189,7 @@ class TrainingSession:
             run.abandon(self._saved_step)
         elif ending:
             say(f"the run finished at step {ending.step} ({ending.detail}), so there is nothing to train")
+            rerun.say_what_is_unseen(self._state, ending)
         facts = (
             header.record_training(self._start, self._state) if trains else {}
         )  # Or it keeps the record that it has.
@@ -218,6 +225,9 @@ class TrainingSession:
         if self._steps_seen < WATCHED_STEPS:
             self._steps_seen += 1
             self.saver.note_shapes()
+            self._rates.look()
+            if self._steps_seen == 1:  # Only now does a user's loop show its length.
+                self._check_stopping()
         if self.save_due():
             return True
         if now >= self._next_poll:
@@ -280,6 +290,7 @@ class TrainingSession:
         self._written(wait=self._group.run_on_chief(self._evaluations.due))
         with self.progress.waiting_for("evaluation"):
             self._group.run_on_chief(self._evaluations.catch_up)
+        self._rates.look()
         began = self._sync.now()
         if self._lease:
             self._lease.note["step"] = self._state.step

@@ -1,5 +1,6 @@
 """Weights from wherever people keep them: runs, exports, safetensors and `.pt` files, and Hugging Face."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.errors import ConfigError, require
-from milepost.run.checkpoints import Checkpoint
+from milepost.errors import ConfigError, StoreError, require
+from milepost.notices import muted
+from milepost.run.checkpoints import Checkpoint, entry_for
 from milepost.run.layout import MANIFEST
 from milepost.run.locate import locate
 from milepost.state import weights
 from milepost.state.tensor_files import read_file, read_tensors
+from milepost.storage.files import LocalFiles
 from milepost.storage.opening import open_files
 
 WeightsLike = str | os.PathLike[str] | nn.Module | Mapping[str, Any] | Checkpoint
@@ -56,6 +59,15 @@ def as_checkpoint(source: WeightsLike) -> Checkpoint | None:
     if isinstance(source, str | os.PathLike):
         return None if _is_remote_file(os.fspath(source)) or _file_at(os.fspath(source)) else locate(source)
     return source if isinstance(source, Checkpoint) else None
+
+
+def identity_of(source: str | os.PathLike[str]) -> str | None:
+    """Which a copy shares. None for weights that are not at hand."""
+    if file := _file_at(os.fspath(source)):
+        return entry_for(LocalFiles(str(file.parent)).chunks(file.name))["xxh3_128"]
+    with contextlib.suppress(ConfigError, StoreError), muted(True):
+        return found.fingerprint if (found := as_checkpoint(source)) else None
+    return None
 
 
 def _is_remote_file(location: str) -> bool:

@@ -25,6 +25,7 @@ from milepost.spec.experiment import Experiment
 from milepost.spec.task import overrides, prepared
 from milepost.state import preserve, proof, task_device
 from milepost.state.modes import modes_of
+from milepost.state.pretrained import identity_of
 from milepost.state.tensor_files import read_state, read_tensors
 from milepost.state.warm_start import warm_start
 from milepost.train.dry_runs import DryRuns
@@ -59,8 +60,7 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
     task, config, spec, group = experiment.task, experiment.config, experiment.training, strategy.group
     device = devices.choose_device(config.device)
     check_state_methods(task)
-    for owner in (task, *(spec.hooks or ()), *(hook for each in experiment.eval_specs for hook in each.hooks or ())):
-        check_names(owner)
+    check_names(task, *(spec.hooks or ()), *(hook for each in experiment.eval_specs for hook in each.hooks or ()))
     precision.check(device, spec.precision)
     _import_dynamo()
     hooks, data = Hooks(spec.hooks or (), chief=group.chief), prepared(task, spec.input_fn, "train")
@@ -121,6 +121,7 @@ def begun(parts: Parts) -> TaskState:
         if overrides(task, "adapt"):
             task.adapt(model.to(device), nested.to_device(parts.source.sample(2).batch, device))
     facts = {**parts.facts, "data": {**parts.facts["data"], "spread": parts.source.spread()}}
+    facts["start"] = {"weights": spec.pretrain_weights and identity_of(spec.pretrain_weights)}
     return assembled(dataclasses.replace(parts, facts=facts), 0, None, {})
 
 
@@ -181,6 +182,7 @@ def assembled(parts: Parts, step: int, horizon: int | None, saved: dict[str, Any
         device=parts.device,
         ctx=ctx,
         facts={**parts.facts, "rates": optimizers.check_rates()},
+        rate_is_dead=optimizers.collapses,
         sharded=strategy.sharded,
         resumed=dict(saved),
         delivered=saved.get("delivered", {}),

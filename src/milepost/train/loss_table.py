@@ -1,7 +1,6 @@
 """The table that `freeze_last_steps` prints."""
 
-import sys
-
+from milepost.notices import write_out
 from milepost.run.directory import Run
 from milepost.run.locate import choose
 from milepost.state.losses import per_example_losses
@@ -23,4 +22,4 @@ def print_loss_table(run: Run, state: TaskState, seed: int) -> None:
             worst = max(worst, abs(ours - theirs))
             lines.append(f"{step:14}{example:14}{noisy:14.7g}{ours:14.7g}{theirs:14.7g}{abs(ours - theirs):14.3g}")
     lines.append(f"largest difference between training and evaluation, both in test mode: {worst:.3g}")
-    print("\n".join(lines), file=sys.stdout)
+    write_out("\n".join(lines))

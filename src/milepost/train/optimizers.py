@@ -17,13 +17,12 @@ from milepost.errors import ConfigError, explain, some
 from milepost.notices import warn
 from milepost.runtime import codec, randomness
 from milepost.runtime.distributed import sharding
+from milepost.session.premises import NOTHING
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
 from milepost.state.optimizer_state import kind_of, load_optimizer, settings_of
 
 _PLAYED = 2000
-_NOTHING = 1e-4
-"""As a share of the highest rate."""
 
 
 def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any, Optimizer]:
@@ -60,7 +59,7 @@ class Optimizers:
             "schedulers": codec.copied(_described(self._schedulers), "the scheduler's state"),
         }
         """All that the settings decided, before any step. Comparing it shows a change that loading would undo."""
-        self._stepped = 0
+        self._stepped, self.collapses = 0, False
         self._scores: list[float] = []
         self.plateaus = [item for item in self._schedulers.values() if isinstance(item, ReduceLROnPlateau)]
         self._per_step = [item for item in self._schedulers.values() if not isinstance(item, ReduceLROnPlateau)]
@@ -88,16 +87,19 @@ class Optimizers:
         return f"{some(names)} at each {'epoch' if self._by_epoch else 'step'}" if names else "no schedule"
 
     def check_rates(self) -> dict[str, list[float]]:
-        """Before any step: play the task's own schedules, and warn of one that collapses. Returns some of the rates."""
+        """Before any step: play the schedules, and warn of one that collapses. Returns some of the rates."""
         span, found = self._span or _PLAYED, {}
-        for key, scheduler in () if self._spec.schedule else self._schedulers.items():
+        for key, scheduler in self._schedulers.items():
             if not (rates := _played(scheduler, self._model, min(span, _PLAYED))):
                 continue
             found[str(key)] = [float(f"{rates[2**power - 1]:.6g}") for power in range(len(rates).bit_length())]
-            alive = max((at for at, rate in enumerate(rates) if rate > max(rates) * _NOTHING), default=span) + 1
+            alive = max((at for at, rate in enumerate(rates) if rate > max(rates) * NOTHING), default=span) + 1
             if alive <= span / 2 and alive <= len(rates) * 0.9:
                 unit = "epoch" if self._by_epoch else "step"
-                hint = ' If it counts epochs, give the task scheduler_interval = "epoch".' * (not self._by_epoch)
+                hint = ' If it counts epochs, give the task scheduler_interval = "epoch".' * (
+                    not (self._by_epoch or self._spec.schedule)
+                )
+                self.collapses = True
                 warn(
                     f"{type(scheduler).__name__} takes the learning rate from {max(rates):g} to {rates[alive]:.2g} by "
                     f"{unit} {alive}{f' of {span}' * bool(self._span)}, so that nothing is learnt after that.{hint}"

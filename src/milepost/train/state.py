@@ -62,7 +62,7 @@ class TaskState(TrainingState):
         for hook in self.hooks:
             hook.start(self.ctx)
         set_modes(self.model, self.resumed_modes)
-        premises.check_modes(self.model)
+        premises.check_modes(self)
         premises.check_last_batch(self.model, {**self.facts["settings"], **self.facts["data"]})
         if self.resumed_random:  # Last, since the unbroken run did not start a second time.
             randomness.set_state(self.resumed_random, self.device)

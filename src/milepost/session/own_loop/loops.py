@@ -65,7 +65,8 @@ class Loops:
             return
         if self._ended and self._outer + 1 == self._at.outer:  # If it gives no batch, it must be the data that it was.
             with contextlib.closing(open_passes(data, self._start.experiment.config.seed, self._start.group)) as passes:
-                self._state.facts = with_data(self._state.facts, passes.describe())
+                if (described := passes.describe()) == passes.describe():  # Or it has randomness of its own.
+                    self._state.facts = with_data(self._state.facts, described)
         for _ in self._epochs(None if max_steps else 1, {"max_epochs": None, "max_steps": max_steps}):
             yield from self._pass(data, looks_ahead=False)
             if not self._at.index and not self._halted:
@@ -245,7 +246,7 @@ class Loops:
         saver, experiment, self._probed = self._session.saver, self._start.experiment, True
         self._state.entries.check_schedulers()
         self._session.choose_probe()
-        premises.check_modes(self._state.model)
+        premises.check_modes(self._state)
         if self._ctx.is_chief and any(item.formats for spec in experiment.eval_specs for item in spec.all_exporters):
             if saver.recipe is None:
                 raise ConfigError("an ONNX or .pt2 export is traced on the probe, and this run has none")
