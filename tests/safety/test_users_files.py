@@ -83,8 +83,7 @@ def test_whatever_is_run_under_whatever_alias_every_file_of_the_users_stays(cli,
         for _ in range(12):
             scatter()
         code, _, error = cli(*(arguments := command()))
-        may_refuse = arguments[0] != "train" or "is a link to files of the run" in error
-        assert code == 0 or (code == 2 and may_refuse), (arguments, error)
+        assert code == 0 or (code == 2 and arguments[0] != "train"), (arguments, error)
         succeeded += not code
         assert {path: state_of(path) for path in theirs if os.path.lexists(path)} == theirs, arguments
     assert succeeded >= 4 and mp.status(run)["state"] == "finished"

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import os
 import threading
 import time
@@ -228,13 +227,30 @@ class Run:
         self.refuse_shared(*layout.FOLDERS)
 
     def shared(self, *folders: str) -> tuple[str, str] | None:
-        """The first of these folders, or of the named ones in them, that is a link into another run, with that run."""
+        """The first of these folders, or of the run's own in them, that is a link into another run, with that run."""
         for folder in folders if self.store.local_path() else ():
             inner = self.store.list(folder) if folder in ("export", "results", "predictions") else ()
             for name in (folder, *(f"{folder}/{name}" for name in inner)):
-                if ownership.is_link(self.store, name) and (other := layout.shared_with(self.store, name)):
+                if (other := self.leads_to(name)) and (name == folder or self._writes_in(name)):
                     return name, other
         return None
+
+    def leads_to(self, name: str) -> str | None:
+        """The other run, if this is a link into one."""
+        return layout.shared_with(self.store, name) if ownership.is_link(self.store, name) else None
+
+    def _writes_in(self, folder: str) -> bool:
+        """Any other link is the user's, such as one to another run's best model."""
+        kind, _, name = folder.partition("/")
+        declared = (self.header() or {}).get("evaluations", {})
+        if kind != "export":
+            return name in declared or name in self.records.names()
+        return name in ("manual", "int8", "average") or any(
+            name in (item.get("exporters") or ()) for item in declared.values()
+        )
+
+    def exporter_folders(self) -> list[StepFolders]:
+        return [self.exports(name) for name in self.store.list("export") if not self.leads_to(f"export/{name}")]
 
     def refuse_shared(self, *folders: str) -> None:
         if found := self.shared(*folders):
@@ -258,52 +274,13 @@ class Run:
 
     def committed(self) -> list[Checkpoint]:
         """Its exports, and then its checkpoints, oldest first."""
-        places = [*map(self.exports, self.store.list("export")), self.checkpoints]
+        places = [*self.exporter_folders(), self.checkpoints]
         return [found for place in places for found in place.all().values()]
 
-    def refuse_to_wipe(self, key: str, source: object) -> None:
-        """For `overwrite`, where the setting `key` names something that the new run reads."""
-        if not isinstance(source, str | os.PathLike) or self.header() is None:
-            return
-        held = layout.run_holding(source)
-        within = (ownership.place_in(source, found.path) is not None for found in self.committed())
-        if ownership.same(source, str(self)) or (held and ownership.same(held[0], str(self))) or any(within):
-            raise ConfigError(
-                f"{key} names a part of the very run that overwrite would delete. Copy it out first, or choose a new "
-                "model_dir."
-            )
-
-    def wipe(self) -> None:
-        """Remove what Milepost wrote here, and nothing else, and begin a new run. The caller holds the claim."""
-        if self.header() is None:
-            return
-        self.reopen()
-        folders = {**layout.FOLDERS, **dict.fromkeys(map(events_folder, self.records.names()), layout.EVENT_FILES)}
-        # Results go first and the newest checkpoint last, so that a wipe cut short leaves a run that still opens.
-        # Then they go again, since an evaluator may have been about to record one.
-        self._remove("results", folders["results"])
-        for found in self.committed():
-            if ownership.is_link(self.store, found.folder):
-                say(f"the link {found.path} is removed, and what it leads to is kept")
-                self.owned.remove(found.folder)
-            elif not found.damage or found.folder.startswith("checkpoints/"):
-                checkpoints.delete(dataclasses.replace(found, store=self.owned))
-            elif self.store.exists(found.name_of("weights.json")):  # Or the manifest is the user's, as is the folder.
-                ownership.remove(self.owned, found.folder, layout.EXPORTED)
-        for place in map(self.exports, self.store.list("export")):
-            place.sweep(math.inf)
-        for folder, inside in folders.items():
-            self._remove(folder, inside)
-        self.owned.replace(HEADER, documents.dump({"created": time.time()}))
+    def forget(self) -> None:
+        """Have the next look read everything anew."""
         self.checkpoints.forget_all()
         self._refresher.distrust()
-
-    def _remove(self, folder: str, inside: ownership.Layout | None) -> None:
-        """An evaluation's or an exporter's folder may be a link to another disk, as the one above it may."""
-        for name in self.store.list(folder) if inside and ".+" in inside else ():
-            if inside and ownership.is_link(self.store, f"{folder}/{name}"):
-                ownership.remove(self.owned, f"{folder}/{name}", inside[".+"] or {})
-        ownership.remove(self.owned, folder, inside or {})
 
     def abandon(self, step: int) -> None:
         """Training goes on from `step`, so any records beyond it are of checkpoints that were lost or deleted."""

@@ -11,6 +11,7 @@ from milepost.evaluate.sidecar import Sidecar
 from milepost.run.directory import Run
 from milepost.run.layout import CONFIG
 from milepost.run.logs import visualdl
+from milepost.run.wiping import refuse_to_wipe
 from milepost.runtime import devices, resources
 from milepost.runtime.distributed import joining
 from milepost.runtime.distributed.group import Group
@@ -73,8 +74,8 @@ def _check_inputs(experiment: Experiment, run: Run) -> None:
     if experiment.resolved and run.config() is None and run.store.exists(CONFIG):
         raise ConfigError(f"{run.store.url(CONFIG)} is not Milepost's, which keeps a run's config there. Move it away.")
     if experiment.overwrite and (spec := experiment.train_spec):
-        run.refuse_to_wipe("pretrain_weights", spec.pretrain_weights)
-        run.refuse_to_wipe("resume", spec.resume)
+        refuse_to_wipe(run, "pretrain_weights", spec.pretrain_weights)
+        refuse_to_wipe(run, "resume", spec.resume)
 
 
 @contextlib.contextmanager

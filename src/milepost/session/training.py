@@ -13,6 +13,7 @@ from milepost.run.leases import Lease
 from milepost.run.ledger import Ending, Ledger
 from milepost.run.logs.events import open_events
 from milepost.run.records import Result
+from milepost.run.wiping import wipe
 from milepost.runtime import resources
 from milepost.session import header, premises, rerun
 from milepost.session.evaluations import TrainerEvaluations
@@ -176,7 +177,7 @@ class TrainingSession:
         start, run = self._start, self._run
         self._lease = self._stack.enter_context(run.claim_training())
         if start.experiment.overwrite:
-            run.wipe()
+            wipe(run)
         if list(run.checkpoints.all())[-1:] != start.newest:
             raise RunBusyError(f"another trainer wrote to {run} while this one was starting")
         for checkpoint in start.origin.passed_over:

@@ -22,6 +22,7 @@ from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import task_facts
 from milepost.run.locate import choose
+from milepost.run.wiping import refuse_to_wipe
 from milepost.runtime.distributed.placement import Placement
 from milepost.slim import pruning, resizing, sparsity
 from milepost.slim.distillation import Lesson
@@ -215,8 +216,8 @@ class _Slimmed(Task):
                 raise ConfigError("slim.distill.teacher_config is for config files. In Python, pass teacher_task.")
             self._find_teacher()
         if experiment.overwrite:
-            experiment.run().refuse_to_wipe("slim.original", spec.original)
-            experiment.run().refuse_to_wipe("slim.distill.teacher", spec.distill and spec.distill.teacher)
+            refuse_to_wipe(experiment.run(), "slim.original", spec.original)
+            refuse_to_wipe(experiment.run(), "slim.distill.teacher", spec.distill and spec.distill.teacher)
         return dataclasses.replace(experiment, train_spec=train)
 
     def finish_run(self, experiment: Experiment) -> None:
