@@ -18,8 +18,6 @@ from milepost.state.proof import CheckpointLoader, Proof
 class _Answer(NamedTuple):
     probe: Mapping[str, Any]
     task_state: Any
-    program: str
-    """A digest of what the code of the model and the loss reads."""
     weights: str | None = None
 
 
@@ -27,24 +25,27 @@ class Witness:
     """It asks again when something that the code reads has changed, and at every doubling of the checkpoints seen."""
 
     def __init__(self, loader: CheckpointLoader) -> None:
-        self._loader, self._seen, self._finding = loader, 0, ""
+        self._loader, self._seen, self._finding, self._program = loader, 0, "", ""
         self._earlier: _Answer | None = None
 
-    def _program(self) -> str:
-        return traces.of_training(self._loader.task, self._loader.trained, everything=True).digest
+    def _program_changed(self) -> bool:
+        """Since it was last asked: whether anything has that the code of the model and the loss reads."""
+        now = traces.of_training(self._loader.task, self._loader.trained, everything=True).digest
+        before, self._program = self._program, now
+        return before != now
 
     def begin(self, recipe: Mapping[str, Any]) -> None:
         """Before training changes anything."""
         task, model, device = self._loader.task, self._loader.trained, self._loader.device
         with contextlib.suppress(Exception):  # The proof will meet a real fault again, and name it.
             reading = probe.run(task, model.to(device), recipe, device, {})
-            self._earlier = _Answer({**recipe, "raw": reading}, copy.deepcopy(task.state_dict()), self._program())
+            self._earlier = _Answer({**recipe, "raw": reading}, copy.deepcopy(task.state_dict()))
 
     def ask_again(self) -> None:
         """Before the next weights are loaded."""
         earlier, self._earlier = self._earlier, None
         self._seen += 1
-        if self._finding or earlier is None or (self._seen.bit_count() > 1 and earlier.program == self._program()):
+        if self._finding or earlier is None or not (self._program_changed() or self._seen.bit_count() == 1):
             return
         with contextlib.suppress(Exception):  # As above.
             if place := self._difference(earlier):
@@ -69,4 +70,4 @@ class Witness:
         if self._finding:
             given.notes.append(f"{NOT_PROVED}: {self._finding}")
         elif given.answer:
-            self._earlier = _Answer(given.answer, given.task_state, self._program(), given.fingerprint)
+            self._earlier = _Answer(given.answer, given.task_state, given.fingerprint)

@@ -191,17 +191,17 @@ class _Walk:
 
     def _fields(self, owner: Any) -> dict[str, Any]:
         """Those that the code names. No property is run."""
-        found = {}
-        names = [name[1:] for name in self.uses.read if name[0] == "." and name != ".training"]
-        for name in [name for name in names if name in _ENTRIES or not name.startswith("__")] + [
-            "__init__"
-        ] * isinstance(owner, type):
-            with contextlib.suppress(AttributeError):
-                field = inspect.getattr_static(owner, name)
-                found[name] = getattr(owner, name) if inspect.ismemberdescriptor(field) else field
-                if isinstance(field, types.FunctionType) and not isinstance(owner, types.ModuleType):  # For `super()`.
-                    classes = (owner if isinstance(owner, type) else type(owner)).__mro__
-                    found[name] = (field, *(own for cls in classes if digest_function(own := vars(cls).get(name))))
+        is_class, found = isinstance(owner, type), dict[str, Any]()
+        classes = [vars(cls) for cls in (owner if is_class else type(owner)).__mro__]
+        places = classes if is_class else [getattr(owner, "__dict__", {}), *classes]
+        names = {name[1:] for name in self.uses.read if name[0] == "." and name[1:3] != "__"} - {"training"}
+        names |= {*_ENTRIES, *["__init__"] * is_class}
+        for name in set().union(*(place.keys() & names for place in places)):
+            field, *hidden = (place[name] for place in places if name in place)
+            if inspect.ismemberdescriptor(field):
+                field = getattr(owner, name, None)
+            # `super()` reaches the methods that this one hides.
+            found[name] = (field, *filter(digest_function, hidden)) if isinstance(field, types.FunctionType) else field
         return found
 
     def _named(self, values: Mapping[str, Any], dot: str) -> list[tuple[str, Any]]:
