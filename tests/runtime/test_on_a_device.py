@@ -12,6 +12,7 @@ import pytest
 import simulated_device
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
 
 import milepost as mp
@@ -212,6 +213,48 @@ def test_what_a_task_holds_follows_the_model(on_device, run, other):
         on_the_cpu, _ = train("cpu", Centred(), 3, mp.EvalSpec(eval_data()))
         moved = estimator("cpu", task := Centred(), device=device).evaluate(eval_data(), name="moved")
         assert moved == pytest.approx(on_the_cpu, abs=1e-4) and task.criterion.weight.is_cpu
+
+
+def test_state_that_hooks_and_tasks_keep_in_other_ways_is_on_the_device_too(on_device, run, other):
+    class Sum(mp.Hook):
+        total = 0
+
+        def after_step(self, ctx):
+            self.total = ctx.loss if ctx.step == 1 else torch.stack([self.total, ctx.loss]).sum()
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    class Learning(Plain):
+        criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
+
+        def __init__(self):
+            self.shift, self.scale = torch.ones(3), nn.PReLU(3)
+            self.seen = torchmetrics.Accuracy("multiclass", num_classes=3, validate_args=False)
+
+        def build_optimizer(self, model):
+            return torch.optim.SGD([*model.parameters(), *self.scale.parameters()], 0.1)
+
+        def loss(self, model, batch):
+            self.seen.update(logits := self.scale(model(batch[0]) - self.shift), batch[1])
+            return self.criterion(logits, batch[1])
+
+        def state_dict(self):
+            return {"shift": self.shift, "scale": self.scale.state_dict()}
+
+        def load_state_dict(self, state):
+            self.shift.copy_(state["shift"])
+            self.scale.load_state_dict(state["scale"])
+
+    @on_device
+    def _(device):
+        for steps in (3, 10):
+            train(run, Learning(), steps, mp.EvalSpec(eval_data(), device="cpu"), config=exactly(device), hooks=[Sum()])
+        train(other, Learning(), 10, config=exactly(device))
+        assert final(run) == final(other)
 
 
 def test_losses_from_the_host_are_logged_beside_the_devices(on_device, run, other):

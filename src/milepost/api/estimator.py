@@ -29,7 +29,7 @@ from milepost.run.exports import FORMATS, export_at
 from milepost.run.locate import Which, choose
 from milepost.run.records import Result
 from milepost.run.waiting import await_run
-from milepost.runtime import randomness
+from milepost.runtime import randomness, switches
 from milepost.runtime.distributed import joining
 from milepost.runtime.distributed.environment import find_placement
 from milepost.runtime.distributed.placement import Placement
@@ -157,6 +157,7 @@ class Estimator:
                     # The caller's code runs between batches, so no mode may stay switched on across a yield.
                     with (
                         torch.no_grad(),
+                        switches.deterministic(self.config.deterministic),
                         loader.bound(),
                         randomness.borrowed(seed, loader.device),
                         preserve.task_state(self.task, proof.task_state),

@@ -13,7 +13,7 @@ from milepost.data.batching import Batching
 from milepost.data.identity import DataDigest, digest_data
 from milepost.errors import ConfigError
 from milepost.notices import say, warn
-from milepost.runtime import randomness
+from milepost.runtime import pickling, randomness
 from milepost.runtime.distributed.group import Group
 
 _EVALUATION = -1
@@ -65,7 +65,9 @@ class Stream(Source):
         items: Iterator[Any] | None = None
         for index in itertools.count(first):
             with randomness.borrowed(randomness.derive(self._seed, epoch, index)):
-                items = iter(stream) if items is None else items
+                if items is None:
+                    with pickling.sending_code_to_workers():
+                        items = iter(stream)
                 taken = list(itertools.islice(items, size or 1))
                 if not taken or (drop_last and size and len(taken) < size):
                     return

@@ -28,10 +28,11 @@ from milepost.run.logs import visualdl
 from milepost.run.logs.events import EventLog, open_events
 from milepost.run.records import Cause, Result
 from milepost.run.statistics import values
-from milepost.runtime import devices, randomness, resources
+from milepost.runtime import devices, randomness, resources, switches
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, overrides
+from milepost.state import task_device
 from milepost.state.proof import CheckpointLoader, Proof
 
 
@@ -110,7 +111,11 @@ class Evaluation:
     def working(self) -> Iterator[None]:
         threads = self.spec.threads or self._config.threads
         try:
-            with resources.allotted(self.device, threads, self._memory, guest=self._guest), self.loader.bound():
+            with (
+                resources.allotted(self.device, threads, self._memory, guest=self._guest),
+                switches.deterministic(self._config.deterministic),
+                self.loader.bound(),
+            ):
                 yield
         finally:
             if self.device.type != "cpu":
@@ -137,7 +142,10 @@ class Evaluation:
                 raise
             if not resources.out_of_memory(error):
                 needs = "require grad" in str(error) and not self.spec.gradients
-                hint = ". Evaluation runs without gradients: if it needs them, set gradients=True." * needs
+                hint = (
+                    ". Evaluation runs without gradients: if it needs them, set gradients=True." * needs
+                    or task_device.hint(error)
+                )
                 raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}{hint}") from error
             warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
 

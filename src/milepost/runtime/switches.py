@@ -45,6 +45,10 @@ def _switches() -> dict[str, Switch]:
         },
         **{f"cublas.{name}": _attribute(cublas, name) for name in reductions},
     }
+    found["mkldnn.deterministic"] = _attribute(torch.backends.mkldnn, "deterministic")
+    for kind in ("flash", "mem_efficient", "math", "cudnn"):
+        cuda = vars(torch.backends.cuda)
+        found[f"attention.{kind}"] = cuda[f"{kind}_sdp_enabled"], cuda[f"enable_{kind}_sdp"]
     for name in _FP32 if hasattr(torch.backends, "fp32_precision") else ():
         calls: Any = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
         found[name] = functools.partial(calls[0], *name.split(".")), functools.partial(calls[1], *name.split("."))
@@ -89,6 +93,7 @@ def exact(device: torch.device) -> Iterator[None]:
             warnings.filterwarnings("ignore", ".*(a deterministic implementation|Deterministic behavior was enabled)")
             yield
     finally:
+        apply({name: before[name] for name in _FP32[:1] if name in before})  # Those that follow it are then right.
         apply(before)
 
 

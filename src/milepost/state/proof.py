@@ -84,6 +84,8 @@ class CheckpointLoader:
         vars(task).update({key: item for key, item in self._attributes.items() if before.get(key) is None})
         self.model = self.trained if other is None else _apart(other, live).eval()
         """The network that evaluates and predicts."""
+        for model in {self.trained, self.model}:
+            task_device.move_constants(model, device)
         self._over, self._placed, self._live = over, False, [] if live is None else [live]
 
     @contextlib.contextmanager

@@ -118,6 +118,7 @@ def begun(parts: Parts) -> TaskState:
             warm_start(task, model, spec.pretrain_weights, spec.pretrain_ignore)
         else:
             task.initialize(model)
+        task_device.place(task, device, model)
         if overrides(task, "adapt"):
             task.adapt(model.to(device), nested.to_device(parts.source.sample(2).batch, device))
     facts = {**parts.facts, "data": {**parts.facts["data"], "spread": parts.source.spread()}}
@@ -142,7 +143,8 @@ def restored(parts: Parts, checkpoint: Checkpoint) -> TaskState:
     if saved["task"] is not None:
         on_host = read_state(checkpoint, proof.TASK, copy=False).get(task_device.ON_HOST, ())
         task.load_state_dict(task_device.moved_state(saved["task"], parts.device, on_host))
-    state.hooks.load_state_dict(saved["hooks"], f"checkpoint {step}")
+    hooks = task_device.put_back(saved["hooks"], saved.get("hooks_on_device", ()), parts.device)
+    state.hooks.load_state_dict(hooks, f"checkpoint {step}")
     for generator, own in zip(preserve.generators_in(state.model, task), saved["generators"], strict=False):
         preserve.set_generator_state(generator, own)
     say(f"resuming from step {step} ({checkpoint.path})")

@@ -14,7 +14,7 @@ from milepost.runtime import randomness
 from milepost.runtime.distributed import sharding
 from milepost.runtime.precision import Precision, autocast
 from milepost.spec.task import Task, check_loss, overrides
-from milepost.state import preserve
+from milepost.state import preserve, task_device
 from milepost.state.losses import per_example_losses
 from milepost.state.modes import modes_of, set_modes
 
@@ -52,7 +52,9 @@ class DryRuns:
         except MilepostError:
             raise
         except Exception as error:
-            raise ConfigError(f"the loss failed on a training batch: {explain(error)}") from error
+            raise ConfigError(
+                f"the loss failed on a training batch: {explain(error)}{task_device.hint(error)}"
+            ) from error
 
     def frozen_step(self, pieces: Sequence[MicroBatch], step: int) -> dict[str, Any]:
         """In place of update number `step`. Returns the values to log."""

@@ -18,7 +18,7 @@ from milepost.session import premises
 from milepost.session.state import TrainingState
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import overrides, prepared
-from milepost.state import preserve, weights
+from milepost.state import preserve, task_device, weights
 from milepost.state.modes import modes_of, set_modes
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
@@ -151,7 +151,8 @@ class TaskState(TrainingState):
             "data": self.source.state_dict(),
             "random": randomness.get_state(self.device),
             "generators": list(map(preserve.generator_state, preserve.generators_in(self.model, self.task))),
-            "hooks": self.hooks.state_dict(),
+            "hooks": (hooks := self.hooks.state_dict()),
+            "hooks_on_device": task_device.on_accelerator(hooks),
         }
 
     def changed_modes(self) -> dict[str, bool]:

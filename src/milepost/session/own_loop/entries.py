@@ -13,7 +13,7 @@ from milepost.data import nested
 from milepost.errors import ConfigError, MismatchError, explain, some
 from milepost.notices import warn
 from milepost.runtime import codec
-from milepost.state import optimizer_state, preserve, weights
+from milepost.state import optimizer_state, preserve, task_device, weights
 from milepost.state.modes import kept_modes, modes_of, set_modes
 from milepost.state.optimizer_state import parameters_in
 from milepost.state.plain_model import unwrapped
@@ -97,7 +97,7 @@ class Entries:
         if isinstance(item, torch.Tensor):
             return item
         if hasattr(item, "state_dict"):
-            return item.state_dict()
+            return {"state": (state := item.state_dict()), "on_device": task_device.on_accelerator(state)}
         arrays = _arrays(item)
         return {
             "value": item,
@@ -178,7 +178,7 @@ class Entries:
         elif isinstance(item, torch.Tensor):
             item.detach().copy_(saved)
         elif hasattr(item, "state_dict"):
-            item.load_state_dict(saved)
+            item.load_state_dict(task_device.put_back(saved["state"], saved["on_device"], self._device))
         else:
             places = iter(saved["on_device"])
             value = nested.map_leaves(
