@@ -15,13 +15,13 @@ from milepost.run.records import Failure, Result
 def score(run: Run, evaluation: Evaluation, source: Checkpoint, *, again: bool = True) -> Result:
     """It is recorded if the model is the run's own. Unless `again`, a result on record is given back."""
     spec, weights = evaluation.spec, source.resolve(evaluation.spec.weights)
-    ledger = run.ledger()
-    declared, twin = spec.label in ledger.declared, ledger.checkpoints.get(source.step)
+    declared, is_checkpoint = spec.label in (run.header() or {}).get("evaluations", ()), run.owns(source)
     # The run's rules see only checkpoints, and only the data that training declared.
-    own = run.owns(source) or (not declared and is_export_of(run, source))
-    if own and not run.owns(source):
+    own = is_checkpoint or (not declared and is_export_of(run, source))
+    if own and not is_checkpoint:
         if "average_of" in metadata_of(source):
             return record_derived(run, source, evaluation.evaluate(source, weights, record=False), "the average")
+        twin = run.checkpoints.get(source.step)
         source = twin if twin and twin.fingerprints.get(weights) == source.fingerprints[weights] else source
     if not own:
         return evaluation.evaluate(source, weights, record=False)

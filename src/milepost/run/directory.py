@@ -88,7 +88,7 @@ class Run:
 
     def created(self) -> float | None:
         """It changes when the run is overwritten."""
-        return (self.header() or {}).get("created")
+        return (documents.read(self.store, HEADER) or {}).get("created")
 
     def require(self) -> dict[str, Any]:
         if (header := self.header()) is None:

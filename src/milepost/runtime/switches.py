@@ -30,6 +30,7 @@ def _set_algorithms(value: tuple[bool, bool]) -> None:
     torch._C._set_deterministic_algorithms(value[0], warn_only=value[1])  # The public setter imports the compiler.
 
 
+@functools.cache
 def _switches() -> dict[str, Switch]:
     """In the order in which they must be set: the older TF32 switches also write the newer ones."""
     cudnn, cublas = torch.backends.cudnn, torch.backends.cuda.matmul
