@@ -6,6 +6,7 @@ import logging
 import pytest
 
 from milepost.datasets.tables import open_table
+from milepost.datasets.tables.dates import parse_date
 from milepost.errors import ConfigError
 from milepost.tasks.tabular.task import Tabular
 
@@ -23,7 +24,22 @@ def fitted(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d %b %Y", "%B %d, %Y", "%Y-%m-%dT00:00:00Z", "%d.%m.%Y 00:00"]
+    "form",
+    [
+        "%Y-%m-%d",
+        "%d/%m/%Y",
+        "%m/%d/%y",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%Y-%m-%dT00:00:00Z",
+        "%d.%m.%Y 00:00",
+        "%Y%m%d",
+        "%Y%m%dT000000",
+        "%d%b%Y",
+        "%Y年%m月%d日",
+        "%a, %d %b %Y 00:00:00 EST",
+        "%a %b %d 00:00:00 +0000 %Y",
+    ],
 )
 def test_a_later_date_has_its_weekday_and_month_and_comes_later(fitted, form):
     task, _ = fitted([day.strftime(form) for day in DAYS])
@@ -32,6 +48,11 @@ def test_a_later_date_has_its_weekday_and_month_and_comes_later(fitted, form):
     found = task.features.encode(chunk)
     assert [found[f"x_{part}"][1].item() for part in ("weekday", "month", "day")] == [6, 3, 5]
     assert (found["numbers"][1] - found["numbers"][0]).max() == pytest.approx(29 / 115.4, rel=0.01)
+
+
+@pytest.mark.parametrize("text", ["Apr 2019", "04/2019", "2019-04", "2019Q2", "Q2 2019", "2019年4月"])
+def test_a_month_or_a_quarter_is_its_first_day(text):
+    assert parse_date(text, "ymd") == datetime.datetime(2019, 4, 1)
 
 
 def test_the_order_of_day_and_month_is_never_guessed(fitted, caplog):
@@ -50,6 +71,8 @@ def test_the_order_of_day_and_month_is_never_guessed(fitted, caplog):
         ("RowNumber", [*range(1, 200), 3], False),
         ("order_no", [f"A{row}" for row in [*range(40), 1, 2]], False),
         ("shop_id", [row % 9 for row in range(200)], True),
+        *((name, [row * 7919 % 100_003 for row in range(200)], False) for name in ("USERID", "account_number")),
+        ("price_index", [row * 7919 % 100_003 for row in range(200)], True),
         ("paid", [row * 7919 % 100_003 for row in range(200)], True),
     ],
 )
@@ -64,6 +87,8 @@ def test_an_id_is_no_feature_even_with_repeats(fitted, name, cells, is_feature):
         (["0", "1", "NA", "?"], ["0", "1"], 20),
         (["yes", "no", "None", "null"], ["no", "yes"], 20),
         (["mild", "severe", "None", "N/A"], ["None", "mild", "severe"], 30),
+        (["yes", "no", "none", "n.a."], ["no", "yes"], 20),
+        (["mild", "none", "na", "Null"], ["mild", "none"], 20),
         (["0.5", "1.5", "2.5", "NaN"], None, 30),
     ],
 )

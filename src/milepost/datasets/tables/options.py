@@ -13,6 +13,9 @@ from milepost.settings import Settings, Whole
 MARKERS = frozenset(
     ["?", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "NULL", "null", "None", "\\N"]
 )
+_LABEL_MARKERS = frozenset(["na", "n.a.", "N.A.", "n.a", "N.A", "N/a", "Nan", "Null", "none", "NONE"])
+"""More for a label. A feature that has them as categories loses nothing."""
+_NONES = frozenset(["None", "none", "NONE"])
 _ANSWER = re.compile(r"(?i)[-+0-9.,e]+|yes|no|y|n|true|false")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -63,6 +66,6 @@ class TableOptions(Settings):
 
     def label_markers(self, labels: Iterable[str]) -> frozenset[str]:
         """Beside words such as `Mild` and `Severe`, `None` is one of them. Beside numbers, or yes and no, it is not."""
-        markers = self.markers(defaults=True)
+        markers = self.markers(defaults=True) | (_LABEL_MARKERS if self.missing is None else set())
         are_words = not all(map(_ANSWER.fullmatch, set(labels) - markers))
-        return markers - {"None"} if are_words and self.missing is None else markers
+        return markers - _NONES if are_words and self.missing is None else markers

@@ -71,8 +71,8 @@ class Table:
 
     @property
     def markers(self) -> frozenset[str]:
-        """What stands for a missing value."""
-        return self.options.markers(defaults=bool(self._parts[0][0].separator))
+        """What may stand for a missing label."""
+        return self.options.label_markers(()) if self._parts[0][0].separator else self.options.markers(defaults=False)
 
     def find(self, name: str) -> str | None:
         """The column of that name, or else the one that differs only in letter case and spacing."""

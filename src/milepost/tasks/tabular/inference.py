@@ -35,10 +35,19 @@ _LEAST_ROWS_FOR_AN_ID, _LEAST_ROWS_FOR_A_NAMED_ID = 50, 10
 _MOSTLY = 0.9
 _PERIODS: tuple[tuple[Any, int], ...] = (("hour", 1), ("weekday", 7), ("day", 180), ("month", 350))
 """The days that training must span for each part of a date to be a feature."""
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uu?id|guid|index|idx|no|nr|key)\W*$|^id[\W_]|^unnamed: 0$)|[a-z]I[dD]$|^[iI][dD][A-Z]"
+_MOST_FOR_A_FIRST_ROW = 10
+"""A counter starts at 0 or 1, but the first rows may be held out."""
+_NUMBERED = (
+    "account|booking|card|case|claim|client|code|cust|customer|device|employee|invoice|item|loan|member|movie|order|"
+    "passenger|patient|person|phone|policy|product|record|row|sample|serial|session|student|ticket|transaction|user"
 )
-_COUNTER_NAME = re.compile(r"(?i)(id|number|num|row|code|serial|#)\W*$|^column_1$")
+"""An ending alone does not tell `userid` from `paid`, or `account_number` from `mach_number`."""
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uu?id|guid|idx|no|nr|key)\W*$|^id[\W_]|^\W*index\W*$|^unnamed: 0$"
+    rf"|({_NUMBERED})[\W_]?(id|index|number|num|no)\W*$)|[a-z]I[dD]$|^[iI][dD][A-Z]"
+)
+_COUNTER_NAME = re.compile(r"(?i)(id|index|number|num|row|code|serial|#)\W*$|^column_1$")
+_WHOLE_DATES = (19000101, 21001231)
 
 
 def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], edition: int) -> dict[str, Any]:
@@ -69,7 +78,7 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], 
         columns: list[Column] = []
         for name in sorted(found.columns.keys() - {label, weight}, key=lambda name: name.casefold()):
             column, kind = found.columns[name], types.get(name)
-            if edition > 1 and kind is None and _is_id(name, column, found.rows):
+            if edition > 1 and kind is None and _is_id(name, column, found.rows, table):
                 own, meaning = list[Column](), "left out, since it is an id"
             else:
                 dated = _dates(name, column, kind) if edition > 1 or str(kind).startswith("date") else None
@@ -123,7 +132,18 @@ def is_named_as_id(name: str, *, loosely: bool = False) -> bool:
     return bool(_ID_NAME.search(name) or (loosely and _COUNTER_NAME.search(name)))
 
 
-def _is_id(name: str, column: ColumnProfile, rows: int) -> bool:
+def ids_in(table: Table) -> set[str]:
+    """Among the first column and those that are named so."""
+    names = [name for name in table.columns if name == table.columns[0] or is_named_as_id(name, loosely=True)]
+    found = profile(table, columns=names)
+    return {
+        name
+        for name, column in found.columns.items()
+        if _is_id(name, column, found.rows, table) or (column.ascending and _useless(name, column, found.rows))
+    }
+
+
+def _is_id(name: str, column: ColumnProfile, rows: int, table: Table) -> bool:
     """Its values hardly repeat, and its name or its order says that they measure nothing."""
     present = rows - column.missing
     if present < _LEAST_ROWS_FOR_A_NAMED_ID or column.width > 1 or (column.kind == "number" and not column.whole):
@@ -135,14 +155,21 @@ def _is_id(name: str, column: ColumnProfile, rows: int) -> bool:
         return False
     if is_named_as_id(name) or (column.kind == "text" and is_named_as_id(name, loosely=True)):
         return True
-    dense = present >= _LEAST_ROWS_FOR_AN_ID and column.high - column.low < 2 * present
-    return dense and bool(_COUNTER_NAME.search(name) or (column.low in (0, 1) and column.rises >= _MOSTLY * present))
+    start, stop = table.options.split or (0, 1)
+    dense = present >= _LEAST_ROWS_FOR_AN_ID and (column.high - column.low) * (stop - start) < 2 * present
+    first = 1 if table.options.split is None else _MOST_FOR_A_FIRST_ROW
+    return dense and bool(
+        _COUNTER_NAME.search(name) or (0 <= column.low <= first and column.rises >= _MOSTLY * present)
+    )
 
 
 def _dates(name: str, column: ColumnProfile, kind: str | None) -> tuple[list[Column], str] | None:
     """The time itself, and each part of the calendar that training has seen come round. None for what is no date."""
     asked = str(kind).startswith("date")
-    if not asked and (kind or column.kind != "text" or len(column.counts) < 2):
+    could_be = column.kind == "text" or (
+        column.whole and _WHOLE_DATES[0] <= column.low <= column.high <= _WHOLE_DATES[1]
+    )
+    if not asked and (kind or not could_be or column.width > 1 or len(column.counts) < 2):
         return None
     orders = [order for order in ORDERS if kind in (None, "date", f"date_{order}")]
     common = list(itertools.islice(column.counts, 100))
