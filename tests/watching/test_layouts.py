@@ -107,6 +107,12 @@ def test_a_pattern_names_files_or_folders(folder, run, pattern, expected):
     assert found(folder, run, *names, pattern=pattern) == expected
 
 
+def test_other_files_that_look_like_a_model_are_known(folder):
+    for name in ("checkpoint.tar", "final.bin", "images.tar", "model.onnx", "training_args.bin"):
+        (folder / name).touch()
+    assert list(layouts.weights_in(folder)) == ["checkpoint.tar", "final.bin", "model.onnx"]
+
+
 def test_what_is_passed_over_is_named(folder, run, caplog):
     assert len(found(folder, run, "epoch1_batch10.keras", "epoch1_batch20.keras")) == 1
     assert "epoch1_batch10.keras and epoch1_batch20.keras both show step 1" in caplog.text

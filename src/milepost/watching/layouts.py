@@ -22,7 +22,8 @@ _TRAINER_STATE = "trainer_state.json"
 _TRAINERS_OWN = (_TRAINER_STATE, "training_args.bin")
 _LIGHTNINGS_FOLDER = re.compile(r"(.*/)?(lightning_logs|version_[0-9]+|checkpoints)|.*=.*(?<!\.ckpt)", re.DOTALL)
 _WEIGHTS = re.compile(
-    r".*(\.(ckpt|pt|pth|pth\.tar|safetensors|keras|h5|hdf5|pdparams|index|msgpack)|(model|weights)[^/]*\.(bin|pb|pkl))",
+    r".*(\.(ckpt|pt|pth|pth\.tar|safetensors|keras|h5|hdf5|pdparams|index|msgpack|onnx)"
+    r"|(model|weights|checkpoint|ckpt|final|best|last)[^/]*\.(bin|pb|pkl|tar|pdz))",
     re.DOTALL,
 )
 _MOST_DEPTH, _MOST_FOLDERS = 6, 2000
