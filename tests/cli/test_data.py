@@ -95,6 +95,8 @@ def test_every_kind_of_set_is_described(cli, path, expected):
     [
         ("a.json", '{"x": [1, 2]}', "looks like JSON"),
         ("a.xml", '<?xml version="1.0"?><rows/>', "looks like XML"),
+        ("a.arff", "@relation x\n", "ARFF"),
+        ("a.txt", '["a","b"]\n["c","d"]\n', "JSON with no text"),
         ("a.zip", b"PK\x03\x04", "looks like a zip archive"),
         ("a.bin", bytes(range(256)), "looks like binary data"),
         ("job.yaml", "task: images\ndata: here\n", "looks like a config"),
@@ -104,3 +106,38 @@ def test_every_kind_of_set_is_described(cli, path, expected):
 def test_an_unknown_thing_is_not_taken_for_a_table(cli, name, content, message):
     code, out, err = cli("data", put(Path(name), content).parts[0])
     assert (code, out) == (2, "") and message in err
+
+
+_SHAPES = '{"imagePath": "0.jpg", "shapes": [{"label": "cup", "points": [[1, 1], [9, 9]], "shape_type": "rectangle"}]}'
+_BOXES = "filename,class,xmin,ymin,xmax,ymax\n0.jpg,cup,1,1,9,9\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "left_out"),
+    [
+        ({"@/0.jpg": None, "@/1.jpg": None, "@/_annotations.csv": _BOXES}, "val/1.jpg"),
+        ({"@/0.jpg": None, "@/_annotations.csv": "0.jpg,1,1,9,9,cup\n"}, None),
+        ({"@/0.jpg": None, "@/0.txt": "0 .5 .5 .2 .2", "@/_darknet.labels": "cup"}, None),
+        ({"images/@/0.jpg": None, "images/@/1.jpg": None, "labels/@/0.json": _SHAPES}, "val/1.jpg"),
+        ({"@/p/0.jpg": None, "@/q/0.jpg": None, "@/p/0.json": _SHAPES}, "val/q/0.jpg"),
+    ],
+)
+def test_a_root_of_boxes_has_its_splits_and_names_what_it_leaves_out(cli, files, left_out):
+    for name, content in files.items():
+        for split in ("train", "val"):
+            put(Path("set", name.replace("@", split)), content or picture())
+    found = json.loads(cli("data", "set", "--json")[1])
+    assert (found["kind"], found["classes"], list(found["splits"])) == ("detection", {"cup": 2}, ["train", "val"])
+    assert left_out in found["problems"][-1] if left_out else not found["problems"]
+
+
+def test_json_lines_may_begin_blank_and_be_long(cli):
+    put(Path("a.txt"), "\n" + (json.dumps({"text": "a, b" * 2000}) + "\n") * 2)
+    assert json.loads(cli("data", "a.txt", "--json")[1])["characters"] == 16_002
+
+
+def test_a_class_that_training_lacks_is_an_error(cli):
+    for name in ("train/a", "train/b", "val/c"):
+        put(Path("set", name, "0.jpg"), picture())
+    code, out, _ = cli("data", "set")
+    assert code == 2 and "which train lacks" in out

@@ -10,6 +10,7 @@ import polars
 import pytest
 from PIL import Image
 
+from milepost.cli.evaluations import chosen_evaluations
 from milepost.config.load import load_experiment
 from milepost.errors import ConfigError
 
@@ -189,3 +190,128 @@ def test_a_run_keeps_the_recipe_that_it_began_under(cli, monkeypatch):
     monkeypatch.setattr(Tabular, "defaults", lambda task: today(task) | {"optimizer": {"name": "sgd", "lr": 9}})
     for settings, name in (({}, "adamw"), ({"overwrite": True}, "sgd"), ({"model_dir": "new"}, "sgd")):
         assert load_experiment(Path("job.yaml"), **settings).train_spec.optimizer.name == name
+
+
+def photos(*folders):
+    for folder, index in itertools.product(folders, range(2)):
+        noise(f"{folder}/{index}.png")
+
+
+def folders(experiment):
+    return [{Path(name).parent.relative_to(Path.cwd()).as_posix() for name in own.names} for own in sets(experiment)]
+
+
+@pytest.mark.parametrize("top", ["root", "root/unzipped/set"])
+def test_trainval_trains_without_the_test_set_also_below_the_root(top, caplog):
+    for name in ("trainval", "test", "spare"):
+        boxed(f"{top}/images/{name}/{name}.png")
+    assert stems(loaded("detection", "root")) == [["trainval"], ["test"]] and "spare in" in caplog.text
+    boxed(f"{top}/images/train/train.png")
+    assert stems(loaded("detection", "root"))[0] == ["train"]
+
+
+def test_two_sets_with_splits_are_not_pooled():
+    for year, split in itertools.product(("2007", "2012"), ("train", "val")):
+        boxed(f"root/{year}/{split}/images/0.png")
+    with pytest.raises(ConfigError, match="each have their own splits"):
+        loaded("detection", "root")
+
+
+def test_a_data_file_from_another_machine_with_no_names_and_an_unlabelled_test_split(caplog):
+    boxed("set/train/images/a.png"), boxed("set/val/images/b.png"), noise("set/test/images/c.png")
+    text = "".join(f"{split}: /content/ds/{split}/images\n" for split in ("train", "val", "test"))
+    experiment = load_experiment(put(Path("set/data.yaml"), f"{text}nc: 2\n"))
+    assert stems(experiment) == [["a"], ["b"]] and list(experiment.task.classes) == ["0", "1"]
+    assert "has no labels" in caplog.text and "/content/ds/train/images as" in caplog.text
+
+
+@pytest.mark.parametrize("names", [("train", "test1"), ("train_dir", "val_dir"), ("train-001", "test-001")])
+def test_numbered_and_suffixed_folders_are_splits(names):
+    photos(*(f"root/{split}/{label}" for split in names for label in "ab"))
+    assert folders(loaded("images", "root")) == [{f"root/{name}/a", f"root/{name}/b"} for name in names]
+
+
+@pytest.mark.parametrize(
+    ("names", "doubt"),
+    [
+        (["bus", "freight_train", "passenger_train"], None),
+        (["train_a", "val_a"], "named like splits"),
+        (["day/a", "day/b", "night/a", "night/b"], "each hold the folders a, b"),
+    ],
+)
+def test_classes_are_named_and_doubted_where_they_may_be_splits(names, doubt, caplog):
+    photos(*(f"root/{name}" for name in names))
+    classes = sorted({name.partition("/")[0] for name in names})
+    assert list(loaded("images", "root").task.classes) == classes and f"are {', '.join(classes)}" in caplog.text
+    assert doubt in caplog.text if doubt else "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize("data", ["root", "{train: {path: root, labels: root/labels.csv}}"])
+def test_test_images_take_neither_trainings_labels_nor_a_sample_submission(data, caplog):
+    photos("root/train", "root/test")
+    for name in ("labels.csv", "test/sample_submission.csv"):
+        put(Path("root", name), "id,label\n0,a\n1,b\n")
+    experiment = loaded("images", data)
+    assert experiment.test_spec is None and f"from {Path.cwd()}/root/labels.csv" in caplog.text
+    experiment.task.read_data("root", "predict")
+    assert "all of them are predicted on" in caplog.text
+
+
+def test_a_table_labels_images_in_subfolders_and_gives_their_splits(caplog):
+    splits = ["train", "train", "train", "valid", "test", "spare"]
+    for index in range(6):
+        noise(f"root/part{index // 3}/{index}.png")
+    rows = "".join(f"行{index % 2},{index},{split}\n" for index, split in enumerate(splits))
+    put(Path("root/meta.csv"), f"dx,id,split\n{rows}".encode("gbk"))
+    assert list(loaded("images", "root").task.classes) == ["part0", "part1"] and "meta.csv is not used" in caplog.text
+    experiment = loaded("images", "{train: {path: root, label: dx, encoding: gbk}}")
+    assert stems(experiment) == [["0", "1", "2"], ["3"], ["4"]] and "has 'spare'" in caplog.text
+    assert len(experiment.task.read_data("root/meta.csv", "predict")) == 6
+    assert experiment.task.input_columns("root/meta.csv", ["dx"])["dx"][0] == "行0"
+
+
+def test_tables_that_a_root_leaves_out_are_named(caplog):
+    for name in ("a/train/1.csv", "a/train/2.csv", "a/train/3.tsv", "b/train.csv", "b/train_extra.csv"):
+        put(Path(name), "x,y\n" + "1,a\n2,b\n" * 9)
+    loaded("{kind: tabular, label: y}", "a"), loaded("{kind: tabular, label: y}", "b")
+    assert "3.tsv in" in caplog.text and "train_extra.csv in" in caplog.text
+
+
+@pytest.mark.parametrize(("values", "counted"), [(60, True), (4, False)])
+def test_rows_are_shared_whatever_their_ids_unless_they_are_equal_by_chance(values, counted, caplog):
+    rows = [f"{row * 7 % values}.5,{row % 2}\n" for row in range(60)]
+    put(Path("a.csv"), "id,x,y\n" + "".join(f"{index},{row}" for index, row in enumerate(rows)))
+    put(Path("b.csv"), "id,x,y\n" + "".join(f"{index + 99},{row}" for index, row in enumerate(rows[:5])))
+    put(Path("c.csv"), "x,y\n" + "".join(rows[:3]))
+    loaded("{kind: tabular, label: y}", "{train: a.csv, eval: b.csv, test: c.csv}")
+    assert ["5 of the 5 rows" in caplog.text, "3 of the 3 rows" in caplog.text] == [counted] * 2
+
+
+def test_a_row_counter_is_no_feature_though_its_first_row_is_held_out():
+    put(Path("t.csv"), "UDI,x,y\n" + "".join(f"{row},{row % 7},{row % 2}\n" for row in range(1, 101)))
+    assert list(loaded("{kind: tabular, label: y}", "t.csv").task.features.number_keys) == ["x"]
+
+
+@pytest.mark.parametrize("text", ['["a", "b"]\n["c", "d"]\n', json.dumps([{"text": "a"}], indent=1)])
+def test_other_json_is_not_text_whatever_its_name(text):
+    put(Path("t.txt"), text), put(Path("notes.txt"), "[1] A note.\n[2] Another.\n")
+    with pytest.raises(ConfigError, match="JSON"):
+        loaded("language", "t.txt")
+    assert ord("[") in loaded("language", "notes.txt").task.characters
+
+
+def test_other_data_is_evaluated_by_the_runs_own_edition():
+    photos("root/a", "root/b"), noise("root/a/later.tga")
+    for edition, count in ((1, 4), (2, 5)):
+        experiment = loaded("images", f"root\ndefaults: {{edition: {edition}}}")
+        assert len(chosen_evaluations(experiment, "again", "root", False)[0].input_fn().dataset) == count
+
+
+def test_an_evaluation_named_test_still_has_a_best(cli):
+    put(Path("t.csv"), "x,y\n" + "1,a\n2,b\n" * 10)
+    data = "{train: t.csv, eval: {test: t.csv, val: t.csv}}"
+    put(
+        Path("job.yaml"),
+        f"task: {{kind: tabular, label: y}}\ndata: {data}\ntrain: {{max_steps: 1}}\neval: {{exporters: []}}",
+    )
+    assert cli("train", "job.yaml")[0] == 0 and "best by test" in cli("status", "runs/job")[1]

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image, features
 
 from milepost.datasets.images import open_images
+from milepost.datasets.pictures import range_of
 from milepost.errors import ConfigError
 from milepost.tasks.images import ImageClassification
 
@@ -85,3 +86,9 @@ def test_every_cut_image_is_named_before_one_is_used(tmp_path, suffix):
         put(tmp_path / name, picture(name)[:-30])
     with pytest.raises(ConfigError, match=rf"(?s)1\.{suffix}.*2\.{suffix}"):
         ImageClassification(classes=["a", "b"], size=4).read_data(str(tmp_path), "train")
+
+
+@pytest.mark.parametrize(("mark", "low"), [(-3.4e38, 1), (-9999, -9999)])
+def test_a_pixel_without_data_is_no_part_of_the_range_or_is_warned_of(mark, low, caplog):
+    assert range_of([Image.fromarray(np.array([[mark, 1, 2, 3]], np.float32))]) == [low, 3]
+    assert ("no data" in caplog.text) == (low < 0)

@@ -11,7 +11,7 @@ import typer
 
 from milepost.cli import data_facts
 from milepost.cli.common import JsonOption, OverridesOption, print_json, reader_options, show
-from milepost.errors import ConfigError
+from milepost.errors import ConfigError, some
 from milepost.report.data import view
 
 if TYPE_CHECKING:
@@ -56,6 +56,13 @@ def facts(path: str, options: Mapping[str, Any], draw_to: Path | None = None) ->
             parts[name] = {"path": place, **_facts(kind, place, own, draw_to if name == "train" else None)}
         except ConfigError as error:  # A test set often has no labels, and training does without it.
             parts[name] = {"path": place, "errors": int(name != "test"), "problems": [str(error)]}
+    known = parts["train"].get("classes") if kind == "images" else None
+    for name, part in parts.items():
+        if known and (unknown := sorted(part.get("classes", {}).keys() - known.keys())):
+            part["problems"].insert(part["errors"], f"{name} has the classes {some(unknown)}, which train lacks")
+            part["errors"] += name != "test"
+        elif known and name == "val" and part.get("classes") == {}:  # Its problem says that it has no labels.
+            part["errors"] = len(part["problems"])
     return {"kind": kind, **_summed(list(parts.values())), "splits": parts}
 
 

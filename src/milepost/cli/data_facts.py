@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from milepost.errors import SettingError, did_you_mean
@@ -48,6 +49,8 @@ def image_facts(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
         found = images.open_images(path, labelled=True, **options)
     except images.NoLabelsError as error:
         found, problems = images.open_images(path, labelled=False, **options), [str(error)]
+    if found.labels:
+        problems += images.doubts(Path(path), found, options.get("subset"))
     errors = images.damage_in(found.files)
     channels, side = (None, None) if errors else images.natural_shape(found)
     return {

@@ -3,8 +3,8 @@
 import dataclasses
 
 from milepost.cli.results import without_rules
-from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
-from milepost.config.splitting import part_of, sets_of
+from milepost.config.data_sets import eval_batch_size, input_fn
+from milepost.config.splitting import later_set
 from milepost.errors import ConfigError, did_you_mean
 from milepost.spec.experiment import TEST, Experiment
 from milepost.spec.specs import EvalSpec
@@ -21,7 +21,7 @@ def chosen_evaluations(
                 f"{name} is the run's own evaluation, and other data under that name would choose its best model. "
                 "Give --data a new --name. To change the run's own data, use -o data.eval=PATH."
             )
-        source = part_of(sets_of(type(task)), DataSet(data), TEST if name == TEST else "val")
+        source = later_set(type(task), data, TEST if name == TEST else "val", experiment.edition)
         read = source.reader(task, "predict" if unlabelled else "eval")
         like = without_rules(specs[0]) if specs else EvalSpec(read)
         return [

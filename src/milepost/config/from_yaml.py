@@ -98,7 +98,14 @@ class Builder:
         self._resolved["run"] = config.plain("model_dir")  # Or a copy of the file would train, or overwrite, this run.
         resolved = yaml_files.dump({key: self._resolved[key] for key in _SECTIONS if key in self._resolved})
         return Experiment(
-            task, config, train_spec, eval_specs, test_spec=test_spec, resolved=resolved, eval_sets=eval_sets
+            task,
+            config,
+            train_spec,
+            eval_specs,
+            test_spec=test_spec,
+            resolved=resolved,
+            eval_sets=eval_sets,
+            edition=begun.defaults.edition,
         )
 
     def _begun(self, own: Begun | None) -> Begun:

@@ -121,15 +121,19 @@ def _divided(
     return DataSet(whole.path, held | {"split": [0, 1 - share]}), {name: DataSet(whole.path, held)}
 
 
+def _dated(source: DataSet, task: type[Task], edition: int) -> DataSet:
+    takes = sets_of(task) and "edition" in (task.config_data.options or ()) and not user_code.names_code(source.path)
+    return DataSet(source.path, {**source.options, "edition": edition}) if takes and edition != EDITION else source
+
+
 def _of_edition(chosen: Chosen, task: type[Task], edition: int) -> Chosen:
-    if edition == EDITION or not sets_of(task) or "edition" not in (task.config_data.options or ()):
-        return chosen
+    evals = {key: _dated(item, task, edition) for key, item in chosen.evals.items()}
+    return replace(chosen, train=_dated(chosen.train, task, edition), evals=evals)
 
-    def dated(source: DataSet) -> DataSet:
-        own = user_code.names_code(source.path)
-        return source if own else DataSet(source.path, {**source.options, "edition": edition})
 
-    return replace(chosen, train=dated(chosen.train), evals={key: dated(item) for key, item in chosen.evals.items()})
+def later_set(task: type[Task], path: str, split: str, edition: int) -> DataSet:
+    """One that a command names, read by the rules of the run."""
+    return _dated(part_of(sets_of(task) if edition > 1 else None, DataSet(path), split), task, edition)
 
 
 def usable_test(chosen: Chosen, task: Task) -> DataSet | None:
@@ -138,6 +142,9 @@ def usable_test(chosen: Chosen, task: Task) -> DataSet | None:
         try:
             with muted(True):
                 chosen.test.reader(task, "eval")()
+                sets = None if user_code.names_code(chosen.test.path) else sets_of(type(task))
+                if sets and not sets.has_labels(chosen.test.path, chosen.test.options):
+                    raise ConfigError(f"{chosen.test} has no labels")
         except ConfigError as error:
             if not chosen.test_is_found:
                 raise
@@ -151,9 +158,15 @@ def count_shared(task: type[Task], train: DataSet, others: Mapping[str, DataSet]
     if (sets := sets_of(task)) is None or not others:
         return
 
+    alike: Options = {}
+    with muted(True), contextlib.suppress(ConfigError):
+        alike = {} if user_code.names_code(train.path) else sets.compared_by(train.path, train.options)
+
     def identities(source: DataSet) -> list[int]:
         with muted(True), contextlib.suppress(ConfigError):  # Whoever reads the set reports its faults, once.
-            return [] if user_code.names_code(source.path) else sets.identities(source.path, source.options)
+            return (
+                [] if user_code.names_code(source.path) else sets.identities(source.path, {**source.options, **alike})
+            )
         return []
 
     seen = set(identities(train))

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -68,6 +69,19 @@ def looks_like(head: bytes | bytearray, *, markup: bool = True) -> str | None:
     start = bytes(head[:200]).removeprefix(codecs.BOM_UTF8).lstrip(b" \r\n")
     marked = (kind for pattern, kind in _MARKUP.items() if markup and re.match(pattern, start))
     return next((kind for first, kind in _BINARY.items() if start.startswith(first)), next(marked, None))
+
+
+def is_json(text: str) -> bool:
+    """Whether it is one object or array, or begins as JSON Lines of them do."""
+    if re.match(r'\s*\{\s*"[^"\n]*"\s*:[^\n]*\}[ \t\r]*(\n|$)', text):
+        return True
+    if not (start := re.match(r"\s*(?=[\[{])", text)):
+        return False
+    try:
+        end = json.JSONDecoder().raw_decode(text, start.end())[1]
+    except (ValueError, RecursionError):
+        return False
+    return bool(re.compile(r"\s*\Z|[ \t\r]*\n\s*[\[{]").match(text, end))
 
 
 def check_encoding(encoding: str | None) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from milepost.datasets.splits import children, split_named
-from milepost.datasets.tables import Table, TableOptions, open_table, plain_text
+from milepost.datasets.splits import by_split, children, split_named, unnumbered
+from milepost.datasets.tables import NoHeaderError, Table, TableOptions, open_table, plain_text
 from milepost.datasets.tables.names import look_alikes
 from milepost.errors import ConfigError, did_you_mean, some
 from milepost.notices import warn
@@ -19,16 +19,30 @@ SUFFIXES = (".csv", ".tsv", ".xlsx")
 
 _IMAGE_COLUMNS = ("filename", "image", "image_id", "image_name", "id", "file", "path", "name")
 _LABEL_COLUMNS = ("label", "labels", "class", "category", "target", "class_name")
+_SPLIT_COLUMNS = ("split", "subset")
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    """A competition's sample submission has the shape of labels, and no truth in it."""
+    return [
+        file for file in children(folder) if file.suffix.lower() in SUFFIXES and "submission" not in file.name.lower()
+    ]
+
+
+def tables_for(folder: Path) -> list[Path]:
+    """Those in a folder, or else those beside it that are named for it, as `train.csv` is for `train`."""
+    beside, split = _tables_in(folder.parent), split_named(unnumbered(folder.name))
+    own = [file for file in beside if file.stem == folder.name or (split and split_named(file.stem) == split)]
+    common = [file for file in beside if file.stem.lower() == "labels"]
+    # Beside a training folder it is that one's, though test images often have the same names.
+    if common and split in ("val", "test"):
+        rivals = (split_named(unnumbered(other.name)) for other in children(folder.parent) if other.is_dir())
+        common = [] if "train" in rivals else common
+    return _tables_in(folder) or own or common
 
 
 def table_for(folder: Path) -> Path | None:
-    """The one table in a folder, or else the one beside it that is named for it, as `train.csv` is for `train`."""
-    inside = [file for file in children(folder) if file.suffix.lower() in SUFFIXES]
-    beside = [file for file in children(folder.parent) if file.suffix.lower() in SUFFIXES]
-    split = split_named(folder.name)
-    own = [file for file in beside if file.stem == folder.name or (split and split_named(file.stem) == split)]
-    common = [file for file in beside if file.stem.lower() == "labels"]
-    if len(found := inside or own or common) > 1:
+    if len(found := tables_for(folder)) > 1:
         raise ConfigError(f"{some(found)} could each hold the labels of {folder}. Choose one with the option `labels`.")
     return found[0] if found else None
 
@@ -52,10 +66,34 @@ class Listed:
     files: list[Path]
 
 
-def listed(root: Path, files: Sequence[Path], source: Path, encoding: str | None) -> Listed:
+def _opened(source: Path, encoding: str | None) -> Table:
     if source.is_file() and source.stat().st_size > MOST_BYTES:
         raise ConfigError(f"{source} has {source.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}")
-    table = open_table(source, TableOptions(encoding=encoding), expect=[*_IMAGE_COLUMNS, *_LABEL_COLUMNS])
+    try:
+        return open_table(source, TableOptions(encoding=encoding), expect=[*_IMAGE_COLUMNS, *_LABEL_COLUMNS])
+    except NoHeaderError as error:
+        raise ConfigError(f"{source} has no header. Add a first line of names, such as filename,label.") from error
+
+
+def _split_column(table: Table) -> str | None:
+    return next(filter(None, map(table.find, _SPLIT_COLUMNS)), None)
+
+
+def splits_in(source: Path, encoding: str | None) -> list[str]:
+    """Those that a table's column `split` names."""
+    if (column := _split_column(table := _opened(source, encoding))) is None:
+        return []
+    if len(values := dict.fromkeys(table.as_written([column])[column])) < 2:
+        return []
+    found = by_split(map(Path, dict.fromkeys(filter(None, map(split_named, values)))))
+    if odd := [repr(value) for value in values if split_named(value) not in found]:
+        outcome = "Those rows are left out" if found else "With no `train` among them, all rows are one set"
+        warn(f"{column} in {source.name} has {some(odd)}. {outcome}.")
+    return list(found)
+
+
+def listed(root: Path, files: Sequence[Path], source: Path, encoding: str | None) -> Listed:
+    table = _opened(source, encoding)
     cells, known = table.as_written(table.columns), _by_name(root, files)
     hits = {name: sum(bool(_find(known, text)) for text in values) for name, values in cells.items()}
     # Labels and row numbers may be the names of images too.
@@ -69,12 +107,14 @@ def listed(root: Path, files: Sequence[Path], source: Path, encoding: str | None
 
 
 def labelled(
-    root: Path, files: Sequence[Path], source: Path, column: str | None, encoding: str | None
+    root: Path, files: Sequence[Path], source: Path, column: str | None, encoding: str | None, subset: str | None
 ) -> tuple[list[Path], list[str]]:
     """Those of `files` that have a label, in the order of `files`, and their labels."""
     rows = listed(root, files, source, encoding)
     found: dict[Path, str] = {}
-    cells = {name: values for name, values in rows.cells.items() if name != rows.key}
+    splits = _split_column(rows.table)
+    unused = {rows.key} if column else {rows.key, splits}
+    cells = {name: values for name, values in rows.cells.items() if name not in unused}
     for file, label in zip(rows.files, _labels(rows.table, cells, rows.cells[rows.key], column), strict=True):
         if label and found.setdefault(file, label) != label:
             raise ConfigError(f"{source} gives {file.name} both {found[file]} and {label}, and an image has one class")
@@ -85,6 +125,12 @@ def labelled(
     if others := [file.name for file in files if file not in found]:
         warn(f"{len(others):,} images in {root} have no label in {source.name}, and are left out: {some(others, 3)}")
     kept = [file for file in files if file in found]
+    if subset:
+        if splits is None:
+            raise ConfigError(f"the option subset needs a column `split`, and {source} has none")
+        own = {file for file, text in zip(rows.files, rows.cells[splits], strict=True) if split_named(text) == subset}
+        if not (kept := [file for file in kept if file in own]):
+            raise ConfigError(f"{source} has no labelled image in the split {subset}")
     return kept, [found[file] for file in kept]
 
 

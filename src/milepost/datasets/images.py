@@ -1,7 +1,10 @@
 """Labelled images as bytes, channels first: class folders, a table of labels, IDX files, or scikit-learn's digits."""
 
+import collections
+import contextlib
 import dataclasses
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,8 +34,10 @@ from milepost.datasets.splits import (
     check_split,
     children,
     in_split,
+    is_bare,
     say_unused,
     split_named,
+    unnumbered,
 )
 from milepost.errors import ConfigError, require, some
 from milepost.notices import muted, warn
@@ -54,6 +59,8 @@ class ImageSet:
     files: Sequence[Path]
     labels: Sequence[Any]
     """One per image, as the source has them: folder names or numbers. Empty if they were not asked for."""
+    table: Path | None = None
+    """Where the labels are from, if not from the folders' names."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +71,7 @@ class ImageOptions(Settings):
     """The table's column of labels."""
     encoding: str | None = None
     subset: Literal["train", "val", "test"] | None = None
-    """Where each class's folder has the splits inside it."""
+    """Where each class's folder has the splits inside it, or the table has a column `split`."""
     split: Sequence[float] | None = None
     split_seed: Whole = 0
     edition: Count = EDITION
@@ -83,7 +90,8 @@ def open_images(path: str, *, labelled: bool, **options: Any) -> ImageSet:
     if not (kept := in_split(given.split, given.split_seed, classes, classes, np.arange(len(classes))).tolist()):
         raise ConfigError(f"{path} has no images in the split {list(given.split)}, of {len(classes)} in all")
     files = [found.files[index] for index in kept] if found.files else []
-    return ImageSet(None if found.pixels is None else found.pixels[kept], files, [found.labels[at] for at in kept])
+    pixels = None if found.pixels is None else found.pixels[kept]
+    return ImageSet(pixels, files, [found.labels[at] for at in kept], found.table)
 
 
 def _whole(path: str, labelled: bool, options: ImageOptions) -> ImageSet:
@@ -125,10 +133,10 @@ def _listed(table: Path, encoding: str | None) -> image_labels.Listed:
     return image_labels.listed(root, files, table, encoding)
 
 
-def columns_of(path: str, names: Sequence[str] | None) -> dict[str, list[str]]:
+def columns_of(path: str, names: Sequence[str] | None, encoding: str | None = None) -> dict[str, list[str]]:
     """Those of a table of images, or else `filename`, and `id` for that without its extension. By default, the ids."""
     if Path(path).suffix.lower() in image_labels.SUFFIXES:
-        rows = _listed(Path(path), None)
+        rows = _listed(Path(path), encoding)
         wanted = [rows.key] if names is None else names
         return {name: rows.cells[own] for name in wanted if (own := rows.table.find(name))}
     with muted(True):
@@ -152,18 +160,16 @@ def _folder(root: Path, labelled: bool, options: ImageOptions) -> ImageSet:
     files, others = list[Path](), list[Path]()
     for file in files_under(root):
         (files if is_image(file.name, options.edition) else others).append(file)
-    if options.subset:
+    table = _table_of(root, files, options) if labelled else None
+    if options.subset and not table:
         files = [file for file in files if options.subset in map(split_named, file.relative_to(root).parts[1:2])]
     if not files:
         found = f", only {some((file.name for file in others), 3)}" if others else ""
         raise ConfigError(f"{root} holds no images{found}")
     loose = [file.name for file in files if file.parent == root]
-    table = Path(options.labels) if options.labels and options.edition > 1 else None
-    # Class folders say what they hold, whatever table lies beside them.
-    if labelled and (loose or {file.relative_to(root).parts[0].lower() for file in files} == {"images"}):
-        table = table or image_labels.table_for(root)
-    if labelled and table:
-        return ImageSet(None, *image_labels.labelled(root, files, table, options.label, options.encoding))
+    if table:
+        kept, labels = image_labels.labelled(root, files, table, options.label, options.encoding, options.subset)
+        return ImageSet(None, kept, labels, table)
     if labelled and loose:
         raise NoLabelsError(
             f"{root} must hold one folder per class, and {some(loose, 3)} lie in no class's folder. "
@@ -176,21 +182,80 @@ def _folder(root: Path, labelled: bool, options: ImageOptions) -> ImageSet:
     return ImageSet(None, files, names)
 
 
+def _table_of(root: Path, files: Iterable[Path], options: ImageOptions) -> Path | None:
+    """Class folders say what they hold, unless an option asks for a table."""
+    if options.labels and options.edition > 1:
+        return Path(options.labels)
+    if not image_labels.tables_for(root):
+        return None
+    tops = {file.relative_to(root).parts[0].lower() if file.parent != root else "" for file in files}
+    return image_labels.table_for(root) if options.label or "" in tops or tops == {"images"} else None
+
+
+def doubts(root: Path, images: ImageSet, subset: str | None = None) -> Iterator[str]:
+    """Signs that the folders which were taken for classes are something else."""
+    if images.table or not images.files:
+        return
+    classes = sorted(set(images.labels))
+    if tables := image_labels.tables_for(root):
+        yield (
+            f"the classes are the folders {some(classes)}, and {some(table.name for table in tables)} is not used. "
+            "To take labels from a table, set the option `labels`, and `label` for its column."
+        )
+    named = {name: split for name in classes if (split := split_named(unnumbered(name)) or _leading_split(name))}
+    if len(set(named.values())) > 1:
+        yield f"the classes {some(named)} are named like splits. If they are, name them as data.train and data.eval."
+    inner = collections.defaultdict[str, set[str]](set)
+    for file, label in zip(images.files, images.labels, strict=True):
+        inner[label].update(file.relative_to(root).parts[1 + bool(subset) : -1][:1])
+    if len(inner) > 1 and len(shared := set.intersection(*inner.values())) > 1:
+        yield (
+            f"the classes {some(classes)} each hold the folders {some(sorted(shared))}. "
+            f"If those are the classes, name a folder such as {root / classes[0]}."
+        )
+
+
+def _leading_split(name: str) -> str | None:
+    return split_named(re.split(r"[\W_]|(?<=[a-z])(?=[A-Z])", name)[0])
+
+
+def _are_classes(folders: Sequence[Path]) -> bool:
+    """Beside `bus`, a folder `train` or `freight_train` that holds images and has no table is a class."""
+    named = {folder: split_named(unnumbered(folder.name)) for folder in folders}
+    bare = {split for folder, split in named.items() if is_bare(unnumbered(folder.name))}
+    splits = set(named.values())
+    if len(folders) < 2 or len(bare) > 1 or (len(splits) > 1 and None not in splits):
+        return False
+    return all(
+        2 * sum(is_image(file.name) for file in children(folder)) > len(children(folder))
+        and not image_labels.tables_for(folder)
+        for folder, split in named.items()
+        if split == "train"
+    )
+
+
+def _by_column(place: Path, options: Options) -> Splits:
+    table: Path | None = place if place.suffix.lower() in image_labels.SUFFIXES and place.is_file() else None
+    given = ImageOptions.from_mapping(options)
+    if place.is_dir():
+        table = _table_of(place, (file for file in files_under(place) if is_image(file.name)), given)
+    names = image_labels.splits_in(table, given.encoding) if table else []
+    return {split: (str(place), {**options, "subset": split}) for split in names}
+
+
 class ImageSets(Sets):
     noun = "images"
 
     def splits(self, path: Any, options: Options) -> Splits:
         if path == DIGITS:
             return {"train": (f"{DIGITS}/train", options), "val": (f"{DIGITS}/test", options)}
+        if "subset" in options:
+            return {}
         inside = children(root := Path(path))
         folders = [folder for folder in inside if folder.is_dir()]
-        found = by_split(folders)
-        # Beside `bus` and `car`, a folder `train` that holds only images is a class.
-        if len(found) == 1 < len(folders) and not any(map(Path.is_dir, children(found["train"]))):
-            found = found if image_labels.table_for(found["train"]) else {}
-        if found:
+        if found := {} if _are_classes(folders) else by_split(folders):
             say_unused(root, found.values())
-        elif len(folders) > 1 and "subset" not in options:
+        elif len(folders) > 1:
             inner = [by_split(filter(Path.is_dir, children(folder))) for folder in folders]
             if all(inner):
                 return {split: (path, {**options, "subset": split}) for own in inner for split in own}
@@ -202,7 +267,14 @@ class ImageSets(Sets):
         found = found or ({} if "labels" in options else by_split(tables, lambda file: file.stem))
         # An archive of one folder often unpacks into a folder of the same name.
         found |= {key: place / place.name for key, place in found.items() if children(place) == [place / place.name]}
-        return {split: (str(place), options) for split, place in found.items()}
+        others = {key: item for key, item in options.items() if key != "labels"}  # Those are the training set's.
+        chosen: Splits = {
+            split: (str(place), options if split == "train" else others) for split, place in found.items()
+        }
+        with contextlib.suppress(ConfigError):  # Whoever reads the table reports its faults.
+            for split, source in _by_column(found.get("train", root), options).items():
+                chosen[split] = source if split == "train" else chosen.get(split, source)
+        return chosen
 
     def is_enough(self, path: Any, options: Options) -> bool:
         labels = open_images(path, labelled=True, **options).labels

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from milepost.datasets import idx
-from milepost.datasets.decoding import encoding_of, looks_like, unpacked
-from milepost.datasets.detection import format_of
+from milepost.datasets.decoding import encoding_of, is_json, looks_like, unpacked
+from milepost.datasets.detection import box_tables, format_of
 from milepost.datasets.detection.opening import READERS
 from milepost.datasets.pictures import FIRST_SUFFIXES, files_under, is_image
-from milepost.datasets.splits import ARRAYS, TABLES, TEXTS, children, file_splits
+from milepost.datasets.splits import ARRAYS, TABLES, TEXTS, children, file_splits, split_named
 from milepost.datasets.tables import NoHeaderError, TableOptions, open_table
 from milepost.errors import ConfigError, some
 from milepost.notices import muted
@@ -24,11 +24,13 @@ SUFFIXES: dict[Kind, tuple[str, ...]] = {"table": TABLES, "text": TEXTS, "arrays
 
 _READ = "Milepost reads tables, images with classes or boxes, text, JSON Lines, and NumPy's arrays."
 _MOST_FILES, _MOST_PLOTS = 10_000, 10
+_HEAD_BYTES, _JSON_BYTES = 4096, 2**24
 _OLDER_TABLES = (".data", ".test", ".tab", ".psv")
 _BY_NAME = {
     "a config": (".yaml", ".yml", ".toml", ".ini", ".cfg", ".config", ".pbtxt"),
     "source code": (".py", ".ipynb", ".sh", ".r", ".js", ".c", ".cpp"),
     "a model's weights, or a pickle": (".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".pkl", ".pickle"),
+    "a table in Weka's ARFF, which must be saved as CSV": (".arff",),
     "sound or video": (".wav", ".mp3", ".flac", ".ogg", ".mp4", ".avi", ".mov", ".mkv"),
 }
 
@@ -44,7 +46,9 @@ def kind_of(path: str, options: Mapping[str, Any]) -> Kind:
         return "images"
     place = Path(os.path.expanduser(path))
     if place.is_dir():
-        return _of_folder(place)
+        splits = (folder for folder in children(place) if folder.is_dir() and split_named(folder.name))
+        has_boxes = any(box_tables.files_in(folder, options.get("encoding")) for folder in splits)
+        return "detection" if has_boxes and any(map(_is_image, files_under(place))) else _of_folder(place)
     if not place.is_file() or options.keys() & (hints(TableOptions).keys() - {"encoding", "split"}):
         return "table"  # Its reader takes a glob, and says what is wrong with any other path.
     return "text" if "field" in options else _of_file(place, options.get("encoding"))
@@ -81,13 +85,14 @@ def _of_file(file: Path, encoding: str | None) -> Kind:
     if suffix in (*TABLES, *_OLDER_TABLES, *ARRAYS):
         return "arrays" if suffix in ARRAYS else "table"
     with unpacked(file, str(file)) as opened:
-        head = opened.read(4096)
+        start = opened.read(_JSON_BYTES)
+    head = start[:_HEAD_BYTES]
     if _is_image(file) or idx.is_idx(file):
         return "images"
-    first = head.decode(encoding_of(head, None), "replace").lstrip("\ufeff").partition("\n")[0].strip()
-    if suffix in (".jsonl", ".ndjson") or (suffix != ".json" and first.startswith('{"') and first.endswith("}")):
-        return "text"
     seen = next((what for what, names in _BY_NAME.items() if suffix in names), None)
+    text = start.decode(encoding_of(head, None), "replace").lstrip("\ufeff")
+    if suffix in (".jsonl", ".ndjson") or (suffix != ".json" and not seen and is_json(text)):
+        return "text"
     if not seen and suffix != ".md" and _is_table(file, encoding):
         return "table"
     if not (seen := seen or looks_like(head)) and b"\0" in head and encoding_of(head, encoding) == "utf-8":

@@ -25,6 +25,8 @@ MOST_BYTES_TO_HASH = 2**28
 _NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
 """Formats that Pillow recognises, but does not decode by itself."""
 _MOST_FOR_A_RANGE = 200
+_NO_DATA = {"F": 1e30, "I": 2**31 - 1}
+"""Rasters mark a pixel without data by a number near the end of their type."""
 _CLUTTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
@@ -81,14 +83,22 @@ def spread(items: Sequence[Any]) -> Sequence[Any]:
 
 def range_of(images: Iterable["Image"]) -> list[float] | None:
     """The lowest and the highest pixel of those images that are deep. None if there are none."""
-    low, high = math.inf, -math.inf
+    low = inner_low = math.inf
+    high = inner_high = -math.inf
     for image in filter(is_deep, images):
         pixels = np.asarray(image)
-        if (finite := pixels[np.isfinite(pixels)]).size:
+        if (finite := pixels[np.abs(pixels, dtype=np.float64) < _NO_DATA[image.mode[0]]]).size:
             low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+            if (inner := finite[(finite > finite.min()) & (finite < finite.max())]).size:
+                inner_low, inner_high = min(inner_low, float(inner.min())), max(inner_high, float(inner.max()))
     if low > high:
         return None
     say(f"16-bit and float pixels are scaled from {low:g} and {high:g} to 0 and 255 (task.pixel_range)")
+    if 0 < (inner_high - inner_low) * 16 < high - low:
+        warn(
+            f"but for each image's extremes, pixels lie from {inner_low:g} to {inner_high:g}, and get few greys. "
+            f"If the extremes mean no data, set task.pixel_range to [{inner_low:g}, {inner_high:g}]."
+        )
     return [low, high if high > low else low + 1]
 
 

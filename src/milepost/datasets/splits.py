@@ -22,9 +22,14 @@ TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 TEXTS = (".txt", ".jsonl", ".ndjson", ".md")
 ARRAYS = (".npz", ".npy")
 
-_SPELLINGS = {"train": "train|training|trn", "val": "val|valid|validation|dev|eval", "test": "test|testing|t10k"}
+_BOTH = "train[-_]?val"
+_SPELLINGS = {
+    "train": f"train|training|trn|{_BOTH}",
+    "val": "val|valid|validation|dev|eval",
+    "test": "test|testing|t10k",
+}
 _SPLIT = re.compile(
-    "(?:.*[-_. ])??(?:{})(?:[-_ ]?(?:set|data|images|imgs|labels|20[0-9][0-9]))?".format(
+    "(?:.*[-_. ])??(?:{})(?:[-_ ]?(?:set|data|images|imgs|labels|dir|folder|split|20[0-9][0-9]))?".format(
         "|".join(f"(?P<{split}>{words})" for split, words in _SPELLINGS.items())
     ),
     re.IGNORECASE,
@@ -38,6 +43,15 @@ def split_named(name: str) -> str | None:
     return found.lastgroup if found else None
 
 
+def unnumbered(name: str) -> str:
+    """A folder may be `test1` or `train-001`. A file of such a name is more likely one example."""
+    return name.rstrip("0123456789").rstrip("-_ ")
+
+
+def is_bare(name: str) -> bool:
+    return bool(re.fullmatch("|".join(_SPELLINGS.values()), name.lower()))
+
+
 def children(folder: Path) -> list[Path]:
     try:
         return [folder / name for name in sorted(os.listdir(folder)) if visible(name)] if folder.is_dir() else []
@@ -48,13 +62,19 @@ def children(folder: Path) -> list[Path]:
 def by_split(paths: Iterable[Path], name_of: Callable[[Path], str] = lambda path: path.name) -> dict[str, Path]:
     """Empty unless one is for training. A bare name, such as `train`, goes before one such as `old_train`."""
     found: dict[str, list[Path]] = {}
+    numbered: dict[str, list[Path]] = {}
     for path in paths:
         if split := split_named(name_of(path)):
             found.setdefault(split, []).append(path)
+        elif (split := split_named(unnumbered(name_of(path)))) and path.is_dir():
+            numbered.setdefault(split, []).append(path)
+    if len(found) < 2 <= len(numbered | found):
+        found = numbered | found
     chosen = {}
     for split in _SPELLINGS if "train" in found else ():
         rivals = found.get(split, [])
-        rivals = [path for path in rivals if re.fullmatch(_SPELLINGS[split], name_of(path).lower())] or rivals
+        rivals = [path for path in rivals if not re.search(_BOTH, name_of(path).lower())] or rivals
+        rivals = [path for path in rivals if is_bare(name_of(path))] or rivals
         if len(rivals) > 1:
             raise ConfigError(
                 f"{some(rivals)} could each be the {split} split. Name the sets as data.train, data.eval and data.test."
@@ -76,26 +96,38 @@ def file_splits(path: Any, options: Mapping[str, Any], suffixes: Sequence[str]) 
     inside = children(Path(path))
     shards = (file.with_name(_SHARD.sub("-*", file.name)) for file in inside if file.is_file())
     found = by_split(dict.fromkeys(shards), lambda file: name_of(file).replace("-*", ""))
-    for split, folder in ({} if found else by_split(filter(Path.is_dir, inside))).items():
+    folders = {} if found else by_split(filter(Path.is_dir, inside))
+    others = [
+        file for file in inside if name_of(file) and file.with_name(_SHARD.sub("-*", file.name)) not in found.values()
+    ]
+    for split, folder in folders.items():
         files = [file for file in children(folder) if name_of(file)]
         found[split] = files[0] if len(files) == 1 else folder / f"*{files[0].suffix}" if files else folder
+        if odd := [file.name for file in files if file.suffix != files[0].suffix]:
+            warn(f"{some(odd)} in {folder}: left out, since a split's files must all end in {files[0].suffix}")
+    if found:
+        say_unused(Path(path), folders.values(), others)
     return {split: (str(file), options) for split, file in found.items()}
 
 
-def warn_if_split(sets: Sets, path: Any, options: Options) -> None:
-    """For training data. A config has chosen one split by now, unless its run began on all of them."""
+def warn_if_split(sets: Sets, path: Any, options: Options, role: str = "train") -> None:
+    """A config has chosen one split by now, unless its run began on all of them."""
     found: Splits = {}
     with muted(True), contextlib.suppress(ConfigError):
         found = sets.splits(path, options)
     if len(found) > 1:
-        place, own = found["train"]
-        how = f"{place}{' with the option subset: train' * ('subset' in own)}"
-        warn(f"{path} has the splits {some(found)}, and all of them are trained on. To train on one, name {how}.")
+        split = "train" if role == "train" else "val" if role == "eval" and "val" in found else [*found][-1]
+        place, own = found[split]
+        how = f"{place}{f' with the option subset: {split}' * ('subset' in own)}"
+        use = {"train": "train", "eval": "evaluate"}.get(role, role)
+        done = f"{use.removesuffix('e')}ed"
+        way_out = "" if role == "predict" and "subset" in own else f" To {use} on one, name {how}."
+        warn(f"{path} has the splits {some(found)}, and all of them are {done} on.{way_out}")
 
 
-def say_unused(root: Path, used: Iterable[Path]) -> None:
-    taken = set(used)
-    if others := [folder.name for folder in children(root) if folder.is_dir() and folder not in taken]:
+def say_unused(root: Path, used: Iterable[Path], files: Iterable[Path] = ()) -> None:
+    folders = sorted(set(filter(Path.is_dir, children(root))).difference(used))
+    if others := [place.name for place in (*folders, *files)]:
         say(f"{some(others)} in {root}: no split, and not used")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from milepost.datasets.decoding import check_encoding, decoded, looks_like, unpacked
+from milepost.datasets.decoding import check_encoding, decoded, is_json, looks_like, unpacked
 from milepost.datasets.splits import TEXTS, file_splits
 from milepost.errors import ConfigError, some
 from milepost.notices import size_text, warn
@@ -89,7 +89,7 @@ def _plain(text: str) -> str:
 
 def _is_json(path: str, text: str) -> bool:
     by_name = path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
-    return by_name or bool(re.match(r'\s*\{\s*"[^"\n]*"\s*:[^\n]*\}[ \t]*(\n|$)', text))
+    return by_name or is_json(text)
 
 
 def _records(path: str, text: str, field: str) -> str:

@@ -82,7 +82,8 @@ def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
 def _leading(status: Mapping[str, Any]) -> dict[str, Any]:
     """`best`, but a test set's one result is the best of nothing, and shows the metric that chose its step."""
     best = dict(status["best"])
-    if len(best) > 1 and sum(result["name"] == "test" and result["current"] for result in status["evaluations"]) == 1:
+    tests = sum(result["name"] == "test" and result["current"] for result in status["evaluations"])
+    if len(best) > 1 and tests == 1 and "test" not in status["declared"]:
         best["test"] = {"metric": next(item["metric"] for name, item in best.items() if name != "test")}
     return best
 

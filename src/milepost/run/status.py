@@ -46,6 +46,7 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
             for step, export in run.exports(name).all().items()
         ],
         "best": _best(run, ledger),
+        "declared": list(ledger.declared),
         "roles": [
             {"role": name.partition(".")[0], "host": holder.host, "pid": holder.pid}
             for name, holder in live.items()

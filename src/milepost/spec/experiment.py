@@ -11,6 +11,7 @@ from milepost.errors import ConfigError, some
 from milepost.run.directory import Run
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Location
+from milepost.spec.sets import EDITION
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.storage.opening import open_files
@@ -35,6 +36,8 @@ class Experiment:
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
     eval_sets: Mapping[str, Any] = field(default_factory=dict)
     """For a YAML config: the `path` and `options` of what each evaluation reads."""
+    edition: int = EDITION
+    """For a YAML config: that of the rules by which its run reads data."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.train_spec, TrainSpec | None):

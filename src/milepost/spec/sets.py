@@ -33,6 +33,14 @@ class Sets:
         """More options for both parts, where `options` has the held `split` and `settings` are the config's task."""
         return {}
 
+    def has_labels(self, path: Any, options: Options) -> bool:
+        """False for a set that can be read to evaluate on, and still has nothing to score against."""
+        return True
+
+    def compared_by(self, path: Any, options: Options) -> Options:
+        """From the training set: more options for `identities`, of it and of each set that is compared with it."""
+        return {}
+
     def identities(self, path: Any, options: Options) -> list[int]:
         """A hash for each example, which a copy of it shares."""
         return []

@@ -1,9 +1,11 @@
 """Image classification, with a small CNN or any timm model."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ from milepost.datasets.images import (
     ImageSet,
     ImageSets,
     columns_of,
+    doubts,
     natural_shape,
     open_images,
     pixel_range,
@@ -24,7 +27,7 @@ from milepost.datasets.images import (
 from milepost.datasets.pictures import check_range
 from milepost.datasets.splits import warn_if_split
 from milepost.errors import ConfigError, SettingError, require, some
-from milepost.notices import say
+from milepost.notices import say, warn
 from milepost.settings import Count, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.per_example import Choice, Ranking
@@ -35,6 +38,7 @@ from milepost.tasks.published import fetch_failed, timm_facts
 
 CNN = "cnn"
 _LARGEST_FOR_CNN = 64
+_Read = TypeVar("_Read")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,6 +58,8 @@ class ImageClassification(BuiltInTask):
     augment: Sequence[Literal["flip", "crop"]] = ()
     pixel_range: Sequence[float] | None = None
     """Black and white in 16-bit and float images."""
+    encoding: str | None = None
+    """That of the training set's table, for later tables that are not UTF-8."""
 
     config_data = ConfigData(options=hints(ImageOptions), eval_fraction=0.2, sets=ImageSets())
 
@@ -69,6 +75,8 @@ class ImageClassification(BuiltInTask):
     @classmethod
     def infer(cls, given: Mapping[str, Any], path: str, **options: Any) -> dict[str, Any]:
         """`given`, with whatever it leaves out taken from the training data."""
+        if options.get("encoding"):
+            given = {"encoding": options["encoding"], **given}
         if {"classes", "size", "channels"} <= given.keys():
             return dict(given)
         images = open_images(path, labelled=True, **options)
@@ -86,6 +94,9 @@ class ImageClassification(BuiltInTask):
             raise ConfigError(f"{path} has only the class {classes[0]!r}, and a classifier needs two or more")
         chosen = {"classes": classes, "size": size, "channels": channels, **given}
         say(f"{len(images.labels)} training images of {len(classes)} classes, read at {chosen['size']} pixels square")
+        say(f"the classes are {some(classes, 12)}{f', from {images.table}' * bool(images.table)}")
+        for doubt in () if "classes" in given else doubts(Path(path), images, options.get("subset")):
+            warn(doubt)
         return chosen
 
     def defaults(self) -> dict[str, Any]:
@@ -156,9 +167,10 @@ class ImageClassification(BuiltInTask):
         return metrics
 
     def read_data(self, path: str, role: Literal["train", "eval", "predict"], **options: Any) -> Any:
-        if role == "train":
-            warn_if_split(ImageSets(), path, options)
-        images = open_images(path, labelled=role != "predict", **options)
+        warn_if_split(ImageSets(), path, options, role)
+        images = self._decoded(lambda own: open_images(path, labelled=role != "predict", **{"encoding": own} | options))
+        if role == "eval" and images.table and "split" not in options:
+            say(f"the labels of {path} are from {images.table}")
         targets = None if role == "predict" else self._targets(images, path)
         dataset: Any
         if images.pixels is None:
@@ -169,7 +181,14 @@ class ImageClassification(BuiltInTask):
         return _Augmented(dataset, self.augment) if role == "train" and self.augment else dataset
 
     def input_columns(self, path: str, names: Sequence[str] | None) -> Mapping[str, Sequence[str]]:
-        return columns_of(path, names)
+        return self._decoded(lambda own: columns_of(path, names, own))
+
+    def _decoded(self, read: Callable[[str | None], _Read]) -> _Read:
+        """UTF-8 comes first, since it would pass for the training table's encoding."""
+        if self.encoding:
+            with contextlib.suppress(ConfigError):
+                return read(None)
+        return read(self.encoding)
 
     def prediction_aliases(self) -> Mapping[str, str]:
         return {"label": "classes"}

@@ -1,5 +1,6 @@
 """A table with a row for each box, as Roboflow, RetinaNet and TF Object Detection's tutorials write it."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from milepost.datasets.detection import label_maps
 from milepost.datasets.detection.entries import Box, DetectionOptions, Entry, Findings, Listing, stated_size
 from milepost.datasets.detection.stored import Finder, stem
+from milepost.datasets.pictures import is_image
 from milepost.datasets.splits import children
 from milepost.datasets.tables import Table, TableOptions, open_table
 from milepost.errors import ConfigError, some
@@ -37,9 +39,10 @@ def _columns(table: Table) -> dict[str, str]:
 
 
 def holds_boxes(path: Path, encoding: str | None) -> bool:
-    """By its header. A table without one is read as boxes only where it is named as detection data."""
+    """By its header. A table without one is read as boxes only if it is named as detection data, or as Roboflow's."""
+    layout = [_HEADLESS] * path.name.startswith("_annotations")
     try:
-        table = open_table(path, TableOptions(encoding=encoding), expect=list(_NEEDED))
+        table = open_table(path, TableOptions(encoding=encoding), expect=list(_NEEDED), layout=layout)
         return _columns(table).keys() >= _NEEDED.keys()
     except ConfigError:
         return False
@@ -67,18 +70,24 @@ def read(path: Path, options: DetectionOptions, findings: Findings, images: bool
     folders = [Path(options.images)] if options.images else [folder for folder in near if folder.is_dir()]
 
     def entries() -> Iterator[Entry]:
-        finder = Finder()
+        finder, used = Finder(), set[str]()
         for (name, subset), (size, boxes) in _images(table, columns, findings).items():
             own = [*(folder / subset for folder in folders if subset), *folders]
+            used.add(os.path.abspath(image := finder.find(own, name)))
             yield Entry(
                 source=f"{path}, image {name}",
                 id=stem(name),
                 file_name=name,
-                path=finder.find(own, name),
+                path=image,
                 size=size,
                 boxes=boxes,
                 subset=subset,
             )
+        if images and files_in(here, options.encoding) in ([], [path]):  # Or the others may have them.
+            for folder in sorted({os.path.dirname(image) for image in used}):
+                for file in children(Path(folder)):
+                    if is_image(file.name) and str(file) not in used:
+                        findings.note(f"images with no row in {path.name}, left out", str(file))
 
     return Listing(entries=entries(), classes=label_maps.named(options, findings.texts))
 

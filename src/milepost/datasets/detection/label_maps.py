@@ -94,7 +94,9 @@ def yaml_document(path: Path, texts: LabelTexts) -> dict[str, Any]:
 
 
 def _from_yaml(path: Path, texts: LabelTexts) -> list[tuple[str, int]]:
-    names = yaml_document(path, texts).get("names")
+    names = (document := yaml_document(path, texts)).get("names")
+    if names is None and re.fullmatch("[0-9]{1,5}", str(document.get("nc"))):
+        names = list(map(str, range(int(document["nc"]))))
     items = list(names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ())
     if not items or not all(str(index).isdecimal() and isinstance(name, str) for index, name in items):
         raise ConfigError(f"{path} must have `names`: a list of class names, or a mapping from numbers to them")

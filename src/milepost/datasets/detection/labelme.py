@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 
 def read(path: Path, options: DetectionOptions, findings: Findings, images: bool) -> Listing:
     files = list(files_under(path)) if path.is_dir() else [path]
+    files += filter(lambda file: is_image(file.name), files_under(_twin(path)) if path.parent.name == "labels" else ())
 
     def entries() -> Iterator[Entry]:
         finder, used = Finder(), set[str]()
@@ -38,13 +40,18 @@ def read(path: Path, options: DetectionOptions, findings: Findings, images: bool
             if file.suffix.lower() == ".json" or file == path:
                 with findings.at(str(file)):
                     entry = _entry(file, options, finder, findings)
-                    used.add(Path(entry.path).name)
+                    used.add(os.path.abspath(entry.path))
                     yield entry
         for file in files:
-            if is_image(file.name) and file.name not in used:
+            if is_image(file.name) and os.path.abspath(file) not in used:
                 findings.note("images with no LabelMe file, left out", str(file))
 
     return Listing(entries=entries(), classes=label_maps.named(options, findings.texts))
+
+
+def _twin(folder: Path) -> Path:
+    """`images/train` for `labels/train`."""
+    return folder.parent.parent / "images" / folder.name
 
 
 def _entry(file: Path, options: DetectionOptions, finder: Finder, findings: Findings) -> Entry:
@@ -56,7 +63,7 @@ def _entry(file: Path, options: DetectionOptions, finder: Finder, findings: Find
     if not isinstance(document, dict) or not isinstance(shapes := document.get("shapes"), list):
         raise ConfigError("is not a LabelMe file: it has no list of `shapes`")
     written = str(document.get("imagePath") or "")
-    near = [file.parent, file.parent.parent / "images", file.parent / "images"]
+    near = [file.parent, file.parent.parent / "images", file.parent / "images", _twin(file.parent)]
     # As with VOC, files that were renamed in pairs still hold their old names.
     names = [written] if stem(written) == file.stem else [file.stem, written]
     image = finder.find([Path(options.images)] if options.images else near, *names)

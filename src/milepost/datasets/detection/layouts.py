@@ -9,8 +9,13 @@ from milepost.datasets.detection import box_tables, coco, tfrecord, yolo
 from milepost.datasets.detection.entries import DetectionOptions, Findings
 from milepost.datasets.detection.opening import READERS, open_detections
 from milepost.datasets.detection.recognising import format_of, likeliest_format
+from milepost.datasets.pictures import is_image
 from milepost.datasets.splits import LEAST_TO_HOLD_OUT, by_split, children, say_unused, split_named
+from milepost.errors import ConfigError, some
 from milepost.spec.sets import Options, Sets, Splits
+
+_PARTS_OF_A_SET = ("annotations", "images", "jpegimages", "labels")
+_MOST_WRAPPERS = 3
 
 
 class DetectionSets(Sets):
@@ -19,6 +24,28 @@ class DetectionSets(Sets):
     def splits(self, path: Any, options: Options) -> Splits:
         if not isinstance(path, str) or "subset" in options or not os.path.exists(path):
             return {}
+        return self._at_or_under(Path(path), options, _MOST_WRAPPERS)
+
+    def _at_or_under(self, root: Path, options: Options, depth: int) -> Splits:
+        """An archive unpacks into a folder above its set, and reading that whole would pool the splits."""
+        if (found := self._at(str(root), options)) or not depth:
+            return found
+        inside = children(root)
+        folders = [folder for folder in inside if folder.is_dir()]
+        if not folders or any(folder.name.lower() in _PARTS_OF_A_SET for folder in folders):
+            return {}
+        if any(is_image(file.name) or format_of(file, options.get("encoding")) for file in inside if file.is_file()):
+            return {}
+        sets = {folder: self._at_or_under(folder, options, depth - 1) for folder in folders}
+        if len(folders) == 1:
+            return sets[folders[0]]
+        if len(split := [folder for folder, own in sets.items() if len(own) > 1]) > 1:
+            raise ConfigError(f"{some(split)} each have their own splits. Name one, or list their training sets.")
+        if split:
+            say_unused(root, split)
+        return sets[split[0]] if split else {}
+
+    def _at(self, path: str, options: Options) -> Splits:
         settings, root = DetectionOptions.from_mapping(options), Path(path)
         root = root.parent if root.name == "obj.data" else root
         if (file := yolo.data_file(root)) and (named := yolo.named_splits(file, LabelTexts(settings.encoding))):
@@ -35,6 +62,9 @@ class DetectionSets(Sets):
 
     def is_enough(self, path: Any, options: Options) -> bool:
         return len(open_detections(path, DetectionOptions.from_mapping(options), images=False)) >= LEAST_TO_HOLD_OUT
+
+    def has_labels(self, path: Any, options: Options) -> bool:
+        return bool(len(open_detections(path, DetectionOptions.from_mapping(options), images=False).boxes))
 
     def identities(self, path: Any, options: Options) -> list[int]:
         return open_detections(path, DetectionOptions.from_mapping(options)).identities()
@@ -71,6 +101,10 @@ def _in_folders(root: Path) -> dict[str, Path]:
     if found := by_split(folders.values()):
         say_unused(root, found.values())
         return found
-    # VOC's files are found from the folder of XML, and YOLO's from that of images.
-    tops = [folders[name] for name in ("annotations", "images") if name in folders]
-    return next(filter(None, (by_split(filter(Path.is_dir, children(top))) for top in tops)), {})
+    # The files of VOC and LabelMe are found from their own folder, and YOLO's from that of images.
+    is_labelme = "labels" in folders and format_of(folders["labels"]) == "labelme"
+    for name in ("annotations", *["labels"] * is_labelme, "images"):
+        if name in folders and (found := by_split(filter(Path.is_dir, children(folders[name])))):
+            say_unused(folders[name], found.values())
+            break
+    return found

@@ -92,7 +92,8 @@ def _of_file(path: Path) -> Format | None:
             return "cvat"
         return "voc" if re.search(r"<(annotation|object)\b", text, re.IGNORECASE) else None
     if suffix in (".yaml", ".yml"):
-        return "yolo" if re.search(r"(^|[\r\n])names\s*:", text) else None
+        keys = set(re.findall(r"(?:^|[\r\n])(\w+)\s*:", text))
+        return "yolo" if "names" in keys or keys >= {"nc", "train"} else None
     if suffix != ".txt":
         return None
     line = next(iter(text.splitlines()), "").strip()[:1000]

@@ -34,10 +34,11 @@ def read(path: Path, options: DetectionOptions, findings: Findings, images: bool
     texts, sources = findings.texts, [path.parent if path.name == "obj.data" else path]
     label_map: Path | None
     if _is_yaml(path):
-        label_map, sources = Path(options.label_map or path), _sources(path, options, texts)
+        label_map, sources = Path(options.label_map or path), _sources(path, options, findings)
     else:
         near = [folder for each in (path, *path.parents[:2]) for folder in (each, labels_for(each))]
-        label_map = label_maps.find(options, near, (*label_maps.YAMLS, *label_maps.LISTS))
+        later = ["_darknet.labels"] * (options.edition > 1)
+        label_map = label_maps.find(options, near, (*label_maps.YAMLS, *label_maps.LISTS, *later))
     names = {own: name for name, own in label_maps.read(label_map, texts, first=0).items()} if label_map else {}
     described = path if _is_yaml(path) else label_map
     keypoints = _keypoint_values(described, texts) if described and options.edition > 1 else 0
@@ -92,8 +93,9 @@ def named_splits(file: Path, texts: LabelTexts) -> dict[str, list[str]]:
     return found
 
 
-def _sources(file: Path, options: DetectionOptions, texts: LabelTexts) -> list[Path]:
+def _sources(file: Path, options: DetectionOptions, findings: Findings) -> list[Path]:
     """The folders and lists that a data.yaml names. One that names none stands for its folder."""
+    texts = findings.texts
     named = named_splits(file, texts) if options.edition > 1 else {}
     if options.subset and options.subset not in named:
         raise ConfigError(f"{file} names no `{options.subset}`")
@@ -106,10 +108,21 @@ def _sources(file: Path, options: DetectionOptions, texts: LabelTexts) -> list[P
         for item in items if options.subset in (None, split) else ():
             # Roboflow writes `../train/images` for a folder beside the file.
             places = [root / item, root / item.removeprefix("../")]
-            if (place := next(filter(os.path.exists, places), None)) is None:
+            if (place := next(filter(os.path.exists, [*places, *_tails(file.parent, item)]), None)) is None:
                 raise ConfigError(f"{file} has {item} as `{split}`, and {os.path.normpath(places[-1])} does not exist")
+            if place not in places:
+                findings.note(
+                    "paths that do not exist, and whose ends were found beside the file", f"{item} as {place}"
+                )
             found.append(Path(os.path.abspath(place)))
     return found or [file.parent]
+
+
+def _tails(folder: Path, written: str) -> list[Path]:
+    """Where another machine's path may be here. An end such as `images` alone could be that of any split."""
+    parts = [part for part in written.split("/") if part not in ("", ".", "..")]
+    tails = [parts[skip:] for skip in range(len(parts))]
+    return [folder.joinpath(*tail) for tail in tails if len(tail) > 1 or split_named(Path(tail[0]).stem)]
 
 
 def _keypoint_values(file: Path, texts: LabelTexts) -> int:

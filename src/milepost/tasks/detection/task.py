@@ -177,8 +177,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         from milepost.tasks.detection.examples import Examples
 
         given = DetectionOptions.from_mapping(options)
-        if role == "train":
-            warn_if_split(DetectionSets(), path, options)
+        warn_if_split(DetectionSets(), path, options, role)
         if role == "predict":
             annotations = open_unlabelled(path, given)
         else:

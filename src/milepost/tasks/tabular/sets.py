@@ -11,9 +11,11 @@ from milepost.spec.sets import Options, Sets, Splits
 from milepost.tasks.tabular import inference
 from milepost.tasks.tabular.columns import looked_up, text_hash
 
+_NEARLY_ALL = 0.99
+
 
 def _opened(path: Any, options: Options, **changes: Any) -> Table:
-    own = {key: item for key, item in options.items() if key not in ("label_map", "edition")}
+    own = {key: item for key, item in options.items() if key not in ("label_map", "edition", "compared")}
     return open_table(path, TableOptions.from_mapping(own | changes))
 
 
@@ -43,11 +45,20 @@ class TableSets(Sets):
                 start += chunk.rows
         return {"split_first": sorted(firsts.values())} if firsts else {}
 
+    def compared_by(self, path: Any, options: Options) -> Options:
+        """Without the ids, unless rows would then be equal by chance."""
+        table = _opened(path, options)
+        ids = inference.ids_in(table)
+        rest = {"compared": [name for name in table.columns if name not in ids]}
+        rows = self.identities(path, {**options, **rest}) if ids and rest["compared"] else []
+        return rest if not ids or (rows and len(set(rows)) >= _NEARLY_ALL * len(rows)) else {}
+
     def identities(self, path: Any, options: Options) -> list[int]:
         table, found = _opened(path, options), list[int]()
-        for chunk in table.read(texts=table.columns):
+        names = options.get("compared", table.columns)
+        for chunk in table.read(texts=names):
             mixed = np.zeros(chunk.rows, np.uint64)
-            for name in sorted(table.columns, key=lambda name: plain_text(name).casefold()):
+            for name in sorted(names, key=lambda name: plain_text(name).casefold()):
                 mixed = split_mix(mixed + looked_up(chunk, name, text_hash, np.uint64).sum(1, dtype=np.uint64))
             found += mixed.tolist()
         return found
