@@ -31,7 +31,8 @@ def _tables_in(folder: Path) -> list[Path]:
 
 def tables_for(folder: Path) -> list[Path]:
     """Those in a folder, or else those beside it that are named for it, as `train.csv` is for `train`."""
-    beside, split = _tables_in(folder.parent), split_named(unnumbered(folder.name))
+    beside = _tables_in(folder.parent) if os.access(folder.parent, os.R_OK) else []
+    split = split_named(unnumbered(folder.name))
     own = [file for file in beside if file.stem == folder.name or (split and split_named(file.stem) == split)]
     common = [file for file in beside if file.stem.lower() == "labels"]
     # Beside a training folder it is that one's, though test images often have the same names.

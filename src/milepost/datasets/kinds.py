@@ -59,7 +59,9 @@ def _of_folder(folder: Path) -> Kind:
     arrays = (file for file in children(folder) if "-images" in file.name and file.is_file())
     pictures = sum(map(_is_image, files))
     for kind, suffixes in SUFFIXES.items() if pictures < _MOST_PLOTS else ():
-        if file_splits(str(folder), {}, suffixes) and not (pictures and any(map(Path.is_dir, children(folder)))):
+        with muted(True):
+            found = file_splits(str(folder), {}, suffixes)
+        if found and not (pictures and any(map(Path.is_dir, children(folder)))):
             return kind
     if pictures or any(map(idx.is_idx, arrays)):
         return "images"

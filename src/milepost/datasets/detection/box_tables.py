@@ -13,6 +13,7 @@ from milepost.datasets.pictures import is_image
 from milepost.datasets.splits import children
 from milepost.datasets.tables import Table, TableOptions, open_table
 from milepost.errors import ConfigError, some
+from milepost.notices import muted
 
 MOST_BYTES = 2**28
 SUFFIXES = (".csv", ".tsv", ".xlsx")
@@ -42,7 +43,8 @@ def holds_boxes(path: Path, encoding: str | None) -> bool:
     """By its header. A table without one is read as boxes only if it is named as detection data, or as Roboflow's."""
     layout = [_HEADLESS] * path.name.startswith("_annotations")
     try:
-        table = open_table(path, TableOptions(encoding=encoding), expect=list(_NEEDED), layout=layout)
+        with muted(True):
+            table = open_table(path, TableOptions(encoding=encoding), expect=list(_NEEDED), layout=layout)
         return _columns(table).keys() >= _NEEDED.keys()
     except ConfigError:
         return False
