@@ -274,7 +274,7 @@ def test_tables_that_a_root_leaves_out_are_named(caplog):
     for name in ("a/train/1.csv", "a/train/2.csv", "a/train/3.tsv", "b/train.csv", "b/train_extra.csv"):
         put(Path(name), "x,y\n" + "1,a\n2,b\n" * 9)
     loaded("{kind: tabular, label: y}", "a"), loaded("{kind: tabular, label: y}", "b")
-    assert "3.tsv in" in caplog.text and "train_extra.csv in" in caplog.text
+    assert "3.tsv in" in caplog.text and "train_extra.csv in" in caplog.text and caplog.text.count("not used") == 1
 
 
 @pytest.mark.parametrize(("values", "counted"), [(60, True), (4, False)])

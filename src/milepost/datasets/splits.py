@@ -98,7 +98,9 @@ def file_splits(path: Any, options: Mapping[str, Any], suffixes: Sequence[str]) 
     found = by_split(dict.fromkeys(shards), lambda file: name_of(file).replace("-*", ""))
     folders = {} if found else by_split(filter(Path.is_dir, inside))
     others = [
-        file for file in inside if name_of(file) and file.with_name(_SHARD.sub("-*", file.name)) not in found.values()
+        file
+        for file in inside
+        if name_of(file) and file.is_file() and file.with_name(_SHARD.sub("-*", file.name)) not in found.values()
     ]
     for split, folder in folders.items():
         files = [file for file in children(folder) if name_of(file)]
