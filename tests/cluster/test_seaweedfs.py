@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -112,7 +113,8 @@ def test_a_trainer_and_two_evaluators_outlast_a_server_that_is_paused_mid_save(s
     train(run, Heavy(), 40, spec("inline"), config=config)
     assert final(url) == final(run) and scores(url) == scores(run) and len(scores(url)) == 8
     assert on_disk(url) == on_disk(run) and exported(url, "best") == exported(run, "best")
-    assert sum(process.output.count("eval at step") for process in processes) == 8
+    scored = re.findall(r"(?m)^eval at step (\d+): ", "".join(process.output for process in processes))
+    assert sorted(map(int, scored)) == list(range(5, 41, 5))
     assert sorted(open_files(url).list("checkpoints")) == ["35", "40"]
     assert not mp.status(url)["failures"] and mp.verify(estimator(url, Heavy())).ok
 
