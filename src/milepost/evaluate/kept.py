@@ -10,6 +10,7 @@ from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run, claim_name
 from milepost.run.exports import metadata_of, run_of
 from milepost.run.records import Failure, Result
+from milepost.state import probe
 
 
 def score(run: Run, evaluation: Evaluation, source: Checkpoint, *, again: bool = True) -> Result:
@@ -22,7 +23,10 @@ def score(run: Run, evaluation: Evaluation, source: Checkpoint, *, again: bool =
         if "average_of" in metadata_of(source):
             return record_derived(run, source, evaluation.evaluate(source, weights, record=False), "the average")
         twin = run.checkpoints.get(source.step)
-        source = twin if twin and twin.fingerprints.get(weights) == source.fingerprints[weights] else source
+        if twin and twin.fingerprints.get(weights) == source.fingerprints[weights]:
+            # The result is the checkpoint's. An export is still scored without a probe, which needs the task's batch.
+            files = {name: entry for name, entry in twin.files.items() if not name.startswith(f"{probe.PART}.")}
+            source = dataclasses.replace(twin, files=files)
     if not own:
         return evaluation.evaluate(source, weights, record=False)
     with contextlib.ExitStack() as stack:

@@ -48,7 +48,7 @@ class Entries:
             state = self._state(name)
         except Exception as error:  # The object's own code may raise anything.
             raise ConfigError(f"{where} cannot be saved: {explain(error)}") from error
-        codec.Encoder({}).encode(state, where)
+        codec.Encoder({}).encode(state.get("state", state) if hasattr(item, "state_dict") else state, where)
 
     def _check_optimizer(self, name: str, optimizer: Optimizer) -> None:
         named = {id(item) for item in self.parameters().values()}
