@@ -61,6 +61,13 @@ class Noisy(Plain):
         return torch.optim.lr_scheduler.MultiStepLR(optimizer, [6, 17], 0.5)
 
 
+class Tuned(Plain):
+    """Most of it is frozen."""
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(8, 256).requires_grad_(False), nn.Dropout(0.3), nn.Linear(256, 3))
+
+
 def task_with(base=Plain, **methods):
     return type("Custom", (base,), methods)()
 

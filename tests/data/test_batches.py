@@ -194,3 +194,20 @@ def test_plain_tensors_come_in_the_order_of_any_other_dataset_from_any_position(
 
     rows = torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.arange(2 * count)), range(0, 2 * count, 2))
     assert read(rows) == read([(index,) for index in range(0, 2 * count, 2)])
+
+
+def test_grouped_batches_have_like_lengths_and_every_example_once_an_epoch():
+    lengths = np.random.default_rng(0).integers(1, 100, 1003)
+
+    def grouped(**more):
+        return lambda: mp.Batches((torch.arange(1003),), 8, shuffle=True, group_by_length=lengths, **more)
+
+    batches = firsts(grouped(), 252)
+    for epoch in (batches[:126], batches[126:]):
+        assert sorted(itertools.chain(*epoch)) == list(range(1003))
+        assert sum(len(rows) * lengths[rows].max() for rows in epoch) < 1.05 * lengths.sum()
+        assert abs(np.corrcoef(range(126), [lengths[rows].max() for rows in epoch])[0, 1]) < 0.3
+    assert sum(sorted(rows) in map(sorted, batches[:126]) for rows in batches[126:]) < 5
+    assert firsts(grouped(micro_batches=4), 252) == batches != firsts(grouped(), 252, seed=1)
+    with pytest.raises(mp.ConfigError, match="group_by_length must be a length for each of the 64"):
+        mp.Batches(points(), 8, group_by_length=True)

@@ -22,7 +22,7 @@ from milepost.run.leases import Leases
 from milepost.storage.opening import open_files
 
 from loop_shapes import score, seeded
-from support import Augmented, Noisy, estimator, eval_data, train, wait_until
+from support import Augmented, Noisy, Tuned, estimator, eval_data, train, wait_until
 
 SEED = int(os.environ.get("MILEPOST_FAULTS_SEED", 0))
 SIZE = float(os.environ.get("MILEPOST_FAULTS_SIZE", 1))
@@ -50,6 +50,11 @@ class Job:
     max_backlog: int | None = None
     long: bool = False
     """Whether the store treats it as it would a run with thousands of checkpoints."""
+    frozen: bool = False
+    """Whether its checkpoints share frozen tensors."""
+
+    def task(self):
+        return Tuned() if self.frozen else Noisy()
 
     def evaluation(self, hooks=()):
         # Three deaths in a row on one checkpoint would be taken for that checkpoint's doing.
@@ -64,18 +69,19 @@ class Job:
         with self._length():
             train(
                 path,
-                Noisy(),
+                self.task(),
                 self.steps,
                 self.evaluation(eval_hooks),
                 lambda: mp.Batches(Augmented(), 6, shuffle=True, drop_last=True, workers=self.workers),
-                config | {"train_distribute": self.distribute, "join_timeout_secs": 20},
+                config
+                | {"train_distribute": self.distribute, "join_timeout_secs": 20, "save_frozen_once": self.frozen},
                 hooks=hooks,
                 ema_decay=0.9,
             )
 
     def evaluate(self, path, hooks=(), follow=True, **settings):
         with self._length():
-            mp.evaluate_run(estimator(path, Noisy()), self.evaluation(hooks), follow=follow, **settings)
+            mp.evaluate_run(estimator(path, self.task()), self.evaluation(hooks), follow=follow, **settings)
 
 
 class OwnLoop(Job):
@@ -128,6 +134,10 @@ def leftovers(path):
 def _check_whole(folder):
     with contextlib.suppress(FileNotFoundError):  # A process that is still at work may be deleting it.
         manifest = (folder / "manifest.json").read_bytes()
+        for name, entry in json.loads(manifest).get("frozen", {}).items():
+            run = next(parent for parent in folder.parents if (parent / "run.json").exists())
+            assert (run / "frozen_tensors" / name).exists(), f"{folder} is committed, and its base is missing"
+            assert xxhash.xxh3_128_hexdigest((run / "frozen_tensors" / name).read_bytes()) == entry["xxh3_128"]
         for name, entry in json.loads(manifest)["files"].items():
             try:
                 found = xxhash.xxh3_128_hexdigest((folder / name).read_bytes())

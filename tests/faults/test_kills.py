@@ -53,8 +53,14 @@ def count_kill(figures, run, before):
 
 @pytest.mark.parametrize(
     ("plan", "kills"),
-    [(Job(STEPS), 80), (Job(STEPS, workers=1), 20), (OwnLoop(96), 40), (OwnLoop(96, workers=1), 10)],
-    ids=["alone", "with a loader worker", "an own loop", "an own loop with a loader worker"],
+    [
+        (Job(STEPS), 80),
+        (Job(STEPS, workers=1), 20),
+        (Job(STEPS, frozen=True), 20),
+        (OwnLoop(96), 40),
+        (OwnLoop(96, workers=1), 10),
+    ],
+    ids=["alone", "with a loader worker", "with frozen tensors", "an own loop", "an own loop with a loader worker"],
 )
 def test_killed_trainers_lose_nothing(tmp_path, other, jobs, chance, figures, plan, kills):
     kills = scaled(kills)

@@ -19,7 +19,7 @@ from faults import harm
 from faults.campaign import SAVE_STEPS, Audit, Job, await_freeze, check_clear_error, sample
 from jobs import succeeded
 
-JOB = Job(2 * SAVE_STEPS, keep=1, long=True)
+JOB = Job(2 * SAVE_STEPS, keep=1, long=True, frozen=True)
 
 
 @pytest.fixture

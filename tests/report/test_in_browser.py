@@ -15,7 +15,7 @@ from milepost.run.records import Failure
 from milepost.spec.pictures import encode
 
 from made_runs import MadeRun
-from support import Crash, at_step, crash, eval_data, train
+from support import Crash, Script, at_step, crash, eval_data, task_with, train
 
 MARKUP = [
     "</script><script>window.ran=1</script>",
@@ -231,3 +231,20 @@ def test_ten_thousand_checkpoints_make_a_small_page_in_which_any_can_be_found(pa
     page.get_by_label("Go to step").fill("777")
     page.keyboard.press("Enter")
     assert 780 in steps(page)
+
+
+def test_sample_answers_are_shown_as_text(page, show, run):
+    sample = {"prompt": "<b>why</b> " + "so" * 200, "answer": "<script>alert(1)</script>", "reference": "because"}
+
+    class Answered(Script):
+        def result_details(self):
+            return {"answers": [sample]}
+
+    train(
+        run,
+        task_with(build_metrics=lambda _: {"score": Answered(float)}, predict=lambda *_: [1]),
+        5,
+        mp.EvalSpec(eval_data()),
+    )
+    show(run)
+    assert texts(page, "#answers td") == list(sample.values()) and fits(page)

@@ -17,6 +17,7 @@ from milepost.storage.opening import open_files
 
 from support import (
     Noisy,
+    Tuned,
     at_step,
     estimator,
     eval_data,
@@ -144,3 +145,11 @@ def test_loader_workers_a_sidecar_a_warm_start_and_an_export_work_on_s3(s3, run)
     exported, x = estimator(second).export(f"{second}-export"), points().tensors[0]
     task = estimator(run).task
     assert torch.equal(mp.load(exported, task)(x), mp.load(run / "warm", task)(x))
+
+
+def test_frozen_tensors_are_sent_once(remote, other):
+    for steps in (10, 15):
+        train(remote.url, Tuned(), steps, mp.EvalSpec(eval_data()), config={"save_frozen_once": True})
+    train(other, Tuned(), 15)
+    assert final(remote.url) == final(other) and scored(remote.url) == [5, 10, 15]
+    assert len({path.partition("?")[0] for verb, path in remote.log if verb == "PUT" and "frozen_tensors" in path}) == 1

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import runpy
+import shutil
 import time
 from pathlib import Path
 
@@ -38,10 +39,16 @@ from support import (
     train,
     train_data,
 )
+from tiny_models import PAIRS, published
 
 PROGRAM = Path(__file__).parents[1] / "released/tasks_program.py"
-CONFIGS = {}
-"""For each built-in task that the program has no config for."""
+CONFIGS = {
+    "text": "task: {kind: text, model: bert, text: prompt, label: completion}\n"
+    "data: {train: pairs.csv, eval: pairs.csv}\n",
+    "lora": "task: {kind: language, model: chat, lora: {}, generate: [exact_match, bleu], new_tokens: 3}\n"
+    "data: {train: pairs.csv, eval: pairs.csv}\n",
+}
+"""For what the program has no config for."""
 
 
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -348,7 +355,10 @@ def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on
         simulated_device.backend.doubles = False
         program = runpy.run_path(str(PROGRAM))
         program["write_data"](Path("data"))
-        for kind in BUILT_IN:
+        for name in ("bert", "chat"):
+            shutil.copytree(published(name), name)
+        Path("pairs.csv").write_text("".join(f"{','.join(row)}\n" for row in (PAIRS[0], *map(dict.values, PAIRS))))
+        for kind in {**BUILT_IN, **CONFIGS}:
             config = (program["CONFIGS"] | CONFIGS)[kind] + f"run: {{device: '{device}', probe_examples: 1}}\n"
             Path(f"{kind}.yaml").write_text(config + "eval: {exporters: []}\n")
             for steps in (1,) if export else (1, 2):

@@ -183,9 +183,9 @@ class Estimator:
     ) -> str:
         """Write the best checkpoint's model, or else the latest's, where `mp.load` can open it. Returns the path.
 
-        Each of `formats`, `onnx` or `pt2`, adds a checked file. `int8` quantises the ONNX one, and `average`, such as
-        `best:3` or `last:5`, takes the mean of those checkpoints. Both read some `batches` of the training data in
-        `input_fn`, and both make a new model, which `eval_spec` scores.
+        Each of `formats` (`onnx`, `pt2`, `hf`, `peft`) adds checked files. `int8` quantises the ONNX one, and
+        `average`, such as `best:3` or `last:5`, takes the mean of those checkpoints. Both read some `batches` of the
+        training data in `input_fn`, and both make a new model, which `eval_spec` scores.
         """
         if average is not None and checkpoint is not None:
             raise ConfigError("give a checkpoint or an average, not both")

@@ -14,7 +14,7 @@ from milepost.export.models import ModelExporter
 from milepost.export.write import OWN_FILES, SCORES
 from milepost.run import layout
 from milepost.run.checkpoints import Checkpoint, open_checkpoint, unfinished
-from milepost.run.exports import FORMATS, METADATA, metadata_of
+from milepost.run.exports import FORMATS, METADATA, PRETRAINED, formats_of, metadata_of
 from milepost.run.layout import MANIFEST
 from milepost.run.records import Result
 from milepost.storage import ownership
@@ -46,6 +46,9 @@ def export(
     if own:
         models.run.refuse_shared("export")
 
+    if same and PRETRAINED.keys() & request.formats:  # Where an adapter lies depends on what else is there.
+        again = [form for form in formats_of(same) if form in PRETRAINED and form not in request.formats]
+        request = dataclasses.replace(request, formats=[*request.formats, *again])
     result = _result(models, source)
     # An export that is exported again may be all that is left of its run.
     lasting = ("average_of", *(() if result else SCORES))
@@ -108,7 +111,11 @@ def _with_earlier(export: Checkpoint, made: dict[str, Any], folder: Path) -> dic
     before, files = metadata_of(export), made.get("files", {})
     if FORMATS["onnx"] in files:
         before.pop("table", None)  # It is of the file that has been replaced.
-    kept = {name: entry for name, entry in before.get("files", {}).items() if name not in files}
-    for name in (name for name in export.files if name not in OWN_FILES and not name.startswith(tuple(files))):
-        LocalFiles(str(folder)).write(name, export.chunks(name))
+    remade, earlier = {entry["format"] for entry in files.values()}, before.get("files", {})
+    kept = {name: entry for name, entry in earlier.items() if entry["format"] not in remade}
+    owners = {part: name for name, entry in earlier.items() for part in entry.get("parts", ())}
+    for name in export.files:
+        others = name not in OWN_FILES and not name.startswith(tuple(files)) and not (folder / name).exists()
+        if owners[name] in kept if name in owners else others:
+            LocalFiles(str(folder)).write(name, export.chunks(name))
     return {**before, **made, "files": kept | files} if kept else made

@@ -1,5 +1,6 @@
 """Checking a whole run: every checkpoint and export, and optionally the training between them."""
 
+import dataclasses
 import itertools
 import json
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from torch import nn
 from milepost import notices
 from milepost.api.estimator import Estimator, estimator_for
 from milepost.errors import ConfigError, MilepostError, explain, some
-from milepost.run.checkpoints import MODEL, Checkpoint
+from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.run.locate import choose
 from milepost.runtime import codec, devices, randomness, resources, switches
@@ -23,8 +24,9 @@ from milepost.spec.experiment import Experiment, listed
 from milepost.spec.specs import EvalSpec, TrainSpec
 from milepost.state import weights
 from milepost.state.diff import diff
+from milepost.state.frozen import read_model
 from milepost.state.proof import CheckpointLoader
-from milepost.state.tensor_files import read_state, read_tensors
+from milepost.state.tensor_files import read_state
 from milepost.train import building
 from milepost.train.step import Stepper
 from milepost.train.strategy import Strategy
@@ -98,7 +100,7 @@ def verify(
 def _prove(loader: CheckpointLoader, checkpoint: Checkpoint, export: str | None = None) -> Verdict:
     verdict = Verdict(step=checkpoint.step, path=checkpoint.path, export=export, checks=["checksums"])
     try:
-        checkpoint.verify()
+        checkpoint.verify(*checkpoint.files)  # The loader checks a shared file, once.
         for kind in checkpoint.fingerprints:
             proof = loader.load(checkpoint, kind)
             verdict.checks, verdict.notes = proof.checks, proof.notes
@@ -122,7 +124,8 @@ def _replay(
     device = devices.choose_device(estimator.config.device)
     deterministic = target["facts"]["settings"].get("deterministic", torch.are_deterministic_algorithms_enabled())
     with resources.allotted(device, target["facts"]["stack"]["threads"], None), switches.deterministic(deterministic):
-        experiment = Experiment(estimator.task, estimator.config, spec, eval_specs)
+        config = dataclasses.replace(estimator.config, save_frozen_once=bool(end.frozen))  # The average depends on it.
+        experiment = Experiment(estimator.task, config, spec, eval_specs)
         with building.opened_parts(experiment, Strategy()) as parts:
             if parts.facts["stack"] != target["facts"]["stack"]:
                 verdict.notes.append("not replayed: it was trained on another device, version or number of ranks")
@@ -160,7 +163,7 @@ def _replay(
 
 def _classic_faults(model: nn.Module, initial: dict[str, dict[str, object]], sound: Sequence[Checkpoint]) -> list[str]:
     first, last = (json.loads(checkpoint.read(weights.INDEX))["raw"] for checkpoint in (sound[0], sound[-1]))
-    tensors, warnings = read_tensors(sound[-1], MODEL), []
+    tensors, warnings = read_model(sound[-1], "raw"), []
     still = [
         name.removesuffix(".running_mean")
         for name, mean in tensors.items()

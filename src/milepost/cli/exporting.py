@@ -12,7 +12,7 @@ from milepost.errors import ConfigError, did_you_mean
 from milepost.notices import metrics_text, size_text, write_out
 from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
-from milepost.run.exports import FORMATS, metadata_of, run_of
+from milepost.run.exports import FORMATS, PRETRAINED, metadata_of, run_of
 from milepost.run.locate import choose, locate
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ def export(
         str, typer.Argument(metavar="RUN", help="A run, a checkpoint or an export.", show_default=False)
     ],
     formats: Annotated[
-        list[str] | None, typer.Option("--format", help="onnx (the default), pt2 or safetensors. May be repeated.")
+        list[str] | None,
+        typer.Option("--format", help="onnx (the default), pt2, hf, peft or safetensors. May be repeated."),
     ] = None,
     output: Annotated[
         str | None, typer.Option(metavar="DIR", help="An empty folder. By default, one in the run's export folder.")
@@ -51,8 +52,9 @@ def export(
 ) -> None:
     """Write a run's best model as files that need no Milepost, and check them in their own runtimes."""
     wanted = [form.strip().lower() for given in formats or ["onnx"] for form in given.split(",")]
-    if unknown := [form for form in wanted if form not in (*FORMATS, _WEIGHTS_ONLY)]:
-        raise ConfigError(f"--format cannot be {unknown[0]!r}. {did_you_mean(unknown[0], [*FORMATS, _WEIGHTS_ONLY])}")
+    known = [*FORMATS, *PRETRAINED, _WEIGHTS_ONLY]
+    if unknown := [form for form in wanted if form not in known]:
+        raise ConfigError(f"--format cannot be {unknown[0]!r}. {did_you_mean(unknown[0], known)}")
     if average and step is not None:
         raise ConfigError("--average and --step both choose the weights. Keep one.")
     source = locate(run_dir) if step is None else choose(Run(run_dir), step)
@@ -74,7 +76,7 @@ def export(
             output,
             None if average else source.path,
             weights=weights if average else source.resolve(weights),
-            formats=[form for form in wanted if form in FORMATS],
+            formats=[form for form in wanted if form != _WEIGHTS_ONLY],
             int8=int8,
             average=average,
             input_fn=train_spec.input_fn if train_spec else None,
@@ -96,8 +98,9 @@ def _print_export(made: Checkpoint, as_json: bool) -> None:
         write_out(f"{facts['evaluation']}: {metrics_text(facts['metrics'])}")
     for name, entry in facts.get("files", {}).items():
         check, scores = entry["check"], f"; {metrics_text(entry['metrics'])}" if "metrics" in entry else ""
+        size = sum(made.files[part]["size"] for part in entry.get("parts", [name]))
         write_out(
-            f"{name}: {size_text(made.files[name]['size'])}, {entry['precision']}; "
+            f"{entry['format'] if 'parts' in entry else name}: {size_text(size)}, {entry['precision']}; "
             f"differs by {check['difference']:.2g} in {check['runtime']} (tolerance {check['tolerance']:g}){scores}"
         )
 

@@ -11,7 +11,9 @@ from milepost.config import user_code
 from milepost.config.nodes import Node, typed
 from milepost.data.batches import Batches
 from milepost.datasets.arrays import read_arrays
+from milepost.datasets.tokenized import Tokenized
 from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.settings import validate
 from milepost.spec.task import Role, Task, overrides
 
 
@@ -68,7 +70,9 @@ def input_fn(
     read: Callable[[], Any], batching: Mapping[str, Any], *, training: bool = False, in_pairs: bool = False
 ) -> Callable[[], Batches]:
     """`in_pairs` is for models with BatchNorm, which cannot train on a last batch of one example."""
-    Batches([None], **batching)  # Checks the settings now, where an error can still name their line.
+    # The settings are checked now, where an error can still name their line.
+    Batches([None], **{**batching, "group_by_length": False})
+    validate("group_by_length", bool, batching.get("group_by_length", False))
     return functools.partial(_batches, read, batching, training, in_pairs)
 
 
@@ -80,4 +84,5 @@ def _batches(read: Callable[[], Any], batching: Mapping[str, Any], training: boo
     defaults = {}
     if training and whole.indexable:
         defaults = {"shuffle": True, "drop_last": in_pairs and whole.examples > size and whole.examples % size == 1}
+        defaults["group_by_length"] = isinstance(dataset, Tokenized)
     return Batches(dataset, collate_fn=getattr(dataset, "collate_fn", None), **{**defaults, **batching})

@@ -30,8 +30,9 @@ from milepost.state.pretrained import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
 
 _SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim", "defaults")
-_TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last")
+_TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last", "group_by_length")
 _EVAL_BATCHING = ("batch_size", "workers")
+_BATCHING_HINTS = hints(Batches) | {"group_by_length": bool}
 _FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
 _AS_THE_FIRST_SET = ("weights", "precision", "gradients", "device", "threads", "save_predictions", "per_example_limit")
 _OBJECTS: dict[str, Mapping[str, Any]] = {
@@ -316,7 +317,7 @@ def _check_keys(entries: Iterable[str], known: Iterable[str]) -> None:
 
 
 def _take(entries: dict[str, Node], keys: Iterable[str]) -> dict[str, Any]:
-    taken = typed_entries({key: entries.pop(key) for key in keys if key in entries}, hints(Batches))
+    taken = typed_entries({key: entries.pop(key) for key in keys if key in entries}, _BATCHING_HINTS)
     return {key: value for key, value in taken.items() if value is not None}
 
 

@@ -31,6 +31,8 @@ class Batching(Settings):
     """Leave out an epoch's short last batch in training. Evaluation never leaves anything out."""
     weights: Any = field(default=None, repr=False)
     """One sampling weight per example. Training then draws each epoch with replacement."""
+    group_by_length: Any = field(default=False, repr=False)
+    """Each example's length, or True for the dataset's `lengths`. Training then batches examples of like length."""
     seed: Whole | None = None
     """By default, the run's."""
     worker_init_fn: Callable[..., Any] | None = None
@@ -45,7 +47,7 @@ class Batching(Settings):
         if not self.indexable:
             if not hasattr(self.dataset, "__iter__") or isinstance(self.dataset, str | bytes):
                 raise SettingError("dataset", f"must be indexable or iterable, not {type(self.dataset).__name__}")
-            for name in ("shuffle", "workers", "weights"):
+            for name in ("shuffle", "workers", "weights", "group_by_length"):
                 if getattr(self, name) is not None and np.any(getattr(self, name)):
                     hint = (
                         "For a stream, return a DataLoader with num_workers."
@@ -56,15 +58,26 @@ class Batching(Settings):
         elif self.per_rank:
             raise SettingError("per_rank", "is for streams", "An indexable dataset is divided among the ranks for you.")
         elif (found := self.columns()) is not None:
-            lengths = [len(column) for column in (found.values() if isinstance(found, dict) else found)]
-            if len(set(lengths)) > 1:
-                raise SettingError("dataset", f"has columns of unequal lengths: {lengths}")
+            sizes = [len(column) for column in (found.values() if isinstance(found, dict) else found)]
+            if len(set(sizes)) > 1:
+                raise SettingError("dataset", f"has columns of unequal lengths: {sizes}")
         if self.weights is not None:
             weights = np.asarray(self.weights, dtype=np.float64)
             if weights.shape != (self.examples,):
                 raise SettingError("weights", f"must hold one number for each of the {self.examples} examples")
             if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.sum() > 0):
                 raise SettingError("weights", "must be finite, not negative, and not all zero")
+        if (lengths := self.lengths()) is not None and (
+            lengths.shape != (self.examples,) or lengths.dtype.kind not in "iuf"
+        ):
+            problem = f"must be a length for each of the {self.examples} examples, or True for a dataset with `lengths`"
+            raise SettingError("group_by_length", problem)
+
+    def lengths(self) -> np.ndarray[Any, Any] | None:
+        given = self.group_by_length
+        if given is None or given is False:
+            return None
+        return np.asarray(getattr(self.dataset, "lengths", None) if given is True else given)
 
     @property
     def indexable(self) -> bool:

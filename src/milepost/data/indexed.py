@@ -22,6 +22,8 @@ from milepost.runtime.distributed.group import Group
 _EVALUATION = -1
 """The epoch that evaluation reads, which training never does."""
 _IDENTITY_BATCH = 8
+_POOLED_BATCHES = 50
+"""Examples are sorted by length within this many batches, so that each epoch still puts other ones together."""
 _SPREAD, _SPREAD_BYTES = (16, 512), 2**20
 """How many examples stand for the training data: more of them where they are small."""
 _SAMPLED = 8
@@ -38,7 +40,7 @@ class Indexed(Source):
         if self._size == 0:
             raise ConfigError(f"{role} is empty")
         self.batch_size = batches.batch_size
-        self._reader = Reader(batches, self._seed)
+        self._reader, self._lengths = Reader(batches, self._seed), batches.lengths()
         self._generator = np.random.RandomState(0)  # NumPy promises that its stream never changes.
         self._offset, self._last_offset = 0, self._size - (self._batch_size if batches.drop_last else 1)
         self._workers = Workers(self._reader, batches, pin)
@@ -57,6 +59,18 @@ class Indexed(Source):
         return digest_data([self._reader[BatchIndices(0, 0, np.arange(1))][0].batch])
 
     def _shuffled(self, epoch: int) -> np.ndarray[Any, Any]:
+        order = self._drawn(epoch)
+        if self._lengths is None or epoch == _EVALUATION:
+            return order
+        size = self._batch_size
+        whole = self._size // size * size  # The short last batch is left as it was drawn, since drop_last may drop it.
+        pools = np.arange(whole) // (size * _POOLED_BATCHES)
+        batches = order[np.lexsort((self._lengths[order[:whole]], pools))].reshape(-1, size)
+        if self._batches.shuffle or self._batches.weights is not None:
+            batches = batches[self._generator.permutation(len(batches))]
+        return np.concatenate([batches.ravel(), order[whole:]])
+
+    def _drawn(self, epoch: int) -> np.ndarray[Any, Any]:
         self._generator.seed(divmod(randomness.derive(self._seed, epoch), 2**32))
         if self._batches.weights is not None and epoch != _EVALUATION:
             weights = np.asarray(self._batches.weights, dtype=np.float64)
@@ -136,6 +150,7 @@ class Indexed(Source):
             )
         batches = self._batches
         settings = {name: getattr(batches, name) for name in ("batch_size", "micro_batches", "shuffle", "drop_last")}
+        settings["group_by_length"] = self._lengths is not None
         content = self._own_identity() or self._first_example()
         weights = None if batches.weights is None else digest_data([np.asarray(batches.weights)])
         return {**settings, "seed": self._seed, "examples": self._size, "content": content, "weights": weights}

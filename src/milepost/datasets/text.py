@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ MOST_BYTES = 2**32
 PADDING = -1
 """Fills the last window. As a target it counts for nothing."""
 
+_BETWEEN = re.compile(r"[\s,]*")
 _LEAST_TO_HOLD_OUT = 2000
 _LEAST_LINE = 60
 """Shorter lines, such as headings and the names of speakers, recur in any text."""
@@ -35,8 +36,8 @@ def read_text(
 ) -> str:
     """A file's text with `\\n` for every line end. `split` keeps the characters between two shares of its length."""
     start, stop = _shares(path, split)
-    text = _decoded(_bytes_of(Path(path)), path, encoding)
-    if field or _is_json(path, text):
+    text = file_text(path, encoding)
+    if field or holds_json(path, text):
         if edition > 1:
             text = _records(path, text, field or "text")
         else:
@@ -45,6 +46,10 @@ def read_text(
     if not text or text.isspace():
         raise ConfigError(f"{path} holds no text{'' if split is None else f' in the split {list(split)}'}")
     return text
+
+
+def file_text(path: str, encoding: str | None) -> str:
+    return _decoded(_bytes_of(Path(path)), path, encoding)
 
 
 def _shares(path: str, split: Any) -> tuple[float, float]:
@@ -87,21 +92,35 @@ def _plain(text: str) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 
 
-def _is_json(path: str, text: str) -> bool:
+def holds_json(path: str, text: str) -> bool:
     by_name = path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
     return by_name or is_json(text)
+
+
+def json_values(path: str, text: str, *, arrays: bool = False) -> Iterator[tuple[int, Any]]:
+    """Those of JSON Lines, or with `arrays` those of one array, each with the number of its line."""
+    decoder, number = json.JSONDecoder(), 1
+    try:
+        if arrays and (opening := re.match(r"\s*\[\s*", text)):
+            at, end = 0, opening.end()
+            for value in json.loads(text):
+                at, number = end, number + text.count("\n", at, end)
+                end = _BETWEEN.match(text, decoder.raw_decode(text, at)[1]).end()  # type: ignore[union-attr]
+                yield number, value
+            return
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield number, json.loads(line)
+    except (ValueError, RecursionError) as error:
+        number += getattr(error, "lineno", 1) - 1
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise ConfigError(f"{path}, line {number}, is not JSON Lines, with one record a line: {reason}") from None
 
 
 def _records(path: str, text: str, field: str) -> str:
     """The texts of JSON Lines, each ending in a line break."""
     found = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise ConfigError(f"{path}, line {number}, is not JSON Lines, with one record a line: {error}") from None
+    for number, record in json_values(path, text):
         if not isinstance(own := record.get(field) if isinstance(record, dict) else record, str):
             keys = (
                 f" Its keys are {some(record, 12)}, and the option `field` chooses one."

@@ -20,6 +20,7 @@ from milepost.evaluate.reuse import Reuse
 from milepost.evaluate.scorer import EvaluationContext, Score, Scorer
 from milepost.evaluate.witness import Witness
 from milepost.export.models import ModelExporter
+from milepost.export.pretrained import check_model
 from milepost.export.publish import publish
 from milepost.notices import alarm, metrics_text, say, warn
 from milepost.run.checkpoints import Checkpoint
@@ -32,8 +33,9 @@ from milepost.runtime import devices, randomness, resources, switches
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.spec.task import Task, overrides
-from milepost.state import task_device
+from milepost.state import frozen, task_device
 from milepost.state.proof import CheckpointLoader, Proof
+from milepost.state.tensor_files import Tensors
 
 
 def open_scorer(
@@ -70,7 +72,9 @@ class Evaluation:
         self._sharded = group.size > 1 and (config.eval_distribute or config.train_distribute) == "fsdp"
         self.scorer = open_scorer(task, spec, self.device, config.seed, interrupt, group)
         self.loader = CheckpointLoader(task, self.device, config.seed, live, group if self._sharded else ALONE)
-        self._witness = Witness(self.loader) if live is not None and group.chief and not self._sharded else None
+        self._witness = (
+            Witness(self.loader, self._spared) if live is not None and group.chief and not self._sharded else None
+        )
         self.reuse = Reuse(run, task, self.scorer, self._load_alone, functools.partial(self._measure, file=None))
         self.expendable = False
         """Whether its process is started again if it ends."""
@@ -134,9 +138,11 @@ class Evaluation:
 
     def trial(self) -> None:
         self.loader.check_names()
+        check_model(self.loader.model, [form for exporter in self.spec.all_exporters for form in exporter.formats])
         try:
             with self.working(), watchdog.reported(f"the trial of {self.name}"), self._in_time():
-                self.scorer.trial(self.loader.place(), self._earlier_results)
+                model = self.loader.place()
+                self.scorer.trial(model, self._earlier_results, self._spared(model))
         except Exception as error:
             if isinstance(error, MilepostError) and not isinstance(error, watchdog.TimeLimitError):
                 raise
@@ -148,6 +154,9 @@ class Evaluation:
                 )
                 raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}{hint}") from error
             warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
+
+    def _spared(self, model: nn.Module) -> Tensors:
+        return frozen.uncopied(model) if self._config.save_frozen_once else {}
 
     def begin_witness(self, recipe: Mapping[str, Any]) -> None:
         if self._witness:

@@ -103,9 +103,9 @@ class Scorer(abc.ABC):
             model.eval()
             yield
 
-    def trial(self, model: nn.Module, earlier: Callable[[], Sequence[Result]]) -> None:
+    def trial(self, model: nn.Module, earlier: Callable[[], Sequence[Result]], spared: Tensors) -> None:
         """On the untrained model and without hooks, to find a broken evaluation before training."""
-        with self.isolated(model):
+        with self.isolated(model, spared):
             metrics = self._try(model, earlier)
         if metrics is not None:
             self._check_rules(metrics)

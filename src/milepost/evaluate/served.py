@@ -11,7 +11,7 @@ from milepost.evaluate.evaluation import Evaluation, summary
 from milepost.export import formats
 from milepost.export.models import ModelExporter
 from milepost.notices import say
-from milepost.run.checkpoints import Checkpoint
+from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.exports import FORMATS
 from milepost.run.records import Result
 from milepost.spec.specs import EvalSpec
@@ -50,7 +50,7 @@ def score(models: ModelExporter, source: Checkpoint, file: Path | None = None) -
 
 def score_file(models: ModelExporter, export: Checkpoint, name: str, *, record: bool = False) -> Result:
     """With `record`, the result goes into the export's run, under the evaluation's name."""
-    if name not in export.files:
+    if name != MODEL and name not in export.files:
         raise ConfigError(f"{export.path} has no {name}")
     if name not in FORMATS.values() and record and models.scoring:
         evaluation = Evaluation(models.run, models.task, models.config, models.scoring, guest=True)

@@ -5,14 +5,17 @@ Such state shows when the evaluator's own model, on weights that have not change
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from milepost.evaluate import traces
 from milepost.notices import warn
 from milepost.run.records import NOT_PROVED
 from milepost.state import preserve, probe, proof, weights
 from milepost.state.proof import CheckpointLoader, Proof
+from milepost.state.tensor_files import Tensors
 
 
 class _Answer(NamedTuple):
@@ -24,7 +27,9 @@ class _Answer(NamedTuple):
 class Witness:
     """It asks again when something that the code reads has changed, and at every doubling of the checkpoints seen."""
 
-    def __init__(self, loader: CheckpointLoader) -> None:
+    def __init__(self, loader: CheckpointLoader, spared: Callable[[nn.Module], Tensors]) -> None:
+        """`spared` gives the tensors that a probe need not copy."""
+        self._spared = spared
         self._loader, self._seen, self._finding, self._program = loader, 0, "", ""
         self._earlier: _Answer | None = None
 
@@ -38,7 +43,7 @@ class Witness:
         """Before training changes anything."""
         task, model, device = self._loader.task, self._loader.trained, self._loader.device
         with contextlib.suppress(Exception):  # The proof will meet a real fault again, and name it.
-            reading = probe.run(task, model.to(device), recipe, device, {})
+            reading = probe.run(task, model.to(device), recipe, device, self._spared(model))
             self._earlier = _Answer({**recipe, "raw": reading}, copy.deepcopy(task.state_dict()))
 
     def ask_again(self) -> None:
@@ -58,9 +63,10 @@ class Witness:
 
     def _difference(self, earlier: _Answer) -> str | None:
         task, model, device = self._loader.task, self._loader.trained, self._loader.device
-        claim = Proof(weights="raw", fingerprint="", tensors={}, task_state=None, checks=[], quiet=True)
+        spared = self._spared(model.to(device))
+        claim = Proof(weights="raw", fingerprint="", tensors=spared, task_state=None, checks=[], quiet=True)
         with preserve.task_state(task, earlier.task_state):
-            problem = proof.replay(task, model.to(device), device, earlier.probe, claim)
+            problem = proof.replay(task, model, device, earlier.probe, claim)
         if not problem or earlier.weights not in (None, weights.fingerprint(model)):  # A model may write to its own.
             return None
         return problem.partition(" Its tensors match")[0]

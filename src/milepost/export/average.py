@@ -11,8 +11,8 @@ from milepost.errors import ConfigError, some
 from milepost.run import best, checkpoints
 from milepost.run.checkpoints import MODEL, Checkpoint
 from milepost.run.directory import Run
-from milepost.state import proof, weights
-from milepost.state.tensor_files import json_file, read_tensors, serialize
+from milepost.state import frozen, proof, weights
+from milepost.state.tensor_files import Tensors, json_file, serialize
 from milepost.storage.files import Files
 
 
@@ -36,7 +36,8 @@ def members_of(run: Run, which: str | int) -> list[Checkpoint]:
 
 def load_average(model: nn.Module, members: Sequence[Checkpoint]) -> set[str]:
     """Returns the names of the tensors that differ between members. What is no float is the last one's."""
-    tables = [read_tensors(member, member.weights_file(member.resolve())) for member in members]
+    shared: dict[str, Tensors] = {}
+    tables = [frozen.read_model(member, member.resolve(), shared) for member in members]
     mean, varying = dict(tables[-1]), set()
     for name, last in tables[-1].items():
         if last.is_floating_point() and not all(torch.equal(table[name], last) for table in tables[:-1]):

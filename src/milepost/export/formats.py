@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from milepost.errors import ExportError, explain, require, some
-from milepost.export import int8, onnx_files, pt2_files, tracing
+from milepost.export import int8, onnx_files, pretrained, pt2_files, tracing
 from milepost.notices import warn
 from milepost.run.checkpoints import Checkpoint
-from milepost.run.exports import FORMATS, metadata_of
+from milepost.run.exports import FORMATS, PRETRAINED, formats_of, metadata_of
 from milepost.runtime import randomness
 from milepost.spec.serving import Feed, Runtime, Serving, replaced
 from milepost.spec.task import Task
@@ -37,7 +37,7 @@ class Request:
         same = (export.step, export.fingerprint) == (source.step, source.fingerprints[source.resolve()])
         files = metadata_of(export).get("files", {})
         rounded = not self.calibration or files.get(FORMATS["onnx"], {}).get("precision") == "int8"
-        return same and not export.staged and rounded and all(FORMATS[form] in files for form in self.formats)
+        return same and not export.staged and rounded and set(self.formats) <= set(formats_of(export))
 
 
 def check_installed(formats: Iterable[str]) -> None:
@@ -55,28 +55,31 @@ def as_trained(loader: CheckpointLoader, proof: Proof) -> Iterator[None]:
 def write_formats(
     loader: CheckpointLoader, proof: Proof, batch: Any, request: Request, folder: Path, others: Sequence[Any] = ()
 ) -> dict[str, Any]:
-    """Write and check each file. Returns what `metadata.json` says of them. The loader's model is used up.
-
-    An axis along which the `others` differ from `batch` is left free, if the model allows that.
-    """
+    """Write and check each file. Returns what `metadata.json` says of them. The loader's model is used up."""
     with as_trained(loader, proof):
         task, model = loader.task, loader.model.cpu().eval()
-        write = functools.partial(_write, task, model, request, folder)
-        serving = task.serving(model, batch)
-        feeds, more = (
-            tracing.trial_feeds(serving),
-            [feed for item in others for feed in task.serving(model, item).feeds()],
-        )
-        if varying := tracing.varying_axes(serving, more):
-            axes = {name: {**serving.axes.get(name, {}), **varying.get(name, {})} for name in feeds[0]}
-            try:
-                return write(dataclasses.replace(serving, axes=axes), feeds + more)
-            except ExportError as error:
-                fixed = [
-                    f"axis {at} of {name} at {feeds[0][name].shape[at]}" for name in varying for at in varying[name]
-                ]
-                warn(f"the export fixes {some(fixed)}, although the batches vary along it. With it free, {error}")
-        return write(serving, feeds)
+        traced = dataclasses.replace(request, formats=[form for form in request.formats if form in FORMATS])
+        facts = _write_traced(task, model, batch, traced, folder, others) if traced.formats else {}
+        if rest := [form for form in request.formats if form in PRETRAINED]:
+            files = pretrained.write(task, pretrained.call_of(task, model, batch), rest, folder, request.tolerance)
+            facts["files"] = facts.get("files", {}) | files
+        return facts
+
+
+def _write_traced(
+    task: Task, model: nn.Module, batch: Any, request: Request, folder: Path, others: Sequence[Any]
+) -> dict[str, Any]:
+    """An axis along which the `others` differ from `batch` is left free, if the model allows that."""
+    write, serving = functools.partial(_write, task, model, request, folder), task.serving(model, batch)
+    feeds, more = tracing.trial_feeds(serving), [feed for item in others for feed in task.serving(model, item).feeds()]
+    if varying := tracing.varying_axes(serving, more):
+        axes = {name: {**serving.axes.get(name, {}), **varying.get(name, {})} for name in feeds[0]}
+        try:
+            return write(dataclasses.replace(serving, axes=axes), feeds + more)
+        except ExportError as error:
+            fixed = [f"axis {at} of {name} at {feeds[0][name].shape[at]}" for name in varying for at in varying[name]]
+            warn(f"the export fixes {some(fixed)}, although the batches vary along it. With it free, {error}")
+    return write(serving, feeds)
 
 
 def _write(

@@ -12,7 +12,7 @@ from milepost.notices import alarm, say, warn
 from milepost.run import checkpoints
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
-from milepost.run.exports import FORMATS
+from milepost.run.exports import formats_of
 from milepost.run.leases import Lease
 from milepost.run.ledger import Ledger
 from milepost.run.records import Exported, Result
@@ -77,13 +77,13 @@ def newest_export(run: Run, name: str, exporter: Exporter) -> Checkpoint | None:
 
 
 def _is_whole(export: Checkpoint, exporter: Exporter, result: Result) -> bool:
-    formats = all(FORMATS[form] in export.files for form in exporter.formats)
+    formats = set(exporter.formats) <= set(formats_of(export))
     return export.fingerprint == result.fingerprint and formats and not export.staged
 
 
 def _sound(export: Checkpoint) -> bool:
     try:
-        export.verify()
+        export.verify(*export.files)  # A new export would not mend a shared file.
     except DamagedError as error:
         warn(f"{error}. It is exported again.")
         return False

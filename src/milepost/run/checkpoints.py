@@ -15,15 +15,18 @@ from typing import Any, TypedDict
 
 import xxhash
 
-from milepost.errors import ConfigError, DamagedError, StoreError
+from milepost.errors import ConfigError, DamagedError, StoreError, some
 from milepost.run import documents
 from milepost.run.journal import Journal
-from milepost.run.layout import COMMITTED, MANIFEST, NEXT, UNFINISHED, WITHDRAWN
+from milepost.run.layout import COMMITTED, FROZEN, MANIFEST, NEXT, UNFINISHED, WITHDRAWN
 from milepost.storage import ownership
 from milepost.storage.files import Chunk, Files, numbered
 from milepost.storage.opening import open_files
 
 MODEL = "model.safetensors"
+INDEX = "weights.json"
+MODEL_ASIDE = f"milepost/{MODEL}"
+"""In an export for Hugging Face's libraries, which have their own use for the usual name."""
 
 
 class Entry(TypedDict):
@@ -60,6 +63,8 @@ class Checkpoint:
     """For another trainer's checkpoint: the file, folder or prefix in this folder that its own tools open."""
     staged: bool = False
     """For an export that is replacing another: its files are whole in a hidden folder, and perhaps not yet in place."""
+    frozen: Mapping[str, Entry] = field(default_factory=dict, repr=False)
+    """The files of its run that hold its frozen tensors."""
 
     @property
     def path(self) -> str:
@@ -92,7 +97,22 @@ class Checkpoint:
 
     def weights_file(self, weights: str) -> str:
         """The first set of weights is the model. So it is in an export too, which holds one set, raw or averaged."""
-        return MODEL if weights == next(iter(self.fingerprints)) else f"{weights}.safetensors"
+        if INDEX not in self.files:
+            raise ConfigError(f"{self.path} holds only the files for from_pretrained. Name its run instead.")
+        if weights != next(iter(self.fingerprints)):
+            return f"{weights}.safetensors"
+        return MODEL_ASIDE if MODEL_ASIDE in self.files else MODEL
+
+    def shared(self) -> "Checkpoint":
+        """Its `frozen` files, as a folder. They are found by its place, so a run may be moved or copied."""
+        for run in filter(None, map(run_around, (self.path, ownership.real(self.path)))):
+            store = self.store if run == self.store.url() else open_files(run)
+            if all(store.exists(f"{FROZEN}/{file}") for file in self.frozen):
+                return Checkpoint(store=store, folder=FROZEN, step=self.step, files=self.frozen)
+        raise DamagedError(
+            f"{self.path} lacks its frozen tensors, which its run keeps in {FROZEN}/{some(self.frozen)}. Copy a whole "
+            "run, or take a model out of one with `milepost export RUN --output DIR`."
+        )
 
     def shards(self, file: str) -> list[str]:
         """The files that hold these tensors. Sharded training writes one for each rank, with whole tensors in it."""
@@ -154,6 +174,14 @@ class Checkpoint:
         for file in only or self.files:
             for _ in self.chunks(file):
                 pass
+        if self.frozen and not only:
+            self.shared().verify()
+
+
+def run_around(path: str) -> str | None:
+    """For the place of a run's checkpoint or export: that of the run."""
+    found = re.fullmatch(r"(?s)(.+)/(checkpoints|export/[^/]+)/\d+", path)
+    return found[1] if found else None
 
 
 class _Tally:
@@ -176,6 +204,19 @@ def entry_for(chunks: Iterable[Chunk]) -> Entry:
     for _ in tally.through(chunks):
         pass
     return tally.entry()
+
+
+def publish(store: Files, name: str, chunks: Iterable[Chunk]) -> Entry:
+    """A file outside any committed folder, which appears whole or not at all."""
+    tally = _Tally()
+    store.publish(name, tally.through(chunks))
+    return tally.entry()
+
+
+def manifest_of(facts: Mapping[str, Any]) -> bytes:
+    if facts.get("frozen"):
+        return documents.dump({**facts, "format": documents.SHARING_FORMAT}, sealed=True)
+    return documents.dump({key: item for key, item in facts.items() if key != "frozen"}, sealed=True)
 
 
 class Draft:
@@ -227,7 +268,7 @@ class Draft:
         with self._journal.adding(self._folder) if self._journal else contextlib.nullcontext():
             self._fence()
             manifest = {**facts, "created": time.time(), "files": files}
-            if not self._writer.create(self._manifest, documents.dump(manifest, sealed=True)):
+            if not self._writer.create(self._manifest, manifest_of(manifest)):
                 raise StoreError(f"{self._store.url(self._folder)} was committed by another process")
         if self._noted:
             self._writer.remove(_inside(self._folder, UNFINISHED))
@@ -283,11 +324,13 @@ def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Check
     """The committed folder, or None. Given the step that it should hold, a bad manifest is returned as `damage`."""
     name = f"{folder}/{MANIFEST}".lstrip("/")
     try:
-        manifest = documents.read(store, name, sealed=True)
+        manifest = documents.read(store, name, sealed=True, newest=documents.SHARING_FORMAT)
         if manifest is None:
             return None
         found = documents.build(Checkpoint, {**manifest, "store": store, "folder": folder}, store.url(name))
-        if any(".." in file.split("/") for file in found.files):  # They are copied and removed by these names.
+        if any(
+            ".." in file.split("/") for file in (*found.files, *found.frozen)
+        ):  # They are copied and removed by these names.
             raise DamagedError(f"{store.url(name)} lists a file outside its folder")
         if step is not None and found.step != step:
             raise DamagedError(f"{store.url(name)} is the manifest of step {found.step}, not of step {step}")

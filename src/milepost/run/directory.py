@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import os
+import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NotRequired, TypedDict
 
 from milepost.errors import ConfigError, DamagedError, RunBusyError, SettingError, some
@@ -276,6 +277,16 @@ class Run:
         """Its exports, and then its checkpoints, oldest first."""
         places = [*self.exporter_folders(), self.checkpoints]
         return [found for place in places for found in place.all().values()]
+
+    def sweep_frozen(self, in_use: Collection[str]) -> None:
+        """For the trainer: remove the shared files that nothing names any more, and what a killed writer left."""
+        if not (spare := set(self.store.entries(layout.FROZEN)).difference(in_use)):
+            return
+        # Checkpoints first: an export that is being made appears before its checkpoint goes.
+        for holder in (*self.checkpoints.all().values(), *self.committed()):
+            spare -= set(spare if holder.damage else holder.frozen)
+        own = (name for name in spare if re.fullmatch(layout.SHARED_FILE, name))
+        ownership.remove(self.owned, layout.FROZEN, ownership.named(own))
 
     def forget(self) -> None:
         """Have the next look read everything anew."""

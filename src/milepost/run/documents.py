@@ -14,6 +14,8 @@ from milepost.run import shapes
 from milepost.storage.files import Files
 
 FORMAT = 1
+SHARING_FORMAT = 2
+"""Of a manifest that names shared files. A release that knows none would take a part of the model for all of it."""
 
 T = TypeVar("T")
 
@@ -43,7 +45,9 @@ def dump(document: Mapping[str, Any], *, sealed: bool = False) -> bytes:
     return json.dumps(body, indent=1).encode() + b"\n"
 
 
-def read(files: Files, name: str, *, sealed: bool = False, shape: type | None = None) -> dict[str, Any] | None:
+def read(
+    files: Files, name: str, *, sealed: bool = False, shape: type | None = None, newest: int = FORMAT
+) -> dict[str, Any] | None:
     """The document, or None if there is no such file. `shape` is a `TypedDict` of what its readers rely on."""
     try:
         body = json.loads(files.read(name))
@@ -53,9 +57,9 @@ def read(files: Files, name: str, *, sealed: bool = False, shape: type | None = 
         raise DamagedError(f"{files.url(name)} is damaged: it is not whole JSON") from error
     if not isinstance(body, dict) or not isinstance(version := body.get("format"), int):
         raise DamagedError(f"{files.url(name)} is damaged, or is not Milepost's: it has no format version")
-    if version > FORMAT:
+    if version > newest:
         raise FormatError(
-            f"{files.url(name)} has format {version}, which is newer than this Milepost's format {FORMAT}. "
+            f"{files.url(name)} has format {version}, which is newer than this Milepost's format {newest}. "
             "Upgrade Milepost to open it."
         )
     if sealed and body.pop("checksum", None) != digest(body):

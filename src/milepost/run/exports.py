@@ -1,16 +1,24 @@
 """What can be known of an export without torch."""
 
 import json
-import re
 from typing import Any
 
 from milepost.errors import MilepostError
-from milepost.run.checkpoints import MODEL, Checkpoint, open_checkpoint
+from milepost.run.checkpoints import MODEL, Checkpoint, open_checkpoint, run_around
 from milepost.run.directory import Run
 from milepost.storage.opening import open_files
 
 METADATA = "metadata.json"
 FORMATS = {"onnx": "model.onnx", "pt2": "model.pt2"}
+"""Those that are one file, with a runtime of its own."""
+PRETRAINED = {"hf": "config.json", "peft": "adapter_config.json"}
+"""Those that `from_pretrained` opens, each with the file that it looks for."""
+ADAPTER_FOLDER = "adapter"
+
+
+def formats_of(export: Checkpoint) -> list[str]:
+    names = {name.removeprefix(f"{ADAPTER_FOLDER}/") for name in export.files}
+    return [form for form, file in (FORMATS | PRETRAINED).items() if file in names]
 
 
 def metadata_of(export: Checkpoint) -> dict[str, Any]:
@@ -35,7 +43,7 @@ def export_at(location: str) -> tuple[Checkpoint, str | None] | None:
 
 def run_of(folder: Checkpoint) -> Run:
     """The run that a checkpoint or an export lies in, or that an export came from. It may be gone."""
-    around = re.sub(r"/(checkpoints|export/[^/]+)/\d+$", "", folder.path)
+    around = run_around(folder.path) or folder.path
     origin = metadata_of(folder).get("run")
     # An export may be a stranger's, and must not send its reader to a server that it names.
     for location in (around, *([origin] if isinstance(origin, str) and "://" not in origin else [])):

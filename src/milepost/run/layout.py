@@ -18,9 +18,13 @@ UNFINISHED = ".unfinished.json"
 NEXT = ".next"
 """In an export that is being replaced: the new files."""
 
+FROZEN = "frozen_tensors"
+"""The folder of the files that checkpoints and exports share."""
+
 EVENTS = r"events\.out\.tfevents\.\d+\.\d{6}\.[0-9a-f]{8}"
 EVENT_FILES: Layout = {EVENTS: None}
 PREDICTIONS = r"[0-9a-f]{8}-[0-9a-f]{8}\.jsonl?"
+SHARED_FILE = r"[0-9a-f]{32}\.safetensors"
 COMMITTED: Layout = {
     r"(model|ema|training|task|probe)(-\d+-of-\d+)?\.safetensors": None,
     r"(manifest|withdrawn|weights|training|task|probe)\.json": None,
@@ -46,6 +50,7 @@ FOLDERS: Layout = {
     "journal": _NUMBERED,
     "train": EVENT_FILES,
     "eval": EVENT_FILES,
+    FROZEN: {SHARED_FILE: None},
 }
 _RUN: Layout = {**FOLDERS, **ownership.named([HEADER, ENDED, FAILED, CONFIG]), "leases": {r".+\.\d+\.json": None}}
 

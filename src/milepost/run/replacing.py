@@ -12,7 +12,7 @@ from typing import Any
 
 from milepost.errors import ConfigError, StoreError, some
 from milepost.run import documents
-from milepost.run.checkpoints import Checkpoint, Draft, unfinished
+from milepost.run.checkpoints import Checkpoint, Draft, manifest_of, unfinished
 from milepost.run.layout import MANIFEST, NEXT, UNFINISHED
 from milepost.storage import ownership
 from milepost.storage.files import Chunk, Files
@@ -55,8 +55,8 @@ def settled(export: Checkpoint, store: Files) -> Checkpoint:
 
 
 def _publish(export: Checkpoint, store: Files) -> None:
-    keys = ("step", "fingerprints", "evaluation_digest", "created", "files", *["staged"] * export.staged)
-    manifest = documents.dump({key: getattr(export, key) for key in keys}, sealed=True)
+    keys = ("step", "fingerprints", "evaluation_digest", "created", "files", "frozen", *["staged"] * export.staged)
+    manifest = manifest_of({key: getattr(export, key) for key in keys})
     store.replace(f"{export.folder}/{MANIFEST}".lstrip("/"), manifest)
 
 

@@ -13,7 +13,9 @@ from milepost.settings import Count, NonNegative, Settings, Whole
 Mode = Literal["min", "max"]
 
 _LOWER = re.compile(r"(^|[_/])(loss|error|perplexity|mse|rmse|mae|wer|cer)$")
-_HIGHER = re.compile(r"(^|[_/])(acc|accuracy|auc|auroc|f1|precision|recall|r2|m?iou|m?ap(\d+|[sml])?)$")
+_HIGHER = re.compile(
+    r"(^|[_/])(acc|accuracy|auc|auroc|f1|precision|recall|r2|bleu|chrf|rouge_l|exact_match|m?iou|m?ap(\d+|[sml])?)$"
+)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch import nn
 
 from milepost.errors import ConfigError, DamagedError, MismatchError, explain
 from milepost.notices import warn
-from milepost.run.checkpoints import MODEL, Checkpoint
+from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.run.locate import locate
 from milepost.runtime.distributed import sharding
@@ -15,9 +15,9 @@ from milepost.runtime.distributed.group import Group
 from milepost.session.facts import Facts, changes
 from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
 from milepost.spec.task import Task
-from milepost.state import probe, proof, weights
+from milepost.state import frozen, probe, proof, weights
 from milepost.state.plain_model import OWN_LOOP, ModelTask
-from milepost.state.tensor_files import read_state, read_tensors
+from milepost.state.tensor_files import read_state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +108,7 @@ def load_model(
         raise ConfigError(f"the run has the seed {then}, and cannot resume with {seed}. Start a new model_dir.")
     try:
         task.check_checkpoint(about["description"], source)
-        weights.load_strictly(model, read_tensors(checkpoint, MODEL), source)
+        weights.load_strictly(model, frozen.read_model(checkpoint, "raw"), source)
     except MismatchError as error:
         raise ConfigError(f"cannot resume: {error}. For a changed model, start a new model_dir.") from None
     state, others = {**state, "task": about["state"]}, state.get("ranks", ())
@@ -146,8 +146,9 @@ def differences(state: TrainingState, checkpoint: Checkpoint) -> Differences:
     if not (state.sharded or state.ctx.is_chief) or f"{probe.PART}.json" not in checkpoint.files:
         return Differences(facts, warnings)
     if training := state.resumed.get(TRAINING_WEIGHTS):
-        weights.assign(state.model, weights.unflatten(read_tensors(checkpoint, MODEL)))
-    claim = proof.Proof(weights="raw", fingerprint=checkpoint.fingerprint, tensors={}, task_state=None, checks=[])
+        weights.assign(state.model, weights.unflatten(frozen.read_model(checkpoint, "raw")))
+    spared = frozen.uncopied(state.model) if checkpoint.frozen else {}
+    claim = proof.Proof(weights="raw", fingerprint=checkpoint.fingerprint, tensors=spared, task_state=None, checks=[])
     if problem := _probe_problem(state, checkpoint, claim):
         warnings.append(
             f"this resume is not exact, because the restored model is not the one that was saved: {problem}"

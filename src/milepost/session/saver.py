@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from milepost.errors import MilepostError, NonFiniteError, StoreError, explain
-from milepost.notices import warn
+from milepost.notices import say, size_text, warn
 from milepost.run import checkpoints
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
@@ -23,10 +23,12 @@ from milepost.session.shapes import OtherShapes
 from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
 from milepost.spec.specs import RunConfig
 from milepost.spec.task import description_of
-from milepost.state import probe, proof, weights
+from milepost.state import frozen, probe, proof, weights
 from milepost.state.snapshot import Snapshot, Staging
 from milepost.state.task_device import host_tensors
-from milepost.state.tensor_files import check_storable, read_state
+from milepost.state.tensor_files import Tensors, check_storable, read_state
+
+_WORTH_SHARING = 2**25
 
 
 class Saver:
@@ -57,6 +59,28 @@ class Saver:
         }
         self.recipe: dict[str, Any] | None = None
         self._shapes: OtherShapes | None = None
+        self._base = frozen.Base()
+
+    def store_frozen(self, resumed: Checkpoint | None, fence: Callable[[], None]) -> None:
+        """Before the first step, so that no save waits for it. `resumed` is a checkpoint of this run."""
+        model, run = self._state.model, self._run
+        if self._config.save_frozen_once is None and not resumed:
+            size = frozen.size_of(frozen.frozen_in(model).values())
+            if size >= max(_WORTH_SHARING, frozen.size_of(weights.weights_of(model).values()) / 2):
+                say(f"each checkpoint holds {size_text(size)} of frozen tensors. save_frozen_once stores them once.")
+        if not self._config.save_frozen_once:
+            return
+        earlier = frozen.Base.of(resumed) if resumed and self._writes else self._base
+        with contextlib.nullcontext() if self._state.sharded else self._group.agreeing():
+            try:
+                self._base = frozen.store(run, model, earlier, self._writers, fence) if self._writes else earlier
+                if self._group.chief:
+                    run.sweep_frozen(self._base.files)
+            except OSError as error:
+                raise StoreError(f"the frozen tensors could not be written to {run}: {error}") from error
+
+    def _spared(self) -> Tensors:
+        return frozen.uncopied(self._state.model) if self._config.save_frozen_once else {}
 
     def choose_probe(self, resumed: Checkpoint | None) -> None:
         """The first of the state's recipes that can be run. A model that differentiates itself needs autograd."""
@@ -66,7 +90,7 @@ class Saver:
         for offered, more in itertools.product(state.probes(self._config.probe_examples), ({}, {"gradients": True})):
             try:
                 recipe = {**offered, **more, "batch": codec.copied(offered["batch"], "the batch", lenient=True)}
-                probe.run(state.task, state.model, recipe, state.device, {})
+                probe.run(state.task, state.model, recipe, state.device, self._spared())
             except Exception as error:  # noqa: BLE001  # The user's code was not written for this batch or mode.
                 problems.append(explain(error))
             else:
@@ -96,7 +120,7 @@ class Saver:
     def save(self, fence: Callable[[], None], extra: Mapping[str, Any], **facts: Any) -> None:
         """The last write must be over. `extra` joins the training state, and `facts` the manifest."""
         assert self._writing is None
-        state, snapshot = self._state, Snapshot(self._staging)
+        state, snapshot = self._state, Snapshot(self._staging, self._base)
         state.synchronize()
         self.note_shapes()
         if self._group.size > 1 and not state.sharded:
@@ -125,19 +149,23 @@ class Saver:
         if not self._writes:
             return
         live = self._state.weights()
-        for kind, tensors in live.items():
-            snapshot.add_weights(kind, tensors)
+        snapshot.add_weights(live)
         own = self._state.task.state_dict()
         snapshot.add_state(proof.TASK, {**self._about, "state": own, **host_tensors(own, self._state.device)})
         if self.recipe and (readings := self._probe(self.recipe, snapshot, live)):
             snapshot.add_state(probe.PART, {**self.recipe, **readings}, lenient=True)
 
     def _probe(self, recipe: Mapping[str, Any], snapshot: Snapshot, live: Mapping[str, Any]) -> dict[str, Any] | None:
-        state = self._state
+        state, spared = self._state, self._spared()
         try:
             return {
                 kind: probe.run(
-                    state.task, state.model, recipe, state.device, saved, None if kind == "raw" else live[kind]
+                    state.task,
+                    state.model,
+                    recipe,
+                    state.device,
+                    {**spared, **saved},
+                    None if kind == "raw" else live[kind],
                 )
                 for kind, saved in snapshot.weights.items()
             }
@@ -163,7 +191,7 @@ class Saver:
             written = {name: entry for entries in writers.collect(own) for name, entry in entries.items()}
             if not writers.chief:
                 return None
-            saved = draft.seal(written, step=step, fingerprints=fingerprints, **facts)
+            saved = draft.seal(written, step=step, fingerprints=fingerprints, frozen=snapshot.shared_files, **facts)
         except NonFiniteError as error:
             raise NonFiniteError(f"by step {step}, {error}. That step was not saved.") from None
         except OSError as error:

@@ -152,11 +152,16 @@ class TrainingSession:
         if not self._saved_step:
             premises.announce(self._start.experiment, state)
         self._check_stopping()
+        self.saver.store_frozen(None if self._start.origin.foreign else self._start.origin.checkpoint, self._fence)
         events = open_events(run, "train", self._config.vdl_log_dir)
         if group.chief:
             events.rewind(self._saved_events, self._counted[0])
         self._progress, self.is_open = Progress(state, self._config, events, run.store, self._counted[0]), True
         return True
+
+    def _fence(self) -> None:
+        if self._lease:
+            self._lease.fence()
 
     def _check_stopping(self) -> None:
         for problem in () if self._stops_in_vain else premises.idle_stopping(self._start.experiment, self._state):
@@ -274,9 +279,7 @@ class TrainingSession:
         stop, elapsed = self.ending(), self._elapsed_before + self._now - self._began
         extra: Mapping[str, Any] = {"events": progress.flush(), "stop": stop and dataclasses.asdict(stop)}
         with progress.waiting_for("save"):
-            self.saver.save(
-                self._lease.fence if self._lease else lambda: None, extra, scheduled=scheduled, elapsed=elapsed
-            )
+            self.saver.save(self._fence, extra, scheduled=scheduled, elapsed=elapsed)
         self._saved_step, self._saved_at = state.step, self._sync.now()
 
     def _written(self, wait: bool = True) -> None:

@@ -11,7 +11,7 @@ from milepost.run.records import Result
 from milepost.run.rules import Goal, Mode
 from milepost.settings import Count, NonNegative, check_name, validate
 
-Format = Literal["onnx", "pt2"]
+Format = Literal["onnx", "pt2", "hf", "peft"]
 
 
 def checked_formats(formats: Sequence[str] | str) -> tuple[str, ...]:
@@ -22,7 +22,7 @@ def checked_formats(formats: Sequence[str] | str) -> tuple[str, ...]:
 class Exporter:
     """Exports every scored checkpoint to `export/<name>/<step>/`, and keeps the newest `exports_to_keep`.
 
-    Beside the weights, an export has a file in each of `formats`, which must be within `tolerance` of the model.
+    Beside the weights, an export has files in each of `formats`, which must be within `tolerance` of the model.
     Override `select` to choose other checkpoints, and `export` to write more files.
     """
 

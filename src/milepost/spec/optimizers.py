@@ -1,5 +1,6 @@
 """Optimizers and schedules by name, for configs and for tasks that do not build their own."""
 
+import fnmatch
 import inspect
 import math
 import warnings
@@ -50,6 +51,8 @@ class OptimizerSpec(Settings):
     eps: Positive | None = None
     initial_accumulator_value: NonNegative | None = None
     fused: bool | None = None
+    lr_factors: dict[str, NonNegative] | None = None
+    """For the parameters whose names match a pattern, such as `head.*`: their rate, as a multiple of `lr`."""
 
     def check(self) -> None:
         classes = _optimizer_classes()
@@ -65,7 +68,7 @@ class OptimizerSpec(Settings):
             raise SettingError("nesterov", "needs a momentum")
 
     def _arguments(self) -> dict[str, Any]:
-        given = {key: value for key, value in self.plain("name").items() if value is not None}
+        given = {key: value for key, value in self.plain("name", "lr_factors").items() if value is not None}
         return {key: tuple(map(float, value)) if key == "betas" else value for key, value in given.items()}
 
     @property
@@ -81,15 +84,33 @@ class OptimizerSpec(Settings):
         # Frozen parameters too: they cost nothing, and a hook may thaw them.
         dense = [parameter for parameter in model.parameters() if id(parameter) not in tables]
         try:
-            built = [classes[name](dense, **arguments)] if dense or not tables else []
+            built = [classes[name](self._groups(model, dense), **arguments)] if dense or not tables else []
             if tables:
                 # torch's own optimizers set this off, and it tells a user nothing.
                 warnings.filterwarnings("ignore", "Sparse invariant checks", module="torch.optim")
                 own = {key: value for key, value in arguments.items() if key not in ("weight_decay", "fused")}
                 built.append(classes["sparseadam" if "adam" in name else name](list(tables.values()), **own))
             return built if len(built) > 1 else built[0]
+        except SettingError:
+            raise
         except (ValueError, RuntimeError) as error:
             raise SettingError("optimizer", f"{self.name} does not suit this model or device: {error}") from error
+
+    def _groups(self, model: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
+        """The first pattern that matches decides."""
+        if not self.lr_factors:
+            return parameters
+        left, groups = {id(item): item for item in parameters}, []
+        for pattern, factor in self.lr_factors.items():
+            if not (named := [item for name, item in model.named_parameters() if fnmatch.fnmatchcase(name, pattern)]):
+                parts = (f"{name}.*" for name, _ in model.named_children())
+                raise SettingError(
+                    "lr_factors", f"has {pattern!r}, which matches no parameter", did_you_mean(pattern, parts)
+                )
+            groups.append(
+                {"params": [left.pop(id(item)) for item in named if id(item) in left], "lr": self.lr * factor}
+            )
+        return [group for group in ({"params": list(left.values())}, *groups) if group["params"]]
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ class RunConfig(_Resources):
     """0 or None keeps them all."""
     keep_checkpoint_every_n_steps: Count | None = None
     keep_checkpoint_every_n_hours: Positive | None = None
+    save_frozen_once: bool | None = None
+    """Keep frozen parameters in one file, which checkpoints share. By default it is on for `lora`, and else off."""
     save_summary_steps: Whole | None = 100
     log_step_count_steps: Whole | None = 100
     vdl_log_dir: Location | None = None

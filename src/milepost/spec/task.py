@@ -155,6 +155,12 @@ class Task(abc.ABC):
             raise ConfigError("predict never calls the model itself, so the task needs serving(model, batch) to export")
         return found
 
+    def export_tokenizer(self) -> Any:
+        """For the `hf` and `peft` formats. By default, the tokenizer or processor among the task's attributes."""
+        own = (item for owner in (self, *type(self).__mro__) for item in vars(owner).values())
+        theirs = (item for item in own if type(item).__module__.startswith("transformers."))
+        return next((item for item in theirs if hasattr(item, "batch_decode")), None)
+
     def prediction_records(self, prediction: Any) -> Iterable[Any]:
         """Override it to save predictions as one JSON array, of the records that this gives for each example.
 

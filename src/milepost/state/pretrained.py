@@ -17,7 +17,8 @@ from milepost.run.checkpoints import Checkpoint, entry_for
 from milepost.run.layout import MANIFEST
 from milepost.run.locate import locate
 from milepost.state import weights
-from milepost.state.tensor_files import read_file, read_tensors
+from milepost.state.frozen import read_model
+from milepost.state.tensor_files import read_file
 from milepost.storage.files import LocalFiles
 from milepost.storage.opening import open_files
 
@@ -51,7 +52,7 @@ def read_weights(source: WeightsLike, kind: str = "auto", *, hub: bool = False) 
         return _from_file(file)
     checkpoint = source if isinstance(source, Checkpoint) else locate(source)
     held = checkpoint.resolve(kind if len(checkpoint.fingerprints) > 1 else "auto")
-    return read_tensors(checkpoint, checkpoint.weights_file(held))
+    return read_model(checkpoint, held)
 
 
 def as_checkpoint(source: WeightsLike) -> Checkpoint | None:
@@ -76,7 +77,8 @@ def _is_remote_file(location: str) -> bool:
 
 def _file_at(location: str) -> Path | None:
     path = Path(location).expanduser()
-    candidates = [] if (path / MANIFEST).exists() else [path, *(path / name for name in _HUB_FILES)]
+    ours = (path / MANIFEST).exists() and ((path / weights.INDEX).exists() or not (path / "config.json").exists())
+    candidates = [] if ours else [path, *(path / name for name in _HUB_FILES)]
     return next((file for file in candidates if file.is_file()), None)
 
 

@@ -23,7 +23,7 @@ from milepost.spec.serving import replaced
 from milepost.spec.task import Loss, Task, check_loss, evaluate_batch
 from milepost.state import preserve
 from milepost.state.plain_model import ModelTask, plain_forward
-from milepost.state.tensor_files import Tensors
+from milepost.state.tensor_files import Tensors, place_of
 from milepost.state.weights import plain_name
 
 PART = "probe"
@@ -127,6 +127,8 @@ def _swapped(model: nn.Module, swap: Tensors | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, tensor in named:
             if not swap or (other := swap.get(plain_name(name))) is None:
+                continue
+            if place_of(other) == place_of(tensor):
                 continue
             if sharding.is_sharded(tensor):  # FSDP gathers from the shard's memory, wherever `data` points.
                 rows = sharding.local(tensor).detach()

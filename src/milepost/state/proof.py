@@ -19,8 +19,8 @@ from milepost.runtime.distributed import sharding
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.resources import out_of_memory
 from milepost.spec.task import Task
-from milepost.state import preserve, probe, task_device, weights
-from milepost.state.tensor_files import Tensors, read_state, read_tensors
+from milepost.state import frozen, preserve, probe, task_device, weights
+from milepost.state.tensor_files import Tensors, read_state
 
 TASK = "task"
 _MOST_RUNS = 6
@@ -87,6 +87,8 @@ class CheckpointLoader:
         for model in {self.trained, self.model}:
             task_device.move_constants(model, device)
         self._over, self._placed, self._live = over, False, [] if live is None else [live]
+        self._shared: dict[str, Tensors] = {}
+        self._has_base = False
 
     @contextlib.contextmanager
     def bound(self) -> Iterator[None]:
@@ -126,11 +128,13 @@ class CheckpointLoader:
         whole, proves = self._over.size == 1, with_probe or self.model is self.trained
         with self._over.agreeing():
             kind = checkpoint.resolve(kind)
-            tensors, saved = read_tensors(checkpoint, checkpoint.weights_file(kind)), read_state(checkpoint, TASK)
+            tensors, saved = frozen.read_model(checkpoint, kind, self._shared), read_state(checkpoint, TASK)
             readings = read_state(checkpoint, probe.PART) if with_probe else {}
             self.task.check_checkpoint(saved["description"], source)
-            if proves:
-                weights.load_strictly(self.trained.to(self.device) if whole else self.trained, tensors, source)
+            model = self.trained.to(self.device) if whole and proves else self.trained
+            topped_up = proves and whole and self._top_up(tensors, checkpoint.fingerprints[kind])
+            if proves and not topped_up:
+                weights.load_strictly(model, tensors, source)
         proof = Proof(
             weights=kind,
             fingerprint=checkpoint.fingerprints[kind],
@@ -140,7 +144,7 @@ class CheckpointLoader:
         )
         problem = None
         if proves:
-            if weights.fingerprint(self.trained) != proof.fingerprint:
+            if not topped_up and weights.fingerprint(self.trained) != proof.fingerprint:
                 problem = _tensor_difference(self.trained, checkpoint, proof) or "its fingerprint differs"
             elif with_probe and readings["calls"] != "model" and not probe.suits(self.task, readings):
                 proof.skip(f"{source} is proved by its checksums and fingerprint alone: its probe needs the task")
@@ -155,6 +159,17 @@ class CheckpointLoader:
         if problem:
             proof.mismatch = f"{source} loads, but is not the model that was trained: {problem}"
         return proof
+
+    def _top_up(self, tensors: Tensors, fingerprint: str) -> bool:
+        """Load only what is not in the shared file, if an earlier load has left that in the model."""
+        had_base, self._has_base = self._has_base, bool(self._shared)
+        if not (had_base and self._shared):
+            return False
+        shared = {id(item) for base in self._shared.values() for item in base.values()}
+        with contextlib.suppress(RuntimeError):  # A whole load names what does not fit.
+            own = {name: item for name, item in tensors.items() if id(item) not in shared}
+            weights.assign(self.trained, weights.unflatten(own))
+        return weights.fingerprint(self.trained) == fingerprint
 
     def _replay(self, saved: Mapping[str, Any], proof: Proof) -> str | None:
         try:

@@ -1,7 +1,6 @@
 """A checkpoint's contents, copied out of the live model so that training can go on while they are written."""
 
 import contextlib
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -15,7 +14,8 @@ from milepost.runtime import codec
 from milepost.runtime.distributed import sharding
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.state import weights
-from milepost.state.tensor_files import Tensors, check_storable, json_file, serialize
+from milepost.state.frozen import Base
+from milepost.state.tensor_files import Tensors, check_storable, json_file, place_of, serialize
 from milepost.storage.files import Chunk
 
 
@@ -51,7 +51,7 @@ class Staging:
         loads = [0] * self.group.size
         owners: dict[Any, int] = {}
         for name, tensor in tensors.items():
-            place = _place(tensor)
+            place = place_of(tensor)
             if sharding.is_sharded(tensor):
                 if place not in owners:
                     owners[place] = loads.index(min(loads))
@@ -63,19 +63,15 @@ class Staging:
                 yield name, tensor, place
 
 
-def _place(tensor: torch.Tensor) -> Any:
-    """By the storage, and not by the address: every empty shard has the same one, and the ranks must agree."""
-    rows = sharding.local(tensor)
-    view = rows.storage_offset(), rows.dtype, tensor.shape, rows.stride(), rows.is_neg()
-    return rows.untyped_storage()._cdata, *view
-
-
 @dataclass
 class Snapshot:
     """Filled in the training loop, and then read by the writer's thread."""
 
     staging: Staging
+    base: Base = field(default_factory=Base)
     weights: dict[str, Tensors] = field(default_factory=dict)
+    """Without those that `base` holds."""
+    _shared: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     _parts: dict[str, tuple[Any, Tensors]] = field(default_factory=dict)
     _dealt: set[str] = field(default_factory=set)
 
@@ -84,9 +80,16 @@ class Snapshot:
             self._dealt.add(part)
         return self.staging.copy(part, tensors)
 
-    def add_weights(self, kind: str, tensors: Tensors) -> None:
-        check_storable(tensors)
-        self.weights[kind] = self._copy(kind, tensors)
+    def add_weights(self, sets: Mapping[str, Tensors]) -> None:
+        seen: dict[Any, Any] = {}
+        for kind, tensors in sets.items():
+            check_storable(tensors)
+            self._shared[kind] = shared = self.base.unchanged(tensors, seen)
+            self.weights[kind] = self._copy(kind, {name: item for name, item in tensors.items() if name not in shared})
+
+    @property
+    def shared_files(self) -> Mapping[str, Any]:
+        return self.base.files if any(self._shared.values()) else {}
 
     def add_state(self, part: str, value: Any, *, lenient: bool = False) -> None:
         tree, tensors = _encoded(part, value, lenient)
@@ -110,7 +113,10 @@ class Snapshot:
     def contents(self, may_be_infinite: Collection[str]) -> tuple[dict[str, Iterable[Chunk]], dict[str, str]]:
         """This rank's files, and the fingerprint of each set of weights."""
         group = self.staging.group.background
-        indices = group.gather({kind: _index(tensors) for kind, tensors in self.weights.items()})
+        indices: list[Mapping[str, Any]] = group.gather(
+            {kind: weights.index_of(tensors) for kind, tensors in self.weights.items()}
+        )
+        indices.append(self._shared)
         index = {kind: {name: item for own in indices for name, item in own[kind].items()} for kind in self.weights}
         for described in index.values():
             if bad := [
@@ -134,11 +140,3 @@ def _encoded(part: str, value: Any, lenient: bool) -> tuple[Any, Tensors]:
     tree = codec.Encoder(tensors, lenient=lenient).encode(value, part)
     check_storable(tensors)
     return tree, tensors
-
-
-def _index(tensors: Tensors) -> Mapping[str, Mapping[str, Any]]:
-    described = {}
-    for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
-        norm = weights.norm(tensor)
-        described[key] = {**weights.describe(tensor), "norm": norm if math.isfinite(norm) else None}
-    return {name: described[id(tensor)] for name, tensor in tensors.items()}

@@ -13,6 +13,7 @@ from torch.torch_version import TorchVersion
 from milepost.errors import ConfigError
 from milepost.run.checkpoints import Checkpoint
 from milepost.runtime import codec
+from milepost.runtime.distributed import sharding
 from milepost.runtime.wire import raw_bytes
 from milepost.storage.files import Chunk
 
@@ -51,6 +52,16 @@ def check_storable(tensors: Tensors) -> None:
             )
 
 
+def place_of(tensor: torch.Tensor) -> Any:
+    """A key that tied tensors share.
+
+    It goes by the storage, and not by the address: every empty shard has the same one, and the ranks must agree.
+    """
+    rows = sharding.local(tensor)
+    view = rows.storage_offset(), rows.dtype, tensor.shape, rows.stride(), rows.is_neg()
+    return rows.untyped_storage()._cdata, *view
+
+
 def serialize(tensors: Tensors, *, tied_once: bool = False) -> Iterator[Chunk]:
     """A safetensors file as views of the tensors' own memory.
 
@@ -65,13 +76,13 @@ def serialize(tensors: Tensors, *, tied_once: bool = False) -> Iterator[Chunk]:
     offset = 0
     for name in names:
         tensor = tensors[name]
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield struct.pack("<Q", len(text)) + text
     for name in names:
-        yield raw_bytes(tensors[name])
+        yield raw_bytes(sharding.whole(tensors[name]))
 
 
 def read_tensors(checkpoint: Checkpoint, file: str) -> dict[str, torch.Tensor]:

@@ -12,12 +12,14 @@ from torch import nn
 
 from milepost.errors import MismatchError, some
 from milepost.run import documents
+from milepost.run.checkpoints import INDEX as INDEX
 from milepost.runtime import codec
 from milepost.runtime.distributed import sharding
 from milepost.runtime.wire import raw_bytes
 from milepost.state.tensor_files import Tensors
 
-INDEX = "weights.json"
+SHARED = "frozen"
+"""In `weights.json`: marks a tensor that is in the run's shared file."""
 
 _ENCODED = "#json"
 """An entry that is no plain tensor, such as a module's extra state, is its JSON as bytes, beside its own tensors."""
@@ -69,6 +71,15 @@ def norm(tensor: torch.Tensor) -> float:
     quick = tensor.is_floating_point() and tensor.element_size() > 1
     value = torch.linalg.vector_norm(tensor).item() if quick else math.nan
     return value if math.isfinite(value) else torch.linalg.vector_norm(tensor.cpu().double()).item()
+
+
+def index_of(tensors: Tensors) -> dict[str, dict[str, Any]]:
+    """As `weights.json` has them. A tensor under several names is read once."""
+    described = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
+        size = norm(whole := sharding.whole(tensor))
+        described[key] = {**describe(whole), "norm": size if math.isfinite(size) else None}
+    return {name: described[id(tensor)] for name, tensor in tensors.items()}
 
 
 def fingerprint_of(described: Mapping[str, Mapping[str, Any]]) -> str:

@@ -11,6 +11,7 @@ BUILT_IN = {
     "tabular": "milepost.tasks.tabular.task:Tabular",
     "images": "milepost.tasks.images:ImageClassification",
     "language": "milepost.tasks.language:LanguageModelling",
+    "text": "milepost.tasks.text:TextClassification",
 }
 """The only classes that a run directory can name. They are imported when asked for."""
 

@@ -1,26 +1,46 @@
-"""A Hugging Face causal model as two strings that a run keeps: its architecture and its tokenizer.
+"""A Hugging Face model as the strings that a run keeps: its architecture and its tokenizer.
 
-Only `fetch` and `load_weights` use the model's name. All else works from the strings, which may come from a stranger's
-run, and so can neither fetch nor run anything.
+Only `fetch`, `digest_of` and `load_weights` use the model's name. All else works from the strings, which may come from
+a stranger's run, and so can neither fetch nor run anything.
 """
 
 import base64
 import contextlib
+import copy
+import functools
 import json
 import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
 from milepost.errors import ConfigError, SettingError, require, some
+from milepost.export.pretrained import quietly
+from milepost.run.checkpoints import entry_for
 from milepost.run.documents import digest
+from milepost.storage.files import LocalFiles
 
-_MOST_TOKENIZER_BYTES = 2**28
+Head = Literal["CausalLM", "Seq2SeqLM", "SequenceClassification"]
+LANGUAGE: Sequence[Head] = ("CausalLM", "Seq2SeqLM")
+
+_HEADS = {
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM",
+    "SequenceClassification": "SEQUENCE_CLASSIFICATION",
+}
+_TOKENIZER_SETTINGS = (
+    *(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")),
+    *("chat_template", "model_max_length", "model_input_names"),
+)
+_WEIGHTS = [f"{file}{end}" for file in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
+_ADAPTED = r"\.base_layer|\.modules_to_save\.default"
+_MOST_BYTES = 2**28
 _CHUNK = 2**18
 _CHUNKS_AT_ONCE = 8
 _SEAM = re.compile(r"\S\n+(?=\S)")
@@ -41,14 +61,14 @@ def _reading(name: str, part: str) -> Iterator[None]:
         raise ConfigError(f"the {part} of {name} could not be loaded: {reason}") from error
 
 
-def fetch(name: str) -> dict[str, str]:
-    """The settings `architecture` and `tokenizer`, from a folder or the hub."""
+def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
+    """The settings `architecture`, `tokenizer` and `tokenizer_settings`, from a folder or the hub."""
     if not os.path.isdir(name) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise SettingError("model", f"must be a folder or a name on the Hugging Face hub, and {name} is neither")
     transformers = require("transformers", "language")
     with _reading(name, "config"):
         given, _ = transformers.PretrainedConfig.get_config_dict(name)
-        _check_kind(given)
+        _check_kind(given, heads)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     with _reading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -60,19 +80,67 @@ def fetch(name: str) -> dict[str, str]:
         "end": tokenizer.eos_token_id,
         "json": tokenizer.backend_tokenizer.to_str(),
     }
+    settings = {key: getattr(tokenizer, key, None) for key in _TOKENIZER_SETTINGS}
+    with contextlib.suppress(OSError, ValueError), quietly():  # A chat model may end its turn with a token of its own.
+        settings["stops"] = transformers.GenerationConfig.from_pretrained(name).eos_token_id
     return {
         "architecture": json.dumps(_inert(config.to_dict())),
-        "tokenizer": base64.b64encode(zlib.compress(json.dumps(kept, ensure_ascii=False).encode())).decode(),
+        "tokenizer": _packed(kept),
+        "tokenizer_settings": _packed({key: item for key, item in settings.items() if item is not None}),
     }
 
 
-def _check_kind(values: dict[str, Any]) -> None:
-    kinds = require("transformers.models.auto.modeling_auto", "language").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    if (kind := values.get("model_type")) not in kinds:
+def _packed(values: dict[str, Any]) -> str:
+    return base64.b64encode(zlib.compress(json.dumps(values, ensure_ascii=False).encode())).decode()
+
+
+@contextlib.contextmanager
+def _unpacked(key: str, packed: str | None) -> Iterator[dict[str, Any]]:
+    try:
+        yield json.loads(zlib.decompressobj().decompress(base64.b64decode(packed), _MOST_BYTES)) if packed else {}
+    except ConfigError:
+        raise
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
+        raise SettingError(key, f"is damaged: {error}", "Leave it out, and it comes from `model`.") from error
+
+
+@functools.lru_cache(maxsize=4)
+def tokenizer_of(packed: str, settings: str | None) -> Any:
+    """As transformers has it. It is kept outside the task, which is searched for state at each save."""
+    vocabulary = Subwords(packed)
+    ends = {} if vocabulary.end is None else {"eos_token": vocabulary.tokenizer.id_to_token(vocabulary.end)}
+    with _unpacked("tokenizer_settings", settings) as kept:
+        own = ends | {key: item for key, item in kept.items() if key in _TOKENIZER_SETTINGS}
+        return require("transformers", "language").PreTrainedTokenizerFast(tokenizer_object=vocabulary.tokenizer, **own)
+
+
+def stops_in(settings: str | None) -> list[int]:
+    with _unpacked("tokenizer_settings", settings) as kept:
+        return [int(token) for token in np.ravel(kept.get("stops", []))]
+
+
+def digest_of(name: str) -> str:
+    """Of the files that hold the weights."""
+    found = functools.partial(require("transformers", "language").utils.cached_file, name)
+    with _reading(name, "weights"):
+        for file in _WEIGHTS:
+            try:
+                path = found(file)
+            except OSError:
+                continue
+            parts = set(json.loads(Path(path).read_bytes())["weight_map"].values()) if file.endswith("json") else [file]
+            paths = map(Path, map(found, sorted(parts)))
+            return digest([entry_for(LocalFiles(str(part.parent)).chunks(part.name)) for part in paths])
+    raise ConfigError(f"the weights of {name} could not be loaded: it has no {_WEIGHTS[0]} that can be fetched")
+
+
+def _check_kind(values: dict[str, Any], heads: Sequence[Head]) -> None:
+    tables = require("transformers.models.auto.modeling_auto", "language")
+    kind = values.get("model_type")
+    if not any(kind in getattr(tables, f"MODEL_FOR_{_HEADS[head]}_MAPPING_NAMES") for head in heads):
         problem = f"its type is {kind!r}" if kind else "it has no config.json with a model_type"
-        raise SettingError(
-            "model", f"must be a causal language model that transformers has the code for, and {problem}"
-        )
+        wanted = "a causal or encoder-decoder language model" if heads[0] in LANGUAGE else "an encoder of text"
+        raise SettingError("model", f"must be {wanted} that transformers has the code for, and {problem}")
 
 
 def _inert(value: Any, depth: int = 0) -> Any:
@@ -84,49 +152,64 @@ def _inert(value: Any, depth: int = 0) -> Any:
     return {key: _inert(item, depth + 1) for key, item in value.items() if not _LEFT_OUT.search(str(key))}
 
 
-def config_of(architecture: str) -> Any:
+def config_of(architecture: str, heads: Sequence[Head] = LANGUAGE, **changes: Any) -> Any:
     try:
         values = _inert(dict(json.loads(architecture)))
     except (TypeError, json.JSONDecodeError) as error:
         raise SettingError("architecture", f"must be a model's config as JSON: {error}") from None
-    _check_kind(values)
+    _check_kind(values, heads)
     with _reading("the model", "architecture"):
-        return require("transformers", "language").AutoConfig.for_model(**values)
+        return require("transformers", "language").AutoConfig.for_model(**values | changes)
 
 
-def build(architecture: str) -> nn.Module:
-    """With random weights, in single precision whatever the published ones have."""
-    models = require("transformers", "language").AutoModelForCausalLM
-    model: nn.Module = models.from_config(config_of(architecture), trust_remote_code=False, dtype=torch.float32)
+def _models(head: Head) -> Any:
+    return getattr(require("transformers", "language"), f"AutoModelFor{head}")
+
+
+def build(architecture: str, head: Head = "CausalLM", dtype: torch.dtype = torch.float32, **changes: Any) -> nn.Module:
+    """With random weights, in `dtype` whatever the published ones have."""
+    config = config_of(architecture, [head], **changes)
+    model: nn.Module = _models(head).from_config(config, trust_remote_code=False, dtype=dtype)
     return model
 
 
-def load_weights(model: nn.Module, name: str) -> None:
-    models = require("transformers", "language").AutoModelForCausalLM
-    with _reading(name, "weights"):
-        published, report = models.from_pretrained(
-            name, config=model.config, trust_remote_code=False, weights_only=True, output_loading_info=True
+def output_layer(model: nn.Module) -> tuple[str, nn.Linear]:
+    return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)][-1]
+
+
+@torch.no_grad()
+def load_weights(model: Any, name: str, head: Head = "CausalLM") -> None:
+    """Into a model that may have LoRA's layers. A classifier keeps its own output layer, and the head that it lacks."""
+    own = {re.sub(_ADAPTED, "", key): item for key, item in model.state_dict().items()}
+    with _reading(name, "weights"), quietly():
+        published, report = _models(head).from_pretrained(
+            name,
+            config=copy.deepcopy(model.config),
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=head not in LANGUAGE,
         )
-        if report["missing_keys"]:
-            raise ConfigError(f"the weights of {name} lack {some(sorted(report['missing_keys']))}")
-        model.load_state_dict(published.state_dict())
+        absent, new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}, set[str]()
+        if head not in LANGUAGE:
+            new = {key for key in absent if not key.startswith(f"{published.base_model_prefix}.") or ".pooler." in key}
+            new |= {f"{output_layer(published)[0]}.{part}" for part in ("weight", "bias")}
+        if absent - new:
+            raise ConfigError(f"the weights of {name} lack {some(sorted(absent - new))}")
+        for key, tensor in published.state_dict().items():
+            if key not in new:
+                own[key].copy_(tensor)
 
 
 class Subwords:
     """The tokenizer that `fetch` packed."""
 
     def __init__(self, packed: str) -> None:
-        tokenizers = require("tokenizers", "language")
-        try:
-            kept = json.loads(zlib.decompressobj().decompress(base64.b64decode(packed), _MOST_TOKENIZER_BYTES))
-            self._tokenizer = tokenizers.Tokenizer.from_str(kept["json"])
-        except Exception as error:  # The library raises plain `Exception`.
-            raise SettingError(
-                "tokenizer", f"is damaged: {error}", "Leave it out, and it comes from `model`."
-            ) from error
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        vocabulary = self._tokenizer.get_vocab()
+        with _unpacked("tokenizer", packed) as kept:
+            self.tokenizer = require("tokenizers", "language").Tokenizer.from_str(kept["json"])
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        vocabulary = self.tokenizer.get_vocab()
         self.labels = [f"the {len(vocabulary)} tokens {digest(vocabulary)[:12]}"]
         """One stands for all, which is enough to refuse a checkpoint of another vocabulary."""
         self.writable = range(max(vocabulary.values()) + 1)
@@ -143,9 +226,9 @@ class Subwords:
         parts = []
         for at in range(0, len(spans), _CHUNKS_AT_ONCE):
             chunks = [text[start:stop] for start, stop in spans[at : at + _CHUNKS_AT_ONCE]]
-            encoded = self._tokenizer.encode_batch(chunks, add_special_tokens=False)
+            encoded = self.tokenizer.encode_batch(chunks, add_special_tokens=False)
             parts += [np.array(item.ids, np.int32) for item in encoded]
         return np.concatenate(parts)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens)))
+        return str(self.tokenizer.decode(list(tokens)))

@@ -1,11 +1,10 @@
-"""Next-token prediction on a text file, with a small character model or a Hugging Face causal model."""
+"""Language models: a small one of characters or a Hugging Face one, on running text or on prompts and answers."""
 
 import functools
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
@@ -13,49 +12,76 @@ import torch.nn.functional as F
 from annotated_types import Ge, Le
 from torch import nn
 
-from milepost.datasets.text import PADDING, Prompts, TextSets, read_text, windows
+from milepost.datasets.records import (
+    TABLE_OPTIONS,
+    Kind,
+    LanguageSets,
+    Layout,
+    Record,
+    holds_records,
+    read_records,
+    rows_of,
+)
+from milepost.datasets.text import PADDING, Prompts, read_text, windows
+from milepost.datasets.tokenized import Tokenized
 from milepost.errors import ConfigError, SettingError, some
 from milepost.notices import say, warn
-from milepost.settings import Count, NonNegative, validate
+from milepost.runtime import randomness
+from milepost.settings import Count, NonNegative, hints, validate
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
-from milepost.spec.task import ConfigData, EvalOutput, Loss
-from milepost.tasks import MAY_BE_FOLDER, hugging_face
-from milepost.tasks.base import BuiltInTask
+from milepost.spec.sets import EDITION
+from milepost.spec.task import ConfigData, EvalOutput, Loss, Role
+from milepost.tasks import answers, hugging_face
+from milepost.tasks.answers import Encoder
 from milepost.tasks.characters import UNKNOWN, CharacterModel, Characters, characters_in
-from milepost.tasks.hugging_face import Subwords
+from milepost.tasks.hugging_face import Head, Subwords
+from milepost.tasks.hugging_face_task import HuggingFaceTask
+from milepost.tasks.tabular.inference import is_named_as_id
 
 _CHARACTER_MODEL = {"width": 128, "layers": 4, "heads": 4, "dropout": 0.1}
+_COLUMNS = ("messages", "prompt", "completion", "text")
+_RECORDS_CONTEXT = 1024
 _CACHES = ("cache", "past_key_values")
 """What transformers calls the keys and values so far, in newer and in older releases."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LanguageModelling(BuiltInTask):
-    """A batch is a pair of inputs and targets, both tokens of the shape (batch, context)."""
+class LanguageModelling(HuggingFaceTask):
+    """Without a `model`, it is the character model.
 
-    model: Annotated[str | Path | None, MAY_BE_FOLDER] = None
-    """A Hugging Face causal model: a folder, or a name on the hub. By default, the character model."""
+    A batch of running text is a pair of inputs and targets, both tokens of the shape (batch, context).
+    """
+
     context: Count = 128
     width: Count | None = None
     layers: Count | None = None
     heads: Count | None = None
     dropout: Decay | None = None
     new_tokens: Count = 100
-    """The most that `predict` adds to a prompt."""
+    """The most that the model adds to a prompt."""
     temperature: NonNegative = 0.8
     """For `predict`. At 0 it takes the likeliest token."""
     characters: Sequence[Annotated[int, Ge(0), Le(sys.maxunicode)]] = field(default=(), repr=False)
     """The character model's vocabulary, as code points: YAML would not give back every character as it was."""
-    architecture: str | None = field(default=None, repr=False)
-    tokenizer: str | None = field(default=None, repr=False)
-    """These two are taken from `model` and kept, so that reading a run needs neither the hub nor the folder."""
+    messages: str | None = None
+    prompt: str | Sequence[str] | None = None
+    completion: str | None = None
+    text: str | None = None
+    """These four name the columns of records that do not have the usual names."""
+    chat: bool | None = None
+    """Whether a plain prompt goes through the chat template. By default it does, if the model has one."""
+    generate: Sequence[Literal["exact_match", "bleu", "chrf", "rouge_l"]] = ()
+    """The scores of the answers that each checkpoint writes."""
+    records: Kind | None = None
+    """What the training data holds. None for running text."""
 
-    evaluation_settings = ("new_tokens", "temperature", "model")  # A folder may move, and what it held is recorded.
+    # A folder may move, and what it held is recorded.
+    evaluation_settings = ("new_tokens", "temperature", "model", "generate")
     config_data = ConfigData(
-        options={"encoding": str, "split": Sequence[float], "field": str, "edition": Count},
+        options={"encoding": str, "split": Sequence[float], "field": str, "edition": Count, **TABLE_OPTIONS},
         eval_fraction=0.1,
-        sets=TextSets(),
+        sets=LanguageSets(),
     )
 
     def check(self) -> None:
@@ -65,15 +91,23 @@ class LanguageModelling(BuiltInTask):
         for key in (*_CHARACTER_MODEL, "characters"):
             if getattr(self, key) not in (None, (), []):
                 raise SettingError(key, f"is a setting of the character model, and not of {self.model}")
-        if not self.architecture or not self.tokenizer:
-            raise SettingError("model", "needs its architecture and tokenizer", "LanguageModelling.infer fetches them.")
-        config = hugging_face.config_of(self.architecture)
-        if 0 < (most := getattr(config, "max_position_embeddings", None) or 0) < self.context:
+        super().check()
+        if 0 < (most := _positions(self.architecture)) < self.context:
             raise SettingError("context", f"must be at most {most} for {self.model}, not {self.context}")
+        for key in ("generate", "messages", "prompt", "completion") if self.records != "answers" else ():
+            if getattr(self, key):
+                raise SettingError(key, "needs prompts and answers, in JSON Lines or a table, and the data has none")
+        if self._head == "Seq2SeqLM" and self.records != "answers":
+            raise SettingError("model", "is an encoder-decoder, which needs records with a prompt and a completion")
+        if self.chat and not self.export_tokenizer().chat_template:
+            raise SettingError("chat", f"needs a chat template, and {self.model} has none")
 
     def _check_character_model(self) -> None:
         if self.architecture or self.tokenizer:
             raise SettingError("model", "is required beside an architecture or a tokenizer")
+        for key in ("lora", "activation_checkpointing", "generate", "chat", "records", *_COLUMNS):
+            if getattr(self, key):
+                raise SettingError(key, "needs a Hugging Face model", "Name one as task.model.")
         if not self.characters or len(set(self.characters)) < len(self.characters):
             raise SettingError("characters", "must be one or more different code points", "A training file gives them.")
         for key, default in _CHARACTER_MODEL.items():
@@ -89,16 +123,18 @@ class LanguageModelling(BuiltInTask):
         chosen = {key: value for key, value in given.items() if value is not None}
         if "model" not in chosen:
             if "characters" not in chosen:
-                text = read_text(path, **options)
+                text = _running_text(path, options)
                 chosen["characters"] = characters_in(text)
                 say(f"{len(text):,} characters of training text, {len(chosen['characters'])} of them different")
-        elif not chosen.keys() >= {"architecture", "tokenizer"}:
-            name = validate("model", str | Path, chosen["model"])
-            chosen = hugging_face.fetch(os.fspath(name)) | chosen
-            most = getattr(hugging_face.config_of(chosen["architecture"]), "max_position_embeddings", None) or 0
-            if 0 < most < cls.context:
-                chosen.setdefault("context", most)
-        return chosen
+            return chosen
+        if "architecture" not in chosen and "records" not in chosen and _are_records(path, options):
+            if (first := next(rows_of(path, **_reading(options)), None)) is None:
+                raise ConfigError(f"{path} has no records")
+            chosen["records"] = _layout(chosen, options).kind(*first)
+        chosen = cls.fetched(chosen, hugging_face.LANGUAGE)
+        usual = _RECORDS_CONTEXT if "records" in chosen else cls.context
+        answering = {"temperature": 0} if chosen.get("records") == "answers" else {}
+        return {"context": min(usual, _positions(chosen["architecture"]) or usual), **answering, **chosen}
 
     def defaults(self) -> dict[str, Any]:
         shared = {"schedule": {"name": "cosine", "warmup_fraction": 0.05, "final_factor": 0.1}, "metric": "loss"}
@@ -107,9 +143,32 @@ class LanguageModelling(BuiltInTask):
             rate = 4e-3 * min(1, 128 / self.width)
             optimizer = {"name": "adamw", "lr": rate, "weight_decay": 0.1, "betas": [0.9, 0.99], "fused": True}
             return {**shared, "max_epochs": 10, "batch_size": 16, "eval_batch_size": 32, "optimizer": optimizer}
-        optimizer = {"name": "adamw", "lr": 5e-5, "weight_decay": 0.01, "fused": True}
+        rate = 1e-3 if self.lora else 3e-4 if self._head == "Seq2SeqLM" else 5e-5
+        optimizer = {"name": "adamw", "lr": rate, "weight_decay": 0.01, "fused": True}
         # With tens of thousands of logits for each token, the usual evaluation batch would take gigabytes.
-        return {**shared, "max_epochs": 3, "batch_size": 8, "eval_batch_size": 8, "optimizer": optimizer}
+        sizes = {"batch_size": 8, "eval_batch_size": 16 if self.records else 8}
+        return {**shared, "max_epochs": 3, **sizes, "optimizer": optimizer}
+
+    @property
+    def _head(self) -> Head:
+        return "Seq2SeqLM" if _config(self.architecture).is_encoder_decoder else "CausalLM"
+
+    @property
+    def _most_new(self) -> int:
+        """A model with a table of positions leaves half of them to the prompt."""
+        return min(self.new_tokens, _positions(self.architecture) // 2 or self.new_tokens)
+
+    def _encoder(self) -> Encoder:
+        tokenizer, pairs, most = self.export_tokenizer(), self._head == "Seq2SeqLM", _positions(self.architecture)
+        return Encoder(
+            name=str(self.model),
+            tokenizer=tokenizer,
+            chat=not pairs and bool(tokenizer.chat_template) and self.chat is not False,
+            start=_config(self.architecture).decoder_start_token_id if pairs else self.vocabulary.start,
+            pairs=pairs,
+            context=self.context,
+            room=self.context if pairs or not most else min(self.context, most - self._most_new),
+        )
 
     @property
     def vocabulary(self) -> Characters | Subwords:
@@ -118,16 +177,20 @@ class LanguageModelling(BuiltInTask):
 
     def build_model(self) -> nn.Module:
         if self.architecture:
-            return hugging_face.build(self.architecture)
+            model: Any = self._built(self._head)
+            ends = [*hugging_face.stops_in(self.tokenizer_settings), self.vocabulary.end]
+            model.generation_config.eos_token_id = [end for end in dict.fromkeys(ends) if end is not None] or None
+            return model  # type: ignore[no-any-return]
         shape = {key: getattr(self, key) for key in _CHARACTER_MODEL}
         return CharacterModel(len(self.characters) + 1, self.context, **shape)
 
     def initialize(self, model: Any) -> None:
         if self.model is not None:
-            hugging_face.load_weights(model, os.fspath(self.model))
-            say(f"starting from the weights of {self.model}")
+            self._load(model, self._head)
 
     def _scores(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
+        if isinstance(batch, Mapping):
+            return answers.scores(model, batch)
         # Attention is causal, so what stands in for the padding reaches no token that counts.
         inputs, targets = batch[0].long().clamp(min=0), batch[1].long()
         logits = model(inputs) if self.model is None else model(input_ids=inputs, use_cache=False).logits
@@ -141,21 +204,39 @@ class LanguageModelling(BuiltInTask):
 
     def eval_step(self, model: Any, batch: Any) -> EvalOutput:
         scores = self._scores(model, batch)
-        return EvalOutput(_summed(scores), scores, batch[1])
+        if not isinstance(batch, Mapping):
+            return EvalOutput(_summed(scores), scores, batch[1])
+        written = self._answers(model, batch["prompts"]) if "prompts" in batch else {}
+        return EvalOutput(_summed(scores), scores | written, batch.get("truth"))
+
+    def _answers(self, model: Any, prompts: torch.Tensor, temperature: float = 0) -> dict[str, Any]:
+        return {"answer": answers.written(model, self.export_tokenizer(), prompts, self._most_new, temperature)}
 
     def serving(self, model: Any, batch: Any) -> Serving:
         names: Any = {"inputs": ["tokens"], "outputs": ["logits"], "axes": {"tokens": {1: "length"}}}
+        if self.architecture and self._head == "Seq2SeqLM":
+            axes = {"input_ids": {1: "length"}, "attention_mask": {1: "length"}, "decoder_input_ids": {1: "answer"}}
+            names = {"axes": axes}
         return replace(super().serving(model, batch), **names)
 
     def build_metrics(self) -> dict[str, Any]:
         from milepost.tasks.perplexity import Perplexity  # torchmetrics is slow to import, and predicting needs none.
+        from milepost.tasks.text_scores import TextScores
 
-        return {"perplexity": Perplexity()}
+        return {"perplexity": Perplexity(), **({"answers": TextScores(self.generate)} if self.generate else {})}
 
     def predict(self, model: Any, batch: Any) -> dict[str, Any]:
-        """A continuation for each prompt. For windows, each one's `total_loss` and `tokens`."""
-        if not isinstance(batch, Mapping):
+        """An `answer` or a `continuation` for each prompt. For other examples, their `total_loss` and `tokens`."""
+        if not isinstance(batch, Mapping) or "pieces" in batch:
             return self._scores(model, batch)
+        if "prompts" in batch and not self.temperature:
+            return self._answers(model, batch["prompts"])
+        if "prompts" in batch:  # One by one, so that each one's random numbers are its own.
+            sampled = []
+            for prompt, seed in zip(batch["prompts"], batch["seed"].tolist(), strict=True):
+                with randomness.borrowed(seed, prompt.device):
+                    sampled += self._answers(model, prompt[None], self.temperature)["answer"]
+            return {"answer": sampled}
         pairs = zip(batch["prompt"], batch["seed"].tolist(), strict=True)
         return {"continuation": [self.continuation(model, prompt, seed) for prompt, seed in pairs]}
 
@@ -189,7 +270,9 @@ class LanguageModelling(BuiltInTask):
         return output.logits[0, -1], {key: item for key, item in output.items() if key in _CACHES}
 
     def read_data(self, path: str, role: Literal["train", "eval", "predict"], **options: Any) -> Any:
-        text = read_text(path, **options)
+        if self.records == "answers" or (self.records and role != "predict" and _are_records(path, options)):
+            return self._examples(path, role, options)
+        text = _running_text(path, options)
         if role == "predict":
             return Prompts(text)
         tokens = self.vocabulary.encode(text)
@@ -204,12 +287,33 @@ class LanguageModelling(BuiltInTask):
             warn(f"{path} has characters outside the vocabulary, {count:,} in all, which count as `unknown`: {listed}")
         return windows(tokens, self.vocabulary.start, self.context)
 
+    def _examples(self, path: str, role: Role, options: Mapping[str, Any]) -> Tokenized:
+        assert self.records
+        if _are_records(path, options):
+            layout, own = _layout(vars(self), options), {"split": options.get("split"), **_reading(options)}
+            found = read_records(path, layout, self.records, answered=role != "predict", **own)
+        elif role == "predict":
+            found = [Record(path, line) for line in Prompts(_running_text(path, options)).names]
+        else:
+            raise ConfigError(
+                f"{path} must be JSON Lines or a table, with prompts and answers as the training data has"
+            )
+        if role == "predict":
+            return self._encoder().prompts(path, found)
+        return self._encoder().examples(path, found, training=role == "train", prompts=bool(self.generate))
+
+    def input_columns(self, path: str, names: Sequence[str] | None) -> Mapping[str, Sequence[Any]]:
+        rows = [row for _, row in rows_of(path)] if self.records == "answers" and holds_records(path) else []
+        keys = [key for row in rows[:1] for key in row if (is_named_as_id(key) if names is None else key in names)]
+        return {key: [row.get(key) for row in rows] for key in keys}
+
     def describe(self) -> dict[str, Any]:
+        written = {"new_tokens": self._most_new} if self.generate else {}
         return {
             "kind": "language",
             "settings": self.plain(),
             "labels": self.vocabulary.labels,
-            "preprocessing": {"context": self.context, "start_token": self.vocabulary.start},
+            "preprocessing": {"context": self.context, "start_token": self.vocabulary.start, **written},
         }
 
 
@@ -217,6 +321,35 @@ class LanguageModelling(BuiltInTask):
 def _vocabulary(source: str | tuple[int, ...]) -> Characters | Subwords:
     """Kept outside the task, which is sent to other processes and searched for state at each save."""
     return Subwords(source) if isinstance(source, str) else Characters(source)
+
+
+@functools.lru_cache(maxsize=4)
+def _config(architecture: str) -> Any:
+    return hugging_face.config_of(architecture)
+
+
+def _positions(architecture: str | None) -> int:
+    """0 where the model has no limit."""
+    return getattr(_config(architecture), "max_position_embeddings", None) or 0
+
+
+def _layout(settings: Mapping[str, Any], options: Mapping[str, Any]) -> Layout:
+    named = {key: validate(key, hints(LanguageModelling)[key], settings.get(key)) for key in _COLUMNS}
+    return Layout(**named | ({"text": options["field"]} if options.get("field") else {}))
+
+
+def _reading(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in options.items() if key in ("encoding", *TABLE_OPTIONS)}
+
+
+def _are_records(path: str, options: Mapping[str, Any]) -> bool:
+    return options.get("edition", EDITION) > 1 and holds_records(os.fspath(path), options.get("encoding"))
+
+
+def _running_text(path: str, options: Mapping[str, Any]) -> str:
+    if misplaced := [key for key in options if key in TABLE_OPTIONS]:
+        raise ConfigError(f"{path} is read as running text, and {some(misplaced)} is an option for tables")
+    return read_text(path, **options)
 
 
 def _summed(scores: Mapping[str, torch.Tensor]) -> Loss:

@@ -23,10 +23,10 @@ from milepost.session.facts import Facts, gather_facts, with_data
 from milepost.session.resume import load_model
 from milepost.spec.experiment import Experiment
 from milepost.spec.task import overrides, prepared
-from milepost.state import preserve, proof, task_device
+from milepost.state import frozen, preserve, proof, task_device
 from milepost.state.modes import modes_of
 from milepost.state.pretrained import identity_of
-from milepost.state.tensor_files import read_state, read_tensors
+from milepost.state.tensor_files import read_state
 from milepost.state.warm_start import warm_start
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
@@ -135,8 +135,9 @@ def restored(parts: Parts, checkpoint: Checkpoint) -> TaskState:
     changed = state.optimizers.load_state_dict(saved["schedule"], step, parts.source.epoch)
     state.optimizers.check_length(state.last_step())
     if state.average and saved["ema"]:
-        averaged = read_tensors(checkpoint, checkpoint.weights_file("ema")) | saved["ema"]["wide"]
-        state.average.restore(saved["ema"]["updates"], averaged, saved["ema"].get("unaveraged", ()))
+        averaged = frozen.read_model(checkpoint, "ema") | saved["ema"]["wide"]
+        left_out = (saved["ema"].get(key, ()) for key in ("unaveraged", "spared"))
+        state.average.restore(saved["ema"]["updates"], averaged, *left_out)
     if state.updater.scaler and saved["scaler"]:
         state.updater.scaler.load_state_dict(saved["scaler"])
     state.updater.skipped_in_a_row, state.updater.guesses = saved["skipped_in_a_row"], saved["guesses"]
@@ -194,7 +195,9 @@ def assembled(parts: Parts, step: int, horizon: int | None, saved: dict[str, Any
         hooks=parts.hooks,
         optimizers=optimizers,
         updater=strategy.updater(setup, 1 if parts.device.type == "cpu" else config.log_step_count_steps or 100),
-        average=None if spec.ema_decay is None else Average(model, spec.ema_decay, spec.ema_warmup),
+        average=None
+        if spec.ema_decay is None
+        else Average(model, spec.ema_decay, spec.ema_warmup, spare_frozen=bool(config.save_frozen_once)),
         plateau=plateau_of(optimizers, experiment.eval_specs) if strategy.drives_schedule else None,
         dry_runs=parts.dry_runs,
         modes_as_built=parts.modes,

@@ -1,6 +1,7 @@
 """An exponential moving average of the weights."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,37 +10,50 @@ from milepost.runtime.distributed import sharding
 from milepost.state import weights
 from milepost.state.tensor_files import Tensors
 
+_Place = tuple[Mapping[str, Any], str]
+
 
 class Average:
     """Averages the floating-point parameters and buffers. Everything else in the model is taken as it is."""
 
-    def __init__(self, model: nn.Module, decay: float, warmup: bool) -> None:
+    def __init__(self, model: nn.Module, decay: float, warmup: bool, *, spare_frozen: bool = False) -> None:
+        """With `spare_frozen`, a frozen parameter is taken as it is too, until it thaws."""
         self._model, self._decay, self._warmup = model, decay, warmup
         self._updates = 0
         saved = weights.weights_of(model)
         # A module may replace a buffer instead of writing to it, so each is looked up anew in its owner's table.
-        self._places: list[tuple[Mapping[str, torch.Tensor | None], str]] = []
+        self._places: list[_Place] = []
         self._averages: list[torch.Tensor] = []
         self._index: dict[str, int] = {}
-        tied: dict[int, int] = {}
+        self._spared: dict[str, _Place] = {}
+        places = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
             for table in (module._parameters, module._buffers):
                 for key, tensor in table.items():
                     name = weights.plain_name(f"{prefix}.{key}".lstrip("."))
-                    if (
-                        tensor is None
-                        or name not in saved
-                        or not tensor.is_floating_point()
-                        or not sharding.local(tensor).isfinite().all()
-                    ):
+                    if tensor is None or name not in saved or not tensor.is_floating_point():
                         continue
-                    if id(tensor) not in tied:
-                        tied[id(tensor)] = len(self._averages)
-                        self._places.append((table, key))
-                        # In half precision, a step of a thousandth of a difference would round to nothing.
-                        wide = torch.promote_types(tensor.dtype, torch.float32)
-                        self._averages.append(sharding.local(tensor).detach().to(wide, copy=True))
-                    self._index[name] = tied[id(tensor)]
+                    if spare_frozen and isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                        self._spared[name] = table, key
+                    elif sharding.local(tensor).isfinite().all():
+                        places[name] = table, key
+        self._begin(places)
+
+    def _begin(self, places: Mapping[str, _Place]) -> None:
+        tied: dict[int, int] = {}
+        for name, (table, key) in places.items():
+            if id(tensor := table[key]) not in tied:
+                tied[id(tensor)] = len(self._averages)
+                self._places.append((table, key))
+                # In half precision, a step of a thousandth of a difference would round to nothing.
+                wide = torch.promote_types(tensor.dtype, torch.float32)
+                self._averages.append(sharding.local(tensor).detach().to(wide, copy=True))
+            self._index[name] = tied[id(tensor)]
+            self._spared.pop(name, None)
+
+    def take_thawed(self) -> None:
+        """Before an update, so that their averages begin where they stood while frozen."""
+        self._begin({name: (table, key) for name, (table, key) in self._spared.items() if table[key].requires_grad})
 
     @torch.no_grad()
     def update(self) -> None:
@@ -67,12 +81,16 @@ class Average:
         raw = weights.weights_of(self._model)
         dtypes = {name: self._averages[at].dtype for name, at in self._index.items()}
         wide = {name: self._of(name, raw[name], dtype) for name, dtype in dtypes.items() if raw[name].dtype != dtype}
-        unaveraged = [name for name, tensor in raw.items() if tensor.is_floating_point() and name not in self._index]
-        return {"updates": self._updates, "wide": wide, "unaveraged": unaveraged}
+        known = {*self._index, *self._spared}
+        unaveraged = [name for name, tensor in raw.items() if tensor.is_floating_point() and name not in known]
+        return {"updates": self._updates, "wide": wide, "unaveraged": unaveraged, "spared": list(self._spared)}
 
-    def restore(self, updates: int, averaged: Tensors, unaveraged: Collection[str] = ()) -> None:
+    def restore(
+        self, updates: int, averaged: Tensors, unaveraged: Collection[str] = (), spared: Collection[str] = ()
+    ) -> None:
         """An observer's range starts infinite, and so is `unaveraged` even though it is finite by now."""
         self._updates, raw = updates, weights.weights_of(self._model)
+        self._begin({name: place for name, place in self._spared.items() if name not in spared})
         self._index = {name: index for name, index in self._index.items() if name not in unaveraged}
         for name, index in self._index.items():
             if name in averaged:

@@ -69,6 +69,8 @@ class Stepper:
         if ctx.step >= self._frozen_from:
             ctx.outputs = state.dry_runs.frozen_step(pieces, ctx.step + 1)
         else:
+            if state.average:
+                state.average.take_thawed()
             ctx.outputs = state.updater.step(pieces, ctx.step + 1, ctx.epoch)
             if state.average and not state.updater.skipped_in_a_row:
                 state.average.update()

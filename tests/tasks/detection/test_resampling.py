@@ -23,7 +23,7 @@ def scored(images, **settings):
 def test_a_resample_scores_what_a_set_with_those_images_repeated_does(settings):
     images, _ = scenes(np.random.default_rng(0), 40)
     draws = scored(images, **settings)[0].resampled().draws
-    for draw, counts in enumerate(next(resampling._resamples(40, 40))[:5]):
+    for draw, counts in enumerate(next(resampling.resamples(40, 40))[:5]):
         repeated = [images[place] for place in np.repeat(np.arange(40), counts)]
         repeated = [({**found, "image_id": place}, truth) for place, (found, truth) in enumerate(repeated)]
         expected = scored(repeated, **settings)[1]
@@ -35,7 +35,7 @@ def test_a_resample_scores_what_a_set_with_those_images_repeated_does(settings):
 def test_neither_the_order_of_the_images_nor_the_size_of_a_block_changes_a_draw(monkeypatch):
     images, _ = scenes(np.random.default_rng(1), 30)
     forwards = scored(images)[0].resampled()
-    monkeypatch.setattr(resampling, "_MOST_CELLS", 2000)
+    monkeypatch.setattr("milepost.tasks.resampling._MOST_CELLS", 2000)
     backwards = scored(images[::-1])[0].resampled()
     assert forwards.draws["AP"] == pytest.approx(backwards.draws["AP"], abs=1e-12)
     assert forwards.right.tolist() == backwards.right[::-1].tolist()

@@ -94,6 +94,15 @@ class Table:
                 values += chunk.texts[name].strings()
         return cells
 
+    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each with its place. Cells are text as written, or in Parquet, any value."""
+        if isinstance(self._parts[0][0], Parquet):
+            yield from (row for part, _ in self._parts if isinstance(part, Parquet) for row in part.rows())
+            return
+        for chunk in self.read(texts=self.columns, verbatim=self.columns):
+            cells = zip(*(chunk.texts[name].strings() for name in self.columns), strict=True)
+            yield from ((chunk.place(at), dict(zip(self.columns, row, strict=True))) for at, row in enumerate(cells))
+
     def among(self, names: Sequence[str], others: Sequence[str]) -> set[str]:
         """Those of `names` that mean the same column as one of `others`."""
         columns = {self.find(other) for other in others} - {None}

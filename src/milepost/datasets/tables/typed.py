@@ -60,6 +60,10 @@ class Parquet:
             cause = str(error).partition("\n")[0]
             raise ConfigError(f"{self.name} is a Parquet file that is cut short or damaged: {cause}") from error
 
+    def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, row in enumerate(self._guarded(self._scan.collect).iter_rows(named=True), 1):
+            yield f"{self.name}, row {number}", row
+
     def blocks(self, columns: Sequence[str]) -> Iterator[Block]:
         # By position, since polars takes some names for patterns.
         chosen = self._scan.select(polars().nth([self.names.names.index(name) for name in columns]))

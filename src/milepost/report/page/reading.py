@@ -11,9 +11,8 @@ from milepost.errors import ConfigError, DamagedError
 from milepost.report.page.curves import curve
 from milepost.report.page.evaluations import MOST_METRICS, Status, evaluation_names, evaluation_view, featured_result
 from milepost.report.page.settings import settings_of, side_by_side
-from milepost.run.checkpoints import MODEL
 from milepost.run.directory import Run, events_folder
-from milepost.run.exports import FORMATS
+from milepost.run.exports import formats_of
 from milepost.run.logs.attempts import Attempt, read_attempts
 from milepost.run.logs.event_reading import Scalars, pictures_of
 from milepost.run.logs.events import Picture
@@ -25,7 +24,6 @@ Location = str | os.PathLike[str]
 
 _MOST_PICTURES = 24
 _MOST_CLASSES = 100
-_FORMATS = {"safetensors": MODEL, **FORMATS}
 
 
 class Reader:
@@ -97,7 +95,7 @@ class _RunReader:
 
     def _exports(self) -> list[dict[str, Any]]:
         return [
-            {"name": name, "step": step, "formats": [kind for kind, file in _FORMATS.items() if file in export.files]}
+            {"name": name, "step": step, "formats": ["safetensors"] * (not export.damage) + formats_of(export)}
             for name in sorted(self._run.store.list("export"))
             for step, export in self._run.exports(name).all().items()
         ]

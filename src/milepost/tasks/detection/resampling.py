@@ -1,15 +1,15 @@
 """How far mAP depends on which images were drawn: a bootstrap over images, of matches that are made once."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from milepost.tasks.resampling import resamples
+
 Array = NDArray[Any]
-DRAWS = 200
-_MOST_CELLS = 2**22
 _COCO_RECALLS = np.linspace(0, 1, 101)
 """As COCO rounds them: a recall of 35/100 falls short of its 0.35."""
 
@@ -29,24 +29,11 @@ def resampled(classes: Sequence[Matches], images: int, points: int | None) -> Ar
     """The mean AP of the classes, by threshold and resample. `points` counts the recalls, or is None for the area."""
     whole = [averages(matches, np.ones((1, images), np.int32), points) for matches in classes]
     blocks = []
-    for counts in _resamples(images, max(images, *(len(matches.images) for matches in classes))):
+    for counts in resamples(images, max(images, *(len(matches.images) for matches in classes))):
         found = [averages(matches, counts, points) for matches in classes]
         # A rare class that a resample lacks keeps its AP, or the mean would swing with the choice of classes.
         blocks.append(np.mean([np.where(np.isnan(now), full, now) for now, full in zip(found, whole, strict=True)], 0))
     return np.concatenate(blocks, 1)
-
-
-def _resamples(images: int, widest: int) -> Iterator[Array]:
-    """How often each image is drawn, a block of resamples at a time. They are the same for every checkpoint.
-
-    They are balanced: every image is drawn equally often in all, so that their mean score shows bias and not chance.
-    """
-    drawn = np.tile(np.arange(images, dtype=np.int32), DRAWS)
-    np.random.RandomState(0).shuffle(drawn)  # Unlike `default_rng`, its numbers are promised for every NumPy to come.
-    block = max(_MOST_CELLS // widest, 1)
-    for start in range(0, DRAWS, block):
-        rows = drawn.reshape(DRAWS, images)[start : start + block]
-        yield np.array([np.bincount(row, minlength=images) for row in rows], np.int32)
 
 
 def averages(matches: Matches, counts: Array, points: int | None) -> Array:

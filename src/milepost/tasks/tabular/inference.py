@@ -52,22 +52,16 @@ _WHOLE_DATES = (19000101, 21001231)
 
 def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], edition: int) -> dict[str, Any]:
     """The task's settings: those given, and the rest from the table."""
-    label = _column(table, "label", given["label"])
-    weight = _column(table, "weight", given["weight"]) if given.get("weight") else None
-    types = {_column(table, "types", name): kind for name, kind in (given.get("types") or {}).items()}
+    label = column_named(table, "label", given["label"])
+    weight = column_named(table, "weight", given["weight"]) if given.get("weight") else None
+    types = {column_named(table, "types", name): kind for name, kind in (given.get("types") or {}).items()}
     for name, kind in types.items():
         if kind not in TYPES:
             raise SettingError("types", f"cannot make {name} {kind!r}", did_you_mean(str(kind), TYPES))
     found = profile(table, verbatim=[label])
     if not found.rows:
         raise ConfigError(f"{table.name} has no rows")
-    target = found.columns[label]
-    if edition > 1:
-        target = _without_markers(label, target, table, {*label_map, *(given.get("classes") or ())})
-    if is_regression({**given, "types": types}, label, target):
-        chosen = _regression(label, target)
-    else:
-        chosen = {"classes": given.get("classes") or _classes(label, target, label_map)}
+    chosen = of_label({**given, "types": types}, table, label, found.columns[label], label_map, edition)
     lines = [f"{table.name} has {found.rows:,} rows. To change a column's type, set task.types."]
     lines.append(
         f"  {label}: the label, "
@@ -98,7 +92,18 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], 
     return {**chosen, "layout": list(table.columns), "rows": found.rows, **given}
 
 
-def _column(table: Table, setting: str, name: Any) -> str:
+def of_label(
+    given: Mapping[str, Any], table: Table, name: str, label: ColumnProfile, label_map: Mapping[str, str], edition: int
+) -> dict[str, Any]:
+    """Its `classes`, or its mean and deviation."""
+    if edition > 1:
+        label = _without_markers(name, label, table, {*label_map, *(given.get("classes") or ())})
+    if is_regression(given, name, label):
+        return _regression(name, label)
+    return {"classes": given.get("classes") or _classes(name, label, label_map)}
+
+
+def column_named(table: Table, setting: str, name: Any) -> str:
     if (found := table.find(str(name))) is None:
         raise SettingError(
             setting, f"names {name!r}, and {table.name} has no such column", did_you_mean(str(name), table.columns)

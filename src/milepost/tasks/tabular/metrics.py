@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torchmetrics import Metric
+from torchmetrics.classification import MulticlassF1Score
 
 from milepost.spec.per_example import Choice, Mean, Overlap, Part, Ranking
 
@@ -58,6 +59,14 @@ class Classes(_Weighted):
 
     def compute(self) -> dict[str, float]:
         return dict(zip(("average_loss", "accuracy"), self.means(), strict=True))
+
+
+class MacroF1(MulticlassF1Score):
+    def update(self, predictions: Any, targets: Any) -> None:
+        super().update(predictions["class_ids"], targets[0])
+
+    def per_example(self, predictions: Mapping[str, Any], targets: Targets) -> Overlap:
+        return Overlap(predictions["class_ids"], targets[0], 0.5, average="macro")
 
 
 class TwoClasses(_Weighted):

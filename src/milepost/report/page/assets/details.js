@@ -1,4 +1,4 @@
-// What the best checkpoint gets right and wrong: its confusions, or AP by class, and sample pictures.
+// What the best checkpoint gets right and wrong: its confusions, or AP by class, and sample pictures or answers.
 
 const MOST_NUMBERED_CLASSES = 16;
 const MOST_CONFUSIONS = 20;
@@ -95,6 +95,13 @@ function picturesCard(pictures, detections) {
   );
 }
 
+function answersCard(answers) {
+  const keys = ["prompt", "answer", "reference"];
+  const head = ["Prompt", "The model's answer", "A reference"].map((title) => h("th", title));
+  const rows = answers.map((sample) => h("tr", keys.map((key) => h("td", sample[key]))));
+  return h("div.card.wide", h("header", h("h3", "Sample answers")), table("answers", head, rows));
+}
+
 function detailsSection({ task }, { featured, rows, pictures }) {
   if (!featured) return null;
   const { details, step, examples } = featured;
@@ -104,13 +111,12 @@ function detailsSection({ task }, { featured, rows, pictures }) {
     details.confusions?.length && mistakesCard(details.confusions),
     details.classes && sharesCard("classes", "AP by class", Object.entries(details.classes), "no boxes"),
   ].filter(Boolean);
-  if (!cards.length && !pictures.length) return null;
+  const samples = [
+    pictures.length > 0 && picturesCard(pictures, task === "Detection"),
+    details.answers?.length && answersCard(details.answers),
+  ].filter(Boolean);
+  if (!cards.length && !samples.length) return null;
   const title = `The ${rows.some((row) => row.best && row.step === step) ? "best" : "latest"} checkpoint`;
   const about = aside(`step ${whole(step)}, on ${counted(examples, "example")}`);
-  return section(
-    "details",
-    title,
-    about,
-    h(`div.grid.of-${cards.length}`, cards, pictures.length > 0 && picturesCard(pictures, task === "Detection")),
-  );
+  return section("details", title, about, h(`div.grid.of-${cards.length}`, cards, samples));
 }
