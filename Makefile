@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-slow test-coverage test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
-.PHONY: test-versions bench-gpu bench-scale bench-cluster
+.PHONY: test-versions bench-gpu bench-scale bench-cluster bench-fine-tuning
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -52,6 +52,10 @@ bench: .venv/.bench $(if $(filter .venv/%,$(TENSORFLOW)),.venv/tensorflow/.ready
 
 bench-gpu: .venv/.bench
 	for name in step save; do $(BIN)/python benchmarks/$$name.py --device cuda $(BENCH) || exit 1; done
+
+# Needs MILEPOST_DATA, and takes about half an hour on two cores.
+bench-fine-tuning: .venv/.bench
+	$(BIN)/python benchmarks/fine_tuning.py $(BENCH)
 
 bench-scale: .venv/.dev
 	for name in scale report intervals; do $(BIN)/python benchmarks/$$name.py || exit 1; done

@@ -224,7 +224,7 @@ def test_int8_after_training_has_integer_weights_and_its_own_score(trained, othe
 
 
 def test_an_unknown_format_is_refused_at_once():
-    with pytest.raises(mp.ConfigError, match="formats must be 'onnx' or 'pt2'"):
+    with pytest.raises(mp.ConfigError, match="formats must be 'onnx', 'pt2', 'hf' or 'peft'"):
         mp.BestExporter(formats=["tflite"])
 
 

@@ -56,12 +56,12 @@ def test_a_failed_listing_is_not_taken_for_an_empty_run(run, monkeypatch):
         Run(run).checkpoints.all()
 
 
-@pytest.mark.parametrize("file", ["run.json", "checkpoints/10/manifest.json"])
-def test_a_newer_format_is_refused_by_name_and_never_passed_over(run, file):
+@pytest.mark.parametrize(("file", "newer"), [("run.json", 2), ("checkpoints/10/manifest.json", 3)])
+def test_a_newer_format_is_refused_by_name_and_never_passed_over(run, file, newer):
     train(run)
-    (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | {"format": 2}))
+    (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | {"format": newer}))
     for action in (lambda: train(run, steps=20), lambda: estimator(run).evaluate(eval_data()), lambda: mp.status(run)):
-        with pytest.raises(mp.FormatError, match=f"{file} has format 2"):
+        with pytest.raises(mp.FormatError, match=f"{file} has format {newer}"):
             action()
 
 

@@ -57,8 +57,8 @@ def test_a_frozen_tensor_that_changes_is_saved(run, other, change):
 
 def test_an_evaluator_reads_the_base_once(run, monkeypatch):
     train(run, Tuned(), 15, mp.EvalSpec(eval_data(), when="external"), config=ONCE)
-    folders, chunks = [], Checkpoint.chunks
-    monkeypatch.setattr(Checkpoint, "chunks", lambda self, *rest: folders.append(self.folder) or chunks(self, *rest))
+    folders, opened = [], Checkpoint.on_disk
+    monkeypatch.setattr(Checkpoint, "on_disk", lambda self, file: folders.append(self.folder) or opened(self, file))
     mp.evaluate_run(estimator(run, Tuned()), mp.EvalSpec(eval_data()), follow=False)
     assert len(scores(run)) == 3 and folders.count("frozen_tensors") == 1
 

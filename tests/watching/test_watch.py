@@ -341,7 +341,7 @@ def test_a_watch_may_begin_before_the_folder_and_end_when_idle(folder, run, capl
         ({"--run": "A=1 cat {checkpoint}"}, "begin with `env`"),
         ({"--pattern": "a.pt"}, "--pattern must be"),
         ({"--pattern": "a{step}.pt"}, "fits the pattern"),
-        ({"--metric": "bleu"}, "--mode is required"),
+        ({"--metric": "novelty"}, "--mode is required"),
         ({"--keep-best": "0"}, "--keep-best must be greater than 0"),
         ({"--timeout": "nan"}, "--timeout must"),
         ({"--name": "a/b"}, "--name must be"),

@@ -66,7 +66,7 @@ class Saver:
         model, run = self._state.model, self._run
         if self._config.save_frozen_once is None and not resumed:
             size = frozen.size_of(frozen.frozen_in(model).values())
-            if size >= max(_WORTH_SHARING, frozen.size_of(weights.weights_of(model).values()) / 2):
+            if size >= _WORTH_SHARING and 2 * size >= frozen.size_of(model.parameters()):
                 say(f"each checkpoint holds {size_text(size)} of frozen tensors. save_frozen_once stores them once.")
         if not self._config.save_frozen_once:
             return

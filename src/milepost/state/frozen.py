@@ -36,7 +36,8 @@ def uncopied(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def size_of(tensors: Iterable[torch.Tensor]) -> int:
-    return sum({place_of(item): item.numel() * item.element_size() for item in tensors}.values())
+    made = (item for item in tensors if not nn.parameter.is_lazy(item))
+    return sum({place_of(item): item.numel() * item.element_size() for item in made}.values())
 
 
 @dataclass(frozen=True)
