@@ -85,7 +85,7 @@ def trainer_on_banking(folder, path, **settings):
     tables = [pd.read_csv(file) for file in (path, data("banking77/test.csv"))]
     ids = {name: index for index, name in enumerate(sorted(set(tables[1].category)))}
     train, test = (
-        [{**tokenizer(text, truncation=True), "label": ids[name]} for text, name in zip(own.text, own.category)]
+        [{**tokenizer(row.text, truncation=True), "label": ids[row.category]} for row in own.itertuples()]
         for own in tables
     )
     return trainer(

@@ -82,7 +82,7 @@ def test_processes_trains_on_ranks_stops_on_a_signal_and_prints_one_document(run
 
     first = spawn(lambda: command("-o", "train.max_steps=1000000"))
     wait_until(lambda: on_disk(run), 120)
-    (rank,) = psutil.Process(first.pid).children()
+    (rank,) = [child for child in psutil.Process(first.pid).children() if "train" in child.cmdline()]
     os.kill(first.pid, signal.SIGTERM)
     assert first.wait() == 143 and not rank.is_running() and mp.status(run)["state"] == "interrupted"
     steps = on_disk(run)[-1] + 10

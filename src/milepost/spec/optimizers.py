@@ -100,7 +100,7 @@ class OptimizerSpec(Settings):
         """The first pattern that matches decides."""
         if not self.lr_factors:
             return parameters
-        left, groups = {id(item): item for item in parameters}, []
+        left, groups = {id(item): item for item in parameters}, list[dict[str, Any]]()
         for pattern, factor in self.lr_factors.items():
             if not (named := [item for name, item in model.named_parameters() if fnmatch.fnmatchcase(name, pattern)]):
                 parts = (f"{name}.*" for name, _ in model.named_children())
@@ -110,7 +110,7 @@ class OptimizerSpec(Settings):
             groups.append(
                 {"params": [left.pop(id(item)) for item in named if id(item) in left], "lr": self.lr * factor}
             )
-        return [group for group in ({"params": list(left.values())}, *groups) if group["params"]]
+        return [group for group in [dict[str, Any](params=list(left.values())), *groups] if group["params"]]
 
 
 @dataclass(frozen=True)

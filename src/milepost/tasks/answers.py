@@ -32,12 +32,13 @@ class Answers(Tokenized):
         """Without `groups`, each row is an example. `more` has columns with an entry for each example."""
         super().__init__({**rows, "groups": groups, **more})
         self._rows, self._groups, self._more = rows, groups, more
-        self._widths = sum(column.lengths for name, column in rows.items() if name != "targets")
+        self._widths = np.sum([column.lengths for name, column in rows.items() if name != "targets"], 0)
         self.lengths = self._widths if groups is None else np.array([self._widths[own].max() for own in groups])
 
     def take_batch(self, rows: Array) -> dict[str, Any]:
         groups = [[row] if self._groups is None else self._groups[row] for row in rows]
-        own, owners = np.concatenate(groups), np.repeat(np.arange(len(rows)), list(map(len, groups)))
+        own: Array = np.concatenate(groups)
+        owners = np.repeat(np.arange(len(rows)), list(map(len, groups)))
         pieces: list[list[int]] = [[*range(len(own))]]
         if self._groups is not None:
             pieces = [[]]

@@ -22,6 +22,7 @@ from torch import nn
 
 from milepost.errors import ConfigError, SettingError, require, some
 from milepost.export.pretrained import quietly
+from milepost.notices import libraries_muted
 from milepost.run.checkpoints import entry_for
 from milepost.run.documents import digest
 from milepost.storage.files import LocalFiles
@@ -169,7 +170,8 @@ def _models(head: Head) -> Any:
 def build(architecture: str, head: Head = "CausalLM", dtype: torch.dtype = torch.float32, **changes: Any) -> nn.Module:
     """With random weights, in `dtype` whatever the published ones have."""
     config = config_of(architecture, [head], **changes)
-    model: nn.Module = _models(head).from_config(config, trust_remote_code=False, dtype=dtype)
+    with libraries_muted():
+        model: nn.Module = _models(head).from_config(config, trust_remote_code=False, dtype=dtype)
     return model
 
 
