@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -267,7 +269,8 @@ def test_answers_are_scored_alike_in_a_sidecar_and_on_two_ranks(cli, run, other,
     task = f"lora: {{targets: all-linear}}, {SCORED}"
     train(cli, job(task=task, steps=12), "--model-dir", other)
     more = ("-o", "eval.when=sidecar") if way == "sidecar" else ("--processes", 2, "-o", f"run.train_distribute={way}")
-    train(cli, "job.yaml", "-o", "eval.batch_size=3", *more)
+    command = [sys.executable, "-m", "milepost", "train", "job.yaml", "--model-dir", run, "-o", "eval.batch_size=3"]
+    subprocess.run([*command, *map(str, more)], check=True, timeout=200)
     assert results(run)[0]["metrics"] == pytest.approx(results(other)[0]["metrics"], rel=1e-3)
     assert cli("verify", run)[0] == 0 and len(list((run / "frozen_tensors").iterdir())) == 1
 

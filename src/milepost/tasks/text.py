@@ -126,6 +126,10 @@ class TextClassification(HuggingFaceTask):
     def initialize(self, model: Any) -> None:
         """For a number, the output layer starts in the label's own units, so an export needs no scaling."""
         self._load(model, _HEAD)
+        if not self.lora and (pooler := getattr(getattr(model.base_model, "pooler", None), "dense", None)):
+            # It was trained for another job, or not at all, and hides from the output layer what the encoder knows.
+            nn.init.eye_(pooler.weight)
+            nn.init.zeros_(pooler.bias)
         output = _shape(self.architecture)[1]
         for name, parameter in model.named_parameters() if not self.classes else ():
             if f".{output}." in f".{name}":
