@@ -11,6 +11,6 @@ task:
   new_tokens: 60
 data:
   train: ${MILEPOST_DATA}/e2e/devset.csv
-  eval: {path: "${MILEPOST_DATA}/e2e/testset_w_refs.csv", split: [0, 0.05]}    # A twentieth of the prompts.
-train: {max_steps: 200}
-run: {save_checkpoints_steps: 20, keep_checkpoint_max: 10}
+  eval: {path: "${MILEPOST_DATA}/e2e/testset_w_refs.csv", split: [0, 0.025]}    # A few prompts, each with many references.
+train: {max_steps: 160}
+run: {save_checkpoints_steps: 16, keep_checkpoint_max: 10}

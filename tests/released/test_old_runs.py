@@ -17,9 +17,9 @@ program = runpy.run_path(str(HERE / "program.py"))
 tasks_program = runpy.run_path(str(HERE / "tasks_program.py"))
 
 
-@pytest.fixture(params=sorted(folder.name for folder in HERE.glob("format-*")))
-def old(request, tmp_path):
-    return Path(shutil.copytree(HERE / request.param, tmp_path / "old"))
+@pytest.fixture
+def old(tmp_path):
+    return Path(shutil.copytree(HERE / "format-1", tmp_path / "old"))
 
 
 def expected(old):
@@ -100,9 +100,9 @@ def test_each_built_in_tasks_run_is_proved_predicts_and_resumes_with_its_results
     assert second["metrics"]["loss"] == pytest.approx(then["loss at step 4"][kind], abs=1e-4)
 
 
-def test_the_built_in_tasks_are_where_their_runs_say(old):
+def test_the_built_in_tasks_are_where_their_runs_say():
     """A run whose `class` is not the one in `BUILT_IN` is taken for a user's own, and no longer opens by itself."""
-    saved = [json.loads(file.read_text()) for file in old.glob("**/checkpoints/*/task.json")]
+    saved = [json.loads(file.read_text()) for file in HERE.glob("**/checkpoints/*/task.json")]
     stored = {item["description"]["kind"]: item["class"] for item in saved if item["class"].startswith("milepost.")}
     assert stored == BUILT_IN
     for path in stored.values():  # New runs store where the class is defined, not where it can be imported.
@@ -126,3 +126,15 @@ def test_a_run_keeps_its_hold_out_features_and_labels_where_todays_rules_differ(
     first, second = mp.status(name)["evaluations"]
     assert first["current"] and second["current"]
     assert second["metrics"]["loss"] == pytest.approx(expected(old / "defaults")["loss at step 4"][name], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["language", "text"])
+def test_a_run_with_a_shared_base_is_proved_and_resumes_with_its_results(cli, tmp_path, monkeypatch, name):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(old := Path(shutil.copytree(HERE / "format-2", tmp_path / "old")))
+    assert cli("verify", name)[0] == 0
+    code, _, error = cli("train", f"{name}.yaml", "--model-dir", name, "-o", "train.max_steps=4")
+    assert code == 0 and "resuming from step 2" in error and "not exact" not in error
+    first, second = mp.status(name)["evaluations"]
+    assert first["current"] and second["current"]
+    assert second["metrics"]["loss"] == pytest.approx(expected(old)["loss at step 4"][name], abs=1e-4)

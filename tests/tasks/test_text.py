@@ -10,7 +10,7 @@ import milepost as mp
 from milepost.tasks.text import TextClassification
 
 from support import final, results
-from tiny_models import published
+from tiny_models import published, write_records
 
 transformers = pytest.importorskip("transformers")
 
@@ -134,3 +134,27 @@ def test_onnx_takes_any_length(cli, run):
         inputs = tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False)
         (logits,) = session.run(["logits"], {name: item.numpy() for name, item in inputs.items()})
         torch.testing.assert_close(torch.from_numpy(logits), mp.load(run)(**inputs).logits, atol=1e-4, rtol=0)
+
+
+def test_the_pooling_layer_starts_as_the_identity_unless_it_is_part_of_an_adapters_base(cli):
+    job()
+    for lora in (None, {}):
+        given = {"model": published("bert"), "label": "colour", "lora": lora}
+        task = TextClassification(**TextClassification.infer(given, "train.csv"))
+        task.initialize(model := task.build_model())
+        assert torch.equal(model.bert.pooler.dense.weight, torch.eye(32)) == (lora is None)
+
+
+def test_json_lines_are_a_table_and_name_their_lines(cli, run, other):
+    ran(cli, "train", job(steps=2), "--model-dir", other)
+    Path("root").mkdir()
+    for name, count in (("train", 200), ("val", 40)):
+        write_records(f"root/{name}.jsonl", rows(count, count))
+    ran(cli, "train", "job.yaml", "-o", "data.train=root", "-o", "data.eval=root")
+    assert final(run) == final(other)
+    Path("root/val.jsonl").write_text('{"body": "sky", "colour": "blue"}\n\n["snow", "white"]\n')
+    assert (
+        "val.jsonl, line 3, must be a JSON object" in cli("evaluate", run, "--data", "root/val.jsonl", "--name", "x")[2]
+    )
+    Path("root/val.jsonl").write_text('{"body": "sky", "colour": "blue"}\n\n{"body": "sky", "colour": "red"}\n')
+    assert "val.jsonl, line 3" in cli("evaluate", run, "--data", "root/val.jsonl", "--name", "x")[2]

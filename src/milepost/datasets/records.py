@@ -11,7 +11,8 @@ import numpy as np
 
 from milepost.datasets.splits import TABLES, TEXTS, check_split, file_splits, in_split
 from milepost.datasets.tables import TableOptions, open_table
-from milepost.datasets.text import TextSets, file_text, holds_json, json_values
+from milepost.datasets.text import TextSets
+from milepost.datasets.text_files import file_text, holds_json, json_values
 from milepost.errors import ConfigError, did_you_mean, some
 from milepost.spec.sets import Options, Splits
 

@@ -19,7 +19,8 @@ LEAST_TO_HOLD_OUT = 10
 """Of fewer images, none is held out unless the config asks for it."""
 
 TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
-TEXTS = (".txt", ".jsonl", ".ndjson", ".md")
+JSON_LINES = (".jsonl", ".ndjson")
+TEXTS = (".txt", *JSON_LINES, ".md")
 ARRAYS = (".npz", ".npy")
 
 _BOTH = "train[-_]?val"

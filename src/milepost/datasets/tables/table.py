@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.datasets.decoding import unpacked
-from milepost.datasets.splits import uniform
+from milepost.datasets.splits import JSON_LINES, uniform
 from milepost.datasets.tables import workbooks
 from milepost.datasets.tables.cells import Block, Part, Texts, Typed, encoded, to_texts
 from milepost.datasets.tables.decoding import line_blocks, unmarked_utf16
 from milepost.datasets.tables.delimited import Delimited
 from milepost.datasets.tables.numbers import NumberReader, Parsed
 from milepost.datasets.tables.options import TableOptions
-from milepost.datasets.tables.typed import Parquet, in_memory
+from milepost.datasets.tables.typed import JsonLines, Parquet, in_memory
 from milepost.errors import ConfigError, some
 from milepost.notices import warn
 
@@ -167,6 +167,8 @@ def _part(path: Path, name: str, options: TableOptions, expect: Sequence[str], l
         start = file.read(5)
     if start.startswith(b"PAR1") and (start[4:] < b" " or path.suffix == ".parquet"):
         return Parquet(path, name)
+    if path.name.lower().removesuffix(".gz").endswith(JSON_LINES):
+        return JsonLines(path, name, options.encoding)
     if start.startswith(b"PK\x03\x04") and (text := workbooks.sheet_as_csv(path, name, options.sheet)) is not None:
         options = dataclasses.replace(options, separator=workbooks.SEPARATOR, quotes=True)
         return Delimited(lambda _: workbooks.in_blocks(text), name, options, expect, layout)

@@ -1,4 +1,4 @@
-"""Sources with types of their own: dicts of arrays, DataFrames and Parquet."""
+"""Sources with types of their own: dicts of arrays, DataFrames, JSON Lines and Parquet."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from milepost.datasets.tables.cells import BLOCK_CELLS, Block, Cells, Texts, Typed, from_strings, polars, written
 from milepost.datasets.tables.names import Names
+from milepost.datasets.text_files import file_text, json_values
 from milepost.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 2**16
 _FIRST_ROWS = 2**10
+_MOST_GAPS = 100
+"""Cells for each value that JSON Lines gives."""
 _BOOLEANS = (bool, np.bool_)
 _INTEGERS = (int, np.integer)
 _FLOATS = (float, np.floating)
@@ -39,7 +42,28 @@ class InMemory:
         def fetch(start: int, stop: int) -> Mapping[str, Any]:
             return {name: self._columns[name][start:stop] for name in columns}
 
-        return _blocks(fetch, self._rows, self.name, lambda index: f"{self.name}, index {index}")
+        return _blocks(fetch, self._rows, self.name, self._place)
+
+    def _place(self, index: int) -> str:
+        return f"{self.name}, index {index}"
+
+
+class JsonLines(InMemory):
+    """An object is a row, and a key that it lacks is a missing value."""
+
+    def __init__(self, path: Path, name: str, encoding: str | None) -> None:
+        found = list(json_values(name, file_text(str(path), encoding), arrays=True))
+        if stray := next((line for line, row in found if not isinstance(row, dict)), None):
+            raise ConfigError(f"{name}, line {stray}, must be a JSON object, with a key for each column")
+        if not (keys := dict.fromkeys(key for _, row in found for key in row)):
+            raise ConfigError(f"{name} has no rows")
+        if len(keys) * len(found) > _MOST_GAPS * sum(len(row) + 1 for _, row in found):
+            raise ConfigError(f"{name} is no table: its {len(found):,} rows have {len(keys):,} different keys")
+        super().__init__(name, [(key, [row.get(key) for _, row in found]) for key in keys])
+        self._lines = [line for line, _ in found]
+
+    def _place(self, index: int) -> str:
+        return f"{self.name}, line {self._lines[index]}"
 
 
 class Parquet:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from milepost.datasets.splits import TABLES, file_splits, split_mix
+from milepost.datasets.splits import JSON_LINES, TABLES, file_splits, split_mix
 from milepost.datasets.tables import Table, TableOptions, open_table, plain_text, profile
 from milepost.notices import muted
 from milepost.spec.sets import Options, Sets, Splits
@@ -24,7 +24,7 @@ class TableSets(Sets):
     always_held_out = True
 
     def splits(self, path: Any, options: Options) -> Splits:
-        return file_splits(path, options, TABLES)
+        return file_splits(path, options, TABLES) or file_splits(path, options, JSON_LINES)
 
     def hold_out(self, path: Any, options: Options, settings: Options) -> Options:
         """The first row of each class that the seed would keep out of training goes into it."""
