@@ -25,7 +25,7 @@ from timing import HERE, arguments, duration, fresh, interleaved, report, scratc
 
 BANKING, E2E = (HERE.parent / "examples" / name for name in ("banking77.yaml", "e2e.yaml"))
 ENCODER, CHAT = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-GOAL = 0.90
+GOAL, HALF_EPOCH = 0.90, 157
 GROUPED = {"train_sampling_strategy": "group_by_length"}
 
 
@@ -124,12 +124,12 @@ def trainer_with_lora(folder, path, **settings):
 
 
 def our_race(folder):
-    return milepost(BANKING, folder).reached
+    return milepost(BANKING, folder, f"run.save_checkpoints_steps={HALF_EPOCH}").reached
 
 
 def their_race(folder):
-    epochs = {"num_train_epochs": 3, "eval_strategy": "epoch", "save_strategy": "epoch"}
-    return trainer_on_banking(folder, data("banking77/train.csv"), **epochs).reached
+    settings = {"num_train_epochs": 3, "eval_strategy": "steps", "eval_steps": HALF_EPOCH, "save_steps": HALF_EPOCH}
+    return trainer_on_banking(folder, data("banking77/train.csv"), **settings).reached
 
 
 def one_epoch(config, folder, path, *more):

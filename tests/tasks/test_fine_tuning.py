@@ -13,9 +13,10 @@ import milepost as mp
 from milepost.datasets.records import Layout, read_records
 from milepost.tasks import answers
 from milepost.tasks.language import LanguageModelling
+from milepost.tasks.text_scores import TextScores
 
 from support import final, results
-from tiny_models import COLOURS, PAIRS, published, write_records
+from tiny_models import COLOURS, PAIRS, TEMPLATE, published, write_records
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
@@ -99,6 +100,47 @@ def test_the_loss_is_that_of_the_answers_tokens_alone(cli, run, monkeypatch, kin
     (result,) = results(run)
     assert result["metrics"]["loss"] == pytest.approx(loss_by_hand(*opened(published(kind)), chats), rel=1e-5)
     assert "probe" in result["checks"] and result["examples"] == min(len(records), 4)
+
+
+def test_every_answer_counts_where_a_template_treats_the_last_turn_apart(cli, run):
+    (tokenizer := opened(shutil.copytree(published("chat"), "own"))[1]).chat_template = TEMPLATE.replace(
+        "{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.content }}"
+    )
+    tokenizer.save_pretrained("own")
+    turns = said("sky?", "blue", "sea?", "wrong", "snow?", "white")
+    turns[3]["weight"] = 0
+    train(cli, job("own", steps=1, train=(chats := [{"system": "be", "messages": turns}]), evaluated=chats, lr=0))
+    parts = ["<system>be<end><user>sky?<end><assistant>", "blue<end>"]
+    parts += ["<user>sea?<end><assistant>wrong<end><user>snow?<end><assistant>", "(hm)white<end>"]
+    expected = loss_by_hand(*opened("own"), [[(text, at % 2) for at, text in enumerate(parts)]])
+    assert results(run)[0]["metrics"]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "score"),
+    [("दिल", "दाल", 0), ("กิน", "กัน", 0.5), ("今天很好", "今天不好", 0.75), ("Été, 2 fois!", "été 2 fois", 1)],
+)
+def test_rouge_knows_the_words_of_other_scripts(answer, reference, score):
+    scores = TextScores(["rouge_l"])
+    scores.update({"answer": [answer]}, [{"prompt": "", "references": [reference]}])
+    assert scores.compute() == {"rouge_l": pytest.approx(score)}
+
+
+def test_an_encoder_is_no_language_model(cli):
+    assert "is an encoder, which sees what it is to predict" in cli("train", job("bert"))[2]
+
+
+def test_a_base_in_half_precision_is_merged_in_single_and_stays_as_it_began(cli, run):
+    train(cli, job(task=f"{LORA}, base_dtype: bf16"))
+    assert cli("export", run, "--format", "hf", "--format", "peft", "--output", "both")[0] == 0
+    (check,) = (
+        own["check"]
+        for own in json.loads(Path("both/metadata.json").read_text())["files"].values()
+        if own["format"] == "hf"
+    )
+    assert opened("both")[0].dtype == torch.float32 and check["difference"] < 1e-4
+    code, _, error = cli("train", job(steps=8))
+    assert code == 2 and "has its base in bf16" in error
 
 
 def test_logits_are_computed_only_at_the_targets(cli):

@@ -136,13 +136,29 @@ def test_onnx_takes_any_length(cli, run):
         torch.testing.assert_close(torch.from_numpy(logits), mp.load(run)(**inputs).logits, atol=1e-4, rtol=0)
 
 
-def test_the_pooling_layer_starts_as_the_identity_unless_it_is_part_of_an_adapters_base(cli):
+def test_the_pooling_layer_starts_as_the_identity(cli):
     job()
     for lora in (None, {}):
         given = {"model": published("bert"), "label": "colour", "lora": lora}
         task = TextClassification(**TextClassification.infer(given, "train.csv"))
         task.initialize(model := task.build_model())
-        assert torch.equal(model.bert.pooler.dense.weight, torch.eye(32)) == (lora is None)
+        assert torch.equal(weight := model.bert.pooler.dense.weight, torch.eye(32)) and weight.requires_grad
+
+
+@pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
+@pytest.mark.parametrize("kind", ["Bert", "DistilBert", "Roberta"])
+def test_only_the_output_layer_gets_the_higher_rate_and_an_adapter_holds_all_that_is_new(cli, run, kind, lora):
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 304, "pad_token_id": 0}
+    config = getattr(transformers, f"{kind}Config")(**shape)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained("own")
+    transformers.AutoTokenizer.from_pretrained(published("bert")).save_pretrained("own")
+    ran(cli, "train", job(f"label: price, objective: regression, context: 40, lora: {lora}", 1), "-o", "task.model=own")
+    given = {"model": "own", "label": "price", "objective": "regression", "lora": None if lora == "null" else {}}
+    task = TextClassification(**TextClassification.infer(given, "train.csv"))
+    _, output = task.build_optimizer(task.build_model()).param_groups
+    assert [item.shape for item in output["params"] if item.requires_grad] == [(1, 32), (1,)]
+    assert results(run)[0]["metrics"]["prediction/mean"] == pytest.approx(6000, rel=0.25)
+    ran(cli, "export", run, "--format", "hf" if lora == "null" else "peft", "--output", "out")
 
 
 def test_json_lines_are_a_table_and_name_their_lines(cli, run, other):

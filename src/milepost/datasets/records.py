@@ -99,6 +99,8 @@ class Layout:
         tools = _parsed(place, "tools", row.get("tools") or None)
         if chats:
             turns = _turns(place, chats[0], _parsed(place, chats[0], _cell(place, row, chats[0])))
+            if row.get("system") and turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": _words(place, "system", row["system"])})
         elif _is_chat(first := _cell(place, row, self._prompts[0])):
             turns = _turns(place, self._prompts[0], first)
             if answered and _is_chat(last := _cell(place, row, key := self.completion or "completion")):

@@ -57,9 +57,12 @@ def write(task: Task, call: Serving, formats: Sequence[str], folder: Path, toler
     """Returns the entries of `files` in `metadata.json`. For `hf`, an adapter is merged into the model itself."""
     model: Any = call.module
     check_model(model, formats)
-    expected, tokenizer = call.graph()(*call.feeds()[0].values()), _tokenizer(task, model)
-    allowed, files = probe.loosest(model) if tolerance is None else tolerance, {}
+    tokenizer, adapted, files = _tokenizer(task, model), _is_a(model, "peft", "PeftModel"), {}
     for form in sorted(formats, reverse=True):
+        if form == "hf" and adapted:
+            model.float()  # Merged in half precision, much of an adapter would be rounded away.
+        expected = call.graph()(*call.feeds()[0].values())
+        allowed = probe.loosest(model) if tolerance is None else tolerance
         # With an adapter beside them, from_pretrained would add it to the merged weights a second time.
         place = folder / ADAPTER_FOLDER if form == "peft" and "hf" in formats else folder
         before = set(folder.rglob("*"))
@@ -70,7 +73,8 @@ def write(task: Task, call: Serving, formats: Sequence[str], folder: Path, toler
             reopened = dataclasses.replace(call, module=opened.eval())
             gap = reopened.gap(call.feeds()[0], expected, exact=True)
         if not gap <= allowed:
-            cause = f"Its base is no longer what {base} holds" if base else "Look for state outside state_dict"
+            suspect = "an adapted layer that is tied to another" if adapted else "state outside state_dict"
+            cause = f"Its base is no longer what {base} holds" if base else f"Look for {suspect}"
             raise ExportError(
                 f"the {form} files are not the model that was trained, and are not published: on the probe they differ "
                 f"by {gap:.3g}, and the tolerance is {allowed:g}. {cause}, or raise the tolerance."

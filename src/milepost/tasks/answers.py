@@ -21,6 +21,7 @@ from milepost.runtime.distributed import sharding
 
 _MOST_TOKENS = 2048
 """In one pass of an evaluation, where a prompt may bring dozens of references."""
+_OTHER_ANSWER = "\x07"
 _TODAY = datetime.date(2024, 7, 26)
 """Some templates write the date, which would make each day's data other data."""
 
@@ -166,15 +167,25 @@ class Encoder:
         return {"inputs": tokens[:-1], "targets": targets[1:]}
 
     def _chat(self, record: Record, turns: Sequence[Message]) -> tuple[list[int], list[tuple[int, int]]]:
-        """An answer runs from where the chat stops agreeing with its prompt, to where it does with itself so far."""
+        """An answer runs from where the chat stops agreeing with its prompt, to the end of its turn."""
         tokens = self._rendered(record, turns)
 
-        def agreed(count: int, to_answer: bool) -> int:
-            others = tokens if count == len(turns) else self._rendered(record, turns[:count], to_answer=to_answer)
-            return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(others, tokens, strict=False))))
+        def span(at: int) -> tuple[int, int]:
+            so_far = tokens if at == len(turns) - 1 else self._rendered(record, turns[: at + 1])
+            if tokens[: len(so_far)] == so_far:
+                return _agreed(self._rendered(record, turns[:at], to_answer=True), tokens), len(so_far)
+            # The template treats a last turn apart, as Qwen3's does. So see what another answer would change.
+            other = [*turns[:at], turns[at] | {"content": _OTHER_ANSWER}]
+            closing = _agreed(self._rendered(record, other)[::-1], so_far[::-1])
+            changed = self._rendered(record, [*other, *turns[at + 1 :]])
+            return _agreed(changed, tokens), len(tokens) - _agreed(changed[::-1], tokens[::-1]) + closing
 
-        own = [at for at, turn in enumerate(turns) if at and turn["role"] == "assistant"]
-        return tokens, [(agreed(at, True), agreed(at + 1, False)) for at in own]
+        own = (at for at, turn in enumerate(turns) if at and turn["role"] == "assistant" and turn.get("weight") != 0)
+        return tokens, list(map(span, own))
+
+
+def _agreed(first: Sequence[int], second: Sequence[int]) -> int:
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))))
 
 
 def scores(model: Any, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:

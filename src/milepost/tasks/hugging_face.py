@@ -71,6 +71,11 @@ def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
         given, _ = transformers.PretrainedConfig.get_config_dict(name)
         _check_kind(given, heads)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if heads[0] in LANGUAGE and _sees_ahead(config):
+        problem = (
+            f"must be a causal or encoder-decoder model, and {name} is an encoder, which sees what it is to predict"
+        )
+        raise SettingError("model", problem, "For classes, use `kind: text`.")
     with _reading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Without tokenizer files, transformers makes an empty tokenizer of the model's kind.
@@ -82,6 +87,8 @@ def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
         "json": tokenizer.backend_tokenizer.to_str(),
     }
     settings = {key: getattr(tokenizer, key, None) for key in _TOKENIZER_SETTINGS}
+    if heads[0] not in LANGUAGE:
+        settings["pad_token"] = tokenizer.pad_token or tokenizer.eos_token
     with contextlib.suppress(OSError, ValueError), quietly():  # A chat model may end its turn with a token of its own.
         settings["stops"] = transformers.GenerationConfig.from_pretrained(name).eos_token_id
     return {
@@ -89,6 +96,12 @@ def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
         "tokenizer": _packed(kept),
         "tokenizer_settings": _packed({key: item for key, item in settings.items() if item is not None}),
     }
+
+
+def _sees_ahead(config: Any) -> bool:
+    masked = require("transformers.models.auto.modeling_auto", "language").MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    decodes = any(getattr(config, key, False) for key in ("is_decoder", "is_encoder_decoder", "causal"))
+    return config.model_type in masked and not decodes
 
 
 def _packed(values: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 from milepost.errors import ConfigError, MismatchError, SettingError, did_you_mean, require, some
 from milepost.notices import libraries_muted, say
 from milepost.settings import Count, Positive, Settings, validate
-from milepost.spec.optimizers import Decay
+from milepost.spec.optimizers import Decay, OptimizerSpec
 from milepost.tasks import MAY_BE_FOLDER, hugging_face
 from milepost.tasks.base import BuiltInTask
 from milepost.tasks.hugging_face import Head
@@ -47,6 +47,7 @@ class Lora(Settings):
             lora_dropout=self.dropout,
             target_modules=_ALL if targets == [_ALL] else targets,
             task_type=_PEFT_TASKS[head],
+            modules_to_save=["pooler"] if any("pooler" in layer.split(".") for layer in layers) else None,
         )
         try:
             with libraries_muted():
@@ -112,6 +113,9 @@ class HuggingFaceTask(BuiltInTask):
         hugging_face.load_weights(model.get_base_model() if self.lora else model, name, head)
         say(f"starting from the weights of {self.model}")
 
+    def build_optimizer(self, model: Any) -> Any:
+        return OptimizerSpec(**self.defaults()["optimizer"]).build(model)
+
     def prepare_run(self, experiment: Any, placement: Any) -> Any:
         if self.lora and experiment.config.save_frozen_once is None:
             return experiment.replace(config=replace(experiment.config, save_frozen_once=True))
@@ -127,6 +131,8 @@ class HuggingFaceTask(BuiltInTask):
             )
         if self.lora and then.get("lora") and _scale(Lora(**then["lora"])) != _scale(self.lora):
             raise MismatchError(f"{source} was trained with another lora.alpha or lora.rank, which scale the adapter")
+        if then.get("base_dtype", self.base_dtype) != self.base_dtype:
+            raise MismatchError(f"{source} has its base in {then['base_dtype']}, and task.base_dtype differs")
 
 
 def _scale(lora: Lora) -> float:

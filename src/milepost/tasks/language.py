@@ -31,7 +31,7 @@ from milepost.settings import Count, NonNegative, hints, validate
 from milepost.spec.optimizers import Decay
 from milepost.spec.serving import Serving
 from milepost.spec.sets import EDITION
-from milepost.spec.task import ConfigData, EvalOutput, Loss, Role
+from milepost.spec.task import ConfigData, EvalOutput, Loss, Role, Task
 from milepost.tasks import answers, hugging_face
 from milepost.tasks.answers import Encoder
 from milepost.tasks.characters import UNKNOWN, CharacterModel, Characters, characters_in
@@ -183,6 +183,10 @@ class LanguageModelling(HuggingFaceTask):
             return model  # type: ignore[no-any-return]
         shape = {key: getattr(self, key) for key in _CHARACTER_MODEL}
         return CharacterModel(len(self.characters) + 1, self.context, **shape)
+
+    def build_optimizer(self, model: Any) -> Any:
+        """Running text keeps every task's default, with which its programs' runs must resume."""
+        return super().build_optimizer(model) if self.lora or self.records else Task.build_optimizer(self, model)
 
     def initialize(self, model: Any) -> None:
         if self.model is not None:

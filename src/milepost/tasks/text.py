@@ -1,5 +1,6 @@
 """The `text` task: classes or a number from a table's text, with a Hugging Face encoder."""
 
+import fnmatch
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -93,7 +94,7 @@ class TextClassification(HuggingFaceTask):
 
     def defaults(self) -> dict[str, Any]:
         """Wider encoders need lower rates, and a new output layer a much higher one than they."""
-        width, output = _shape(self.architecture)
+        width = _shape(self.architecture)[0]
         rate = 5e-4 if self.lora else min(max(2e-4 * (384 / width) ** 2, 1e-5), 3e-4)
         head = (5e-3 if self.classes else 1e-3 * self.label_std) * 384 / width
         steps = -(-self.rows // _BATCH) or 1
@@ -106,7 +107,7 @@ class TextClassification(HuggingFaceTask):
                 "lr": rate,
                 "weight_decay": 0.0,
                 "fused": True,
-                "lr_factors": {f"*{output}.*": float(f"{head / rate:.3g}")},
+                "lr_factors": {self._output_names: float(f"{head / rate:.3g}")},
             },
             "schedule": {"name": "linear", "warmup_fraction": 0.05},
             "metric": "accuracy" if self.classes else "loss",
@@ -126,14 +127,20 @@ class TextClassification(HuggingFaceTask):
     def initialize(self, model: Any) -> None:
         """For a number, the output layer starts in the label's own units, so an export needs no scaling."""
         self._load(model, _HEAD)
-        if not self.lora and (pooler := getattr(getattr(model.base_model, "pooler", None), "dense", None)):
+        encoder = (model.get_base_model() if self.lora else model).base_model
+        if pooler := getattr(getattr(encoder, "pooler", None), "dense", None):
             # It was trained for another job, or not at all, and hides from the output layer what the encoder knows.
             nn.init.eye_(pooler.weight)
             nn.init.zeros_(pooler.bias)
-        output = _shape(self.architecture)[1]
         for name, parameter in model.named_parameters() if not self.classes else ():
-            if f".{output}." in f".{name}":
+            if fnmatch.fnmatchcase(name, self._output_names):
                 parameter.mul_(self.label_std) if parameter.ndim > 1 else parameter.fill_(self.label_mean)
+
+    @property
+    def _output_names(self) -> str:
+        """A pattern for the output layer's parameters, into whose names peft puts parts of its own."""
+        layer = _shape(self.architecture)[1]
+        return f"base_model.model.{layer.replace('.', '.*')}.*" if self.lora else f"{layer}.*"
 
     @property
     def _padding(self) -> int:

@@ -1,6 +1,5 @@
 """Scores of generated answers against one or more references, each from 0 to 1."""
 
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +15,9 @@ from milepost.tasks.resampling import resamples
 Truth = Sequence[Mapping[str, Any]]
 """Each example's `prompt` and `references`."""
 
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = rf"(?V1)[{_UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+"
+"""In a script without spaces, each character counts as one."""
 _SAMPLES, _MOST_CHARACTERS = 5, 400
 """Every result holds them, and every reader of a run holds all results."""
 
@@ -27,7 +29,7 @@ def _exact_match(answer: str, references: Sequence[str]) -> float:
 def _rouge_l(answer: str, references: Sequence[str]) -> float:
     def words(text: str) -> str:
         """The library's own rule would drop every letter outside ASCII."""
-        return re.sub(r"[\W_]+", " ", text.lower())
+        return " ".join(require("regex", "language").findall(_WORD, text.lower()))
 
     return float(rouge_score(answer, references, normalizer=words, rouge_keys="rougeL")["rougeL_fmeasure"])
 

@@ -45,7 +45,7 @@ train:
     initial_accumulator_value: null
     fused: true
     lr_factors:
-      '*classifier.*': 120.0
+      base_model.model.classifier.*: 120.0
   schedule:
     name: linear
     unit: steps
@@ -142,7 +142,7 @@ defaults:
       weight_decay: 0.0
       fused: true
       lr_factors:
-        '*classifier.*': 120.0
+        base_model.model.classifier.*: 120.0
     schedule:
       name: linear
       warmup_fraction: 0.05
