@@ -324,3 +324,9 @@ def test_an_adapted_model_exports_to_onnx(cli, run, kind):
     train(cli, job(kind, f"{LORA}, {SCORED}"))
     code, _, error = cli("export", run, "--output", "served")
     assert code == 0 and Path("served/model.onnx").exists(), error
+
+
+def test_a_tables_header_may_have_capitals(tmp_path):
+    (path := tmp_path / "pairs.csv").write_text("Prompt,COMPLETION\nsky?,blue\n")
+    (record,) = read_records(str(path), Layout(), "answers", answered=True)
+    assert (record.prompt, record.text) == ("sky?", "blue")

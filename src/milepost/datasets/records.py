@@ -22,6 +22,7 @@ Kind = Literal["texts", "answers"]
 
 TABLE_OPTIONS = {"columns": Sequence[str], "separator": str, "sheet": str}
 _CHATS = ("messages", "conversations", "conversation")
+_USUAL = (*_CHATS, "prompt", "completion", "text")
 _ROLES = {"human": "user", "gpt": "assistant"}
 """ShareGPT's names."""
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -62,7 +63,8 @@ def rows_of(path: str, encoding: str | None = None, **options: Any) -> Iterator[
     """Each with its place, such as "train.jsonl, line 7"."""
     if is_table(path):
         table = open_table(path, TableOptions.from_mapping(options | {"encoding": encoding}))
-        yield from table.rows()
+        usual = {name: found for name in _USUAL if (found := table.find(name))}
+        yield from ((place, row | {name: row[found] for name, found in usual.items()}) for place, row in table.rows())
         return
     for line, value in json_values(path, file_text(path, encoding), arrays=True):
         if not isinstance(value, dict | str):
