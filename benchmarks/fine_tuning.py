@@ -4,6 +4,7 @@ It needs MILEPOST_DATA, with the files that examples/banking77.yaml and examples
 `steps` or `lora`. Each run has a process of its own.
 """
 
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -68,8 +69,9 @@ class Clock(mp.Hook, transformers.TrainerCallback):
 def milepost(config, folder, *overrides):
     clock = Clock()
     experiment = load_experiment(config, overrides, model_dir=folder)
-    estimator, spec = mp.Estimator(experiment.task, experiment.config), experiment.train_spec.replace(hooks=[clock])
-    mp.train_and_evaluate(estimator, spec, experiment.eval_specs)
+    estimator = mp.Estimator(experiment.task, experiment.config)
+    spec = dataclasses.replace(experiment.train_spec, hooks=[clock])
+    mp.train_and_evaluate(estimator, spec, experiment.eval_specs or None)
     return clock
 
 
@@ -153,7 +155,8 @@ def our_saves(folder, path):
 
 
 def apart(way, folder):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """What the process prints goes to the log."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         found = pool.submit(way, place := fresh(folder)).result()
     shutil.rmtree(place, ignore_errors=True)
     return found
@@ -188,7 +191,7 @@ def three_ways(config, theirs, path):
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, only="", rounds=2)
+    given = arguments(__doc__, only="", rounds=1)
     if given.only not in ("", "race", "steps", "lora") or "MILEPOST_DATA" not in os.environ:
         sys.exit(__doc__)
     rounds = 1 if given.quick else given.rounds
