@@ -293,7 +293,7 @@ def test_named_columns_are_held_out_by_prompt(cli, run):
         ("chat", "base_dtype: bf16", "", "task.base_dtype is for the frozen weights"),
         ("chat", "generate: [blue]", "", "task.generate must be"),
         ("chat", "context: 2", "", "begins within task.context"),
-        ("bert", "text: prompt, generate: [bleu]", "", "task.generate needs prompts and answers"),
+        ("plain", "text: prompt, generate: [bleu]", "", "task.generate needs prompts and answers"),
     ],
     ids=lambda value: value[-24:],
 )
