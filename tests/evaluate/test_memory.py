@@ -1,6 +1,7 @@
 import json
 import resource
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,8 @@ import torchmetrics
 from torch import nn
 
 import milepost as mp
+from milepost.evaluate import watchdog
+from milepost.runtime import resources
 
 from support import Call, Plain, estimator, eval_data, on_disk, results, scored, scores, task_with, train
 
@@ -137,3 +140,16 @@ def test_a_probe_that_does_not_fit_costs_the_probe_and_not_the_result(run, spawn
     train(run, HUNGRY)
     assert spawn(lambda: estimator(run, HUNGRY).evaluate(eval_data(), memory_limit="168MB")).wait() == 0
     assert results(run)[0]["checks"] == ["checksums", "fingerprint"] and "no memory" in results(run)[0]["notes"][0]
+
+
+def test_a_time_limit_starts_where_the_memory_limit_has_no_room_for_its_thread(spawn):
+    def job():
+        threading.stack_size(2**27)
+        with resources.allotted(torch.device("cpu"), None, 2**23, guest=True):
+            limits = resource.getrlimit(resource.RLIMIT_DATA)
+            with watchdog.limited(60):
+                during = resource.getrlimit(resource.RLIMIT_DATA)
+        assert during == limits
+
+    process = spawn(job)
+    assert process.wait() == 0, process.output

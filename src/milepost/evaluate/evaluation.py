@@ -140,7 +140,7 @@ class Evaluation:
         self.loader.check_names()
         check_model(self.loader.model, [form for exporter in self.spec.all_exporters for form in exporter.formats])
         try:
-            with self.working(), watchdog.reported(f"the trial of {self.name}"), self._in_time():
+            with watchdog.reported(f"the trial of {self.name}"), self.working(), self._in_time():
                 model = self.loader.place()
                 self.scorer.trial(model, self._earlier_results, self._spared(model))
         except Exception as error:

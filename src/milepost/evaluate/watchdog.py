@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import resource
 import signal
 import sys
 import threading
@@ -35,12 +36,24 @@ def _whenever(secs: float, act: Callable[[float], None]) -> Iterator[None]:
         while not over.wait(waited or secs):
             act(waited := waited * 2 or secs)
 
-    (thread := threading.Thread(target=wait, name="milepost-watchdog", daemon=True)).start()
+    _start(thread := threading.Thread(target=wait, name="milepost-watchdog", daemon=True))
     try:
         yield
     finally:
         over.set()
         thread.join()
+
+
+def _start(thread: threading.Thread) -> None:
+    """Outside any `memory_limit`: Python waits for ever on a thread that runs out of memory as it begins."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == hard:
+        return thread.start()
+    resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
+    try:
+        return thread.start()
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def _place(thread: int) -> str:
