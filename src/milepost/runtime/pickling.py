@@ -23,7 +23,13 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         odd = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
         if odd and sys.modules.get(name := value.__name__) is value:
             return importlib.import_module, (name,)
+        if isinstance(value, types.CodeType):  # cloudpickle may drop the file's name, which tracebacks need.
+            return _code_in, (value.co_filename, *_PARTS_OF_CODE[types.CodeType](value))
         return super().reducer_override(value)
+
+
+def _code_in(file: str, make: Callable[..., types.CodeType], arguments: tuple[Any, ...]) -> types.CodeType:
+    return make(*arguments).replace(co_filename=file)
 
 
 def packed(value: Any) -> bytes:

@@ -105,7 +105,7 @@ class Saver:
     def _watch_shapes(self, recipe: dict[str, Any], resumed: Checkpoint | None) -> None:
         if type(self._state.task).serving.__module__.startswith("milepost.tasks."):  # They name their own free axes.
             return
-        self._shapes = OtherShapes(recipe["batch"])
+        self._shapes = OtherShapes(recipe["batch"], cut=recipe["calls"] != "model")
         recipe[probe.OTHERS] = self._shapes.batches
         if resumed and f"{probe.PART}.json" in resumed.files:
             earlier = read_state(resumed, probe.PART)

@@ -12,8 +12,9 @@ _MOST_BYTES = 2**22
 
 
 class OtherShapes:
-    def __init__(self, probe_batch: Any) -> None:
-        self._usual = _shapes(probe_batch)
+    def __init__(self, probe_batch: Any, *, cut: bool) -> None:
+        """Without `cut`, batches are kept as they come: a session's are calls, whose parts are no examples."""
+        self._usual, self._cut = _shapes(probe_batch), cut
         self._varying: set[tuple[str, int]] = set()
         self.batches: list[Any] = []
 
@@ -26,7 +27,7 @@ class OtherShapes:
         varying = {(path, axis) for path, sizes in pairs for axis, (own, usual) in sizes if axis and own != usual}
         if varying - self._varying:
             self._varying |= varying
-            size = nested.count(batch) or 0
+            size = (self._cut and nested.count(batch)) or 0
             batch = nested.take(batch, 0, 2, size) if size > 2 and nested.divides(batch, size) else batch
             if sum(leaf.nbytes for _, leaf in nested.leaves(batch) if torch.is_tensor(leaf)) <= _MOST_BYTES:
                 self.batches.append(codec.copied(batch, "the batch", lenient=True))

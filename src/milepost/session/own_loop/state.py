@@ -81,7 +81,7 @@ class LoopState(TrainingState):
         return some(self.entries.scheduler_names())
 
     def last_batch(self) -> Any:
-        return [["", *self.calls.call]] if self.calls.call else None
+        return self.calls.recipes(2)[0]["batch"] if self.calls.call else None
 
     def limits(self) -> dict[str, Any]:
         return self.bounds
