@@ -14,7 +14,8 @@ from milepost.run.layout import CONFIG
 from milepost.settings import Count, Settings
 from milepost.spec.sets import EDITION
 
-_RECIPE = ("batch_size", "eval_batch_size", "max_epochs", "in_pairs", "optimizer", "schedule")
+_FIRST_RECIPE = ("batch_size", "eval_batch_size", "max_epochs", "in_pairs", "optimizer", "schedule")
+_RECIPE = (*_FIRST_RECIPE, "ema_decay", "clip_norm", "early_stopping", "save_checkpoints_epochs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,8 @@ class Defaults(Settings):
     edition: Count = EDITION
     recipe: dict[str, Any] | None = None
     """The task's `config_defaults`. None takes today's."""
+    task: dict[str, Any] | None = None
+    """A built-in task's `recommended` settings. None takes today's."""
 
     def check(self) -> None:
         if self.edition > EDITION:
@@ -42,19 +45,21 @@ class Begun:
         used = {key: item for key, item in self.used.items() if key in today or key.endswith("batch_size")}
         return {**today, **used}
 
-    def recorded(self, today: Mapping[str, Any]) -> dict[str, Any]:
+    def recorded(self, today: Mapping[str, Any], task: Mapping[str, Any]) -> dict[str, Any]:
         recipe = {key: item for key, item in self.recipe(today).items() if key in _RECIPE}
-        return Defaults(edition=self.defaults.edition, recipe=recipe).plain()
+        return Defaults(edition=self.defaults.edition, recipe=recipe, task=dict(task)).plain()
 
 
 def of_config(saved: Node) -> Begun:
     """From a run's own config. One with no `defaults` is of the first edition."""
     if section := saved.get("defaults"):
-        return Begun(
-            defaults=Defaults.from_mapping({key: typed(item) for key, item in section.entries("defaults").items()})
-        )
-    nodes = {key: saved.get("train", key) for key in _RECIPE} | {"eval_batch_size": saved.get("eval", "batch_size")}
-    return Begun(defaults=Defaults(edition=1), used={key: _given(typed(node)) for key, node in nodes.items() if node})
+        stated = {key: typed(item) for key, item in section.entries("defaults").items()}
+        return Begun(defaults=Defaults.from_mapping({"task": {}} | stated))
+    nodes = {key: saved.get("train", key) for key in _FIRST_RECIPE} | {
+        "eval_batch_size": saved.get("eval", "batch_size")
+    }
+    used = {key: _given(typed(node)) for key, node in nodes.items() if node}
+    return Begun(defaults=Defaults(edition=1, task={}), used=used)
 
 
 def _given(value: Any) -> Any:

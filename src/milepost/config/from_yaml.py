@@ -14,10 +14,12 @@ from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_
 from milepost.config.defaults import Begun, Defaults, of_config, of_run
 from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
+from milepost.config.recommending import recommended
 from milepost.config.slim_files import slimmed_by
 from milepost.config.splitting import Chosen, Named, choose, count_shared, usable_test
 from milepost.data.batches import Batches
 from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Settings, hints, validate
@@ -31,6 +33,8 @@ from milepost.tasks import BUILT_IN, built_in
 
 _SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim", "defaults")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last", "group_by_length")
+_LIMITS = ("max_steps", "max_epochs", "max_secs")
+_WITH_THE_LENGTH = ("early_stopping", "save_checkpoints_epochs")
 _EVAL_BATCHING = ("batch_size", "workers")
 _BATCHING_HINTS = hints(Batches) | {"group_by_length": bool}
 _FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
@@ -42,12 +46,21 @@ _OBJECTS: dict[str, Mapping[str, Any]] = {
 
 
 class Builder:
-    def __init__(self, config: Node, name: str, *, trusted: bool, afresh: bool = False, finds: bool = True) -> None:
+    def __init__(
+        self,
+        config: Node,
+        name: str,
+        *,
+        trusted: bool,
+        afresh: bool = False,
+        finds: bool = True,
+        like: Checkpoint | None = None,
+    ) -> None:
         """A config that came out of a run directory is not `trusted`, and may name no code.
 
         `afresh` says that the run is about to be overwritten. Without `finds`, no split is looked for or held out.
         """
-        self._afresh, self._finds = afresh, finds and trusted
+        self._afresh, self._finds, self._like = afresh, finds and trusted, like
         self._config, self._name, self._trusted = config, name, trusted
         if data := config.get("data"):
             self._config = dataclasses.replace(config, value={**config.value, "data": data.expanded("train")})
@@ -77,20 +90,22 @@ class Builder:
         begun, task_class = self._begun(own), self._task_class()
         sets = self._data(task_class, begun.defaults.edition)
         train_set, eval_sets = sets.train, sets.evals
-        task = self._task(task_class, train_set)
+        task, taken = self._task(task_class, train_set, begun.defaults.task)
         if slim := self._config.get("slim"):
             task = slimmed_by(task, slim)
             self._resolved["slim"] = task.describe()["slim"]
         defaults = begun.recipe(task.config_defaults())
-        self._resolved["defaults"] = begun.recorded(task.config_defaults())
+        self._resolved["defaults"] = begun.recorded(task.config_defaults(), taken)
         train_spec = self._train(task, train_set, defaults) if training else None
+        if any(self._config.get("train", key) for key in _LIMITS):  # They belong to the recipe's own length.
+            defaults = {key: item for key, item in defaults.items() if key not in _WITH_THE_LENGTH}
         eval_specs = [
             self._eval(task, name, source, index == 0, defaults)
             for index, (name, source) in enumerate(eval_sets.items())
         ]
         saves = config.save_checkpoints_steps or config.save_checkpoints_secs or config.save_checkpoints_epochs
         if not saves and train_spec and train_spec.max_epochs:
-            config = dataclasses.replace(config, save_checkpoints_epochs=1)
+            config = dataclasses.replace(config, save_checkpoints_epochs=defaults.get("save_checkpoints_epochs", 1))
         test_set = usable_test(sets, task) if training or sets.test_is_found else sets.test
         test_spec = self._test(task, test_set, eval_specs, defaults) if test_set else None
         if training and self._trusted and own is None:
@@ -147,20 +162,25 @@ class Builder:
             raise ConfigError(f"{found.__name__} must define {' and '.join(sorted(found.__abstractmethods__))}")
         return found
 
-    def _task(self, cls: Any, train_set: DataSet) -> Task:
+    def _task(self, cls: Any, train_set: DataSet, kept: Mapping[str, Any] | None) -> tuple[Task, Mapping[str, Any]]:
+        """And the settings that it takes where the config is silent, which are those `kept` by a run that has begun."""
         node = self._config.get("task")
         assert node
+        taken = kept or {}
         with self._section("task", node.expanded("kind").entries("task")) as entries:
             del entries["kind"]
             if issubclass(cls, Settings):
                 _check_keys(entries, hints(cls))
-                task: Any = cls.from_mapping(self._completed(cls, typed_entries(entries, hints(cls)), train_set))
+                given = typed_entries(entries, hints(cls))
+                if kept is None and self._finds and self._kind in BUILT_IN and not user_code.names_code(train_set.path):
+                    taken = recommended(self._kind, given, train_set, self._config, self._like)
+                task: Any = cls.from_mapping(self._completed(cls, {**taken, **given}, train_set))
                 settings = task.plain()
             else:
                 settings = self._completed(cls, user_code.arguments_for(cls, entries), train_set)
                 task = user_code.call(cls, f"building {cls.__name__}", **settings)
         self._resolved["task"] = {"kind": self._kind, **settings}
-        return task  # type: ignore[no-any-return]
+        return task, taken
 
     def _completed(self, cls: Any, given: Mapping[str, Any], train_set: DataSet) -> Any:
         # A run's own config is complete, and reading the data could fetch what it names.
@@ -228,8 +248,9 @@ class Builder:
             weights = entries.get("pretrain_weights")
             if weights and is_hub_name(str(weights.value)) and not Path(settings["pretrain_weights"]).parent.exists():
                 settings["pretrain_weights"] = weights.value
-            if not settings.keys() & {"max_steps", "max_epochs", "max_secs"}:
+            if not settings.keys() & {*_LIMITS}:
                 settings["max_epochs"] = defaults.get("max_epochs", 10)
+            settings = {key: defaults[key] for key in ("ema_decay", "clip_norm") if key in defaults} | settings
             check_replacements(task, entries, {key: item for key, item in settings.items() if key not in defaults})
             if "optimizer" in defaults:
                 settings["optimizer"] = _over_default(defaults["optimizer"], settings.get("optimizer"))
@@ -267,6 +288,9 @@ class Builder:
                     [BestExporter(metric=defaults["metric"])],
                     [{"kind": "best", "metric": defaults["metric"]}],
                 )
+            follows = first and not unlabelled and settings.get("when", "inline") in ("inline", "sidecar")
+            if follows and "early_stopping" in defaults:
+                settings.setdefault("early_stopping", defaults["early_stopping"])
             data = input_fn(source.reader(task, "predict" if unlabelled else "eval"), batching)
             spec = EvalSpec.from_mapping(
                 {**settings, "input_fn": data, "name": name, "hooks": hooks, "exporters": exporters}

@@ -43,8 +43,12 @@ def load_experiment(
     flags: Flags | None = None,
     slim: Path | None = None,
     overwrite: bool = False,
+    like: Checkpoint | None = None,
 ) -> Experiment:
-    """Without `training`, the training data of a YAML config need not be there. `slim` is laid over the config."""
+    """Without `training`, the training data of a YAML config need not be there. `slim` is laid over the config.
+
+    `like` is what the task must fit, where that may lie outside any run.
+    """
     chosen = flags or Flags()
     moves = any(item.partition("=")[0].strip() == "run.model_dir" for item in overrides)
     if path.name == CONFIG and path.with_name(HEADER).is_file() and not (model_dir or moves):
@@ -76,7 +80,7 @@ def load_experiment(
         experiment = from_python(path, lambda own: chosen.applied(changed(empty, overrides, own), training=training))
     else:
         config = chosen.applied(changed(_read(path), overrides), training=training)
-        experiment = Builder(config, path.stem, trusted=True, afresh=overwrite).build(training=training)
+        experiment = Builder(config, path.stem, trusted=True, afresh=overwrite, like=like).build(training=training)
     if training and (teacher := teacher_config_of(experiment.task)):
         experiment = experiment.replace(
             task=with_teacher_task(experiment.task, load_experiment(teacher, training=False).task)
@@ -142,7 +146,9 @@ def experiment_of(
     """
     run.refuse_watched()
     if config:
-        experiment = load_experiment(config, overrides, model_dir=str(run), training=training, flags=flags, slim=slim)
+        experiment = load_experiment(
+            config, overrides, model_dir=str(run), training=training, flags=flags, slim=slim, like=like
+        )
         sound = (item for item in reversed(run.checkpoints.all().values()) if not item.damage)
         with contextlib.suppress(DamagedError):  # Whoever reads that checkpoint reports it.
             if like := like or next(sound, None):

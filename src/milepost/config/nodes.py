@@ -92,7 +92,8 @@ def typed(node: Node, hint: Any = Any) -> Any:
     if isinstance(node.value, list):
         lists = [part for part in inside if typing.get_origin(part) in (Sequence, list)]
         return [typed(item, typing.get_args(lists[0])[0] if lists else Any) for item in node.value]
-    if IS_PATH in inside or (MAY_BE_FOLDER in inside and node.value and os.path.isdir(str(node.as_path()))):
+    open_to_folders = MAY_BE_FOLDER in inside and node.value and node.value not in inside  # A known name comes first.
+    if IS_PATH in inside or (open_to_folders and os.path.isdir(str(node.as_path()))):
         return node.as_path()
     if bool in inside and node.text:
         return _YES_OR_NO.get(node.text.lower(), node.value)

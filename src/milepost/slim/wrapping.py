@@ -176,7 +176,9 @@ class _Slimmed(Task):
         return found
 
     def _task_of(self, checkpoint: Checkpoint, given: Task | None = None) -> Task:
-        return as_trained(given or saved_task(checkpoint) or copy.copy(self._unslimmed.value), checkpoint)
+        saved = saved_task(checkpoint)  # A config may have been silent on what its run took by default.
+        own = saved if type(saved) is type(given) else given or saved
+        return as_trained(own or copy.copy(self._unslimmed.value), checkpoint)
 
     def _load_teacher(self, device: torch.device) -> proof.CheckpointLoader:
         assert self.slim.distill

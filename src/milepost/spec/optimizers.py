@@ -14,9 +14,12 @@ from torch import nn
 
 from milepost.errors import SettingError, did_you_mean
 from milepost.settings import Count, NonNegative, Positive, Settings, Whole
+from milepost.spec.muon import Muon, matrices_of
 
 Fraction = Annotated[float, Ge(0), Le(1)]
 Decay = Annotated[float, Ge(0), Lt(1)]
+
+_MUON = "muon_adamw"
 
 
 def sparse_embeddings(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
@@ -29,7 +32,7 @@ def sparse_embeddings(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
 
 def _optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
     found = {name.lower(): getattr(torch.optim, name) for name in torch.optim.__all__}
-    return {
+    return {_MUON: torch.optim.AdamW} | {
         name: cls
         for name, cls in found.items()
         if isinstance(cls, type) and name not in ("optimizer", "lbfgs")  # L-BFGS needs a train_step of its own.
@@ -38,7 +41,7 @@ def _optimizer_classes() -> dict[str, type[torch.optim.Optimizer]]:
 
 @dataclass(frozen=True)
 class OptimizerSpec(Settings):
-    """One of `torch.optim`'s optimizers. A setting that is left out has torch's default."""
+    """One of `torch.optim`'s optimizers, or `muon_adamw`. A setting that is left out has torch's default."""
 
     name: str = "adamw"
     _: KW_ONLY
@@ -73,7 +76,7 @@ class OptimizerSpec(Settings):
 
     @property
     def takes_sparse(self) -> bool:
-        return self.name.lower() in ("sgd", "adagrad", "adam", "adamw", "sparseadam")
+        return self.name.lower() in ("sgd", "adagrad", "adam", "adamw", "sparseadam", _MUON)
 
     def build(self, model: nn.Module) -> torch.optim.Optimizer | list[torch.optim.Optimizer]:
         """Sparse embeddings get a second optimizer, without weight decay, and for Adam it is `SparseAdam`."""
@@ -82,9 +85,14 @@ class OptimizerSpec(Settings):
         if tables and not self.takes_sparse:
             raise SettingError("optimizer", f"{self.name} cannot update sparse embeddings", "Use adagrad, adam or sgd.")
         # Frozen parameters too: they cost nothing, and a hook may thaw them.
-        dense = [parameter for parameter in model.parameters() if id(parameter) not in tables]
+        matrices = matrices_of(model) if name == _MUON else []
+        apart = {*tables, *map(id, matrices)}
+        dense = [parameter for parameter in model.parameters() if id(parameter) not in apart]
         try:
-            built = [classes[name](self._groups(model, dense), **arguments)] if dense or not tables else []
+            built = [classes[name](self._groups(model, dense), **arguments)] if dense or not apart else []
+            if matrices:
+                shared = {key: value for key, value in arguments.items() if key in ("lr", "weight_decay")}
+                built.append(Muon(self._groups(model, matrices), **shared))
             if tables:
                 # torch's own optimizers set this off, and it tells a user nothing.
                 warnings.filterwarnings("ignore", "Sparse invariant checks", module="torch.optim")
@@ -96,7 +104,7 @@ class OptimizerSpec(Settings):
         except (ValueError, RuntimeError) as error:
             raise SettingError("optimizer", f"{self.name} does not suit this model or device: {error}") from error
 
-    def _groups(self, model: nn.Module, parameters: list[nn.Parameter]) -> list[Any]:
+    def _groups(self, model: nn.Module, parameters: list[Any]) -> list[Any]:
         """The first pattern that matches decides."""
         if not self.lr_factors:
             return parameters

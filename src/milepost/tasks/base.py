@@ -1,8 +1,8 @@
 """What the built-in tasks share."""
 
 import abc
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from milepost.settings import Settings
 from milepost.spec.sets import EDITION
@@ -11,6 +11,16 @@ from milepost.spec.task import Task
 
 class BuiltInTask(Settings, Task):
     """A task that is its settings, and that can take those which are not given from the training data."""
+
+    usual_model: ClassVar[str | None] = None
+    """The `model` that is `recommended` most often."""
+    shaping: ClassVar[Sequence[str]] = ()
+    """Those among the `recommended` settings that must be the same for trained weights to fit."""
+
+    @classmethod
+    def recommended(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
+        """Today's settings for a new run from a config, where that is silent. The class's own defaults never change."""
+        return {}
 
     @classmethod
     @abc.abstractmethod

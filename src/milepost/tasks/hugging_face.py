@@ -12,7 +12,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,7 +50,7 @@ _LEFT_OUT = re.compile(r"^_|implementation|kernel_config|auto_map|custom_|quanti
 
 
 @contextlib.contextmanager
-def _reading(name: str, part: str) -> Iterator[None]:
+def reading(name: str, part: str) -> Iterator[None]:
     try:
         yield
     except ConfigError:
@@ -67,7 +67,7 @@ def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
     if not os.path.isdir(name) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise SettingError("model", f"must be a folder or a name on the Hugging Face hub, and {name} is neither")
     transformers = require("transformers", "language")
-    with _reading(name, "config"):
+    with reading(name, "config"):
         given, _ = transformers.PretrainedConfig.get_config_dict(name)
         _check_kind(given, heads)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -76,7 +76,7 @@ def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
             f"must be a causal or encoder-decoder model, and {name} is an encoder, which sees what it is to predict"
         )
         raise SettingError("model", problem, "For classes, use `kind: text`.")
-    with _reading(name, "tokenizer"):
+    with reading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Without tokenizer files, transformers makes an empty tokenizer of the model's kind.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -92,7 +92,7 @@ def fetch(name: str, heads: Sequence[Head] = LANGUAGE) -> dict[str, str]:
     with contextlib.suppress(OSError, ValueError), quietly():  # A chat model may end its turn with a token of its own.
         settings["stops"] = transformers.GenerationConfig.from_pretrained(name).eos_token_id
     return {
-        "architecture": json.dumps(_inert(config.to_dict())),
+        "architecture": json.dumps(inert(config.to_dict())),
         "tokenizer": _packed(kept),
         "tokenizer_settings": _packed({key: item for key, item in settings.items() if item is not None}),
     }
@@ -136,7 +136,7 @@ def stops_in(settings: str | None) -> list[int]:
 def digest_of(name: str) -> str:
     """Of the files that hold the weights."""
     found = functools.partial(require("transformers", "language").utils.cached_file, name)
-    with _reading(name, "weights"):
+    with reading(name, "weights"):
         for file in _WEIGHTS:
             try:
                 path = found(file)
@@ -157,22 +157,25 @@ def _check_kind(values: dict[str, Any], heads: Sequence[Head]) -> None:
         raise SettingError("model", f"must be {wanted} that transformers has the code for, and {problem}")
 
 
-def _inert(value: Any, depth: int = 0) -> Any:
-    if not isinstance(value, dict):
-        return value
-    # Such a part may be any model at all, and some fetch a backbone by name as they are built.
-    if depth and value.get("model_type"):
-        raise SettingError("model", f"must be a model of text alone, and this one has a part {value['model_type']!r}")
-    return {key: _inert(item, depth + 1) for key, item in value.items() if not _LEFT_OUT.search(str(key))}
+def _refuse_part(part: dict[str, Any]) -> None:
+    raise SettingError("model", f"must be a model of text alone, and this one has a part {part['model_type']!r}")
+
+
+def inert(values: dict[str, Any], check: Callable[[dict[str, Any]], None] = _refuse_part) -> dict[str, Any]:
+    """`check` sees each part that has a type of its own. It may be any model, and some fetch others by name."""
+    kept = {key: item for key, item in values.items() if not _LEFT_OUT.search(str(key))}
+    for part in (item for item in kept.values() if isinstance(item, dict) and item.get("model_type")):
+        check(part)
+    return {key: inert(item, check) if isinstance(item, dict) else item for key, item in kept.items()}
 
 
 def config_of(architecture: str, heads: Sequence[Head] = LANGUAGE, **changes: Any) -> Any:
     try:
-        values = _inert(dict(json.loads(architecture)))
+        values = inert(dict(json.loads(architecture)))
     except (TypeError, json.JSONDecodeError) as error:
         raise SettingError("architecture", f"must be a model's config as JSON: {error}") from None
     _check_kind(values, heads)
-    with _reading("the model", "architecture"):
+    with reading("the model", "architecture"):
         return require("transformers", "language").AutoConfig.for_model(**values | changes)
 
 
@@ -196,7 +199,7 @@ def output_layer(model: nn.Module) -> tuple[str, nn.Linear]:
 def load_weights(model: Any, name: str, head: Head = "CausalLM") -> None:
     """Into a model that may have LoRA's layers. A classifier keeps its own output layer, and the head that it lacks."""
     own = {re.sub(_ADAPTED, "", key): item for key, item in model.state_dict().items()}
-    with _reading(name, "weights"), quietly():
+    with reading(name, "weights"), quietly():
         published, report = _models(head).from_pretrained(
             name,
             config=copy.deepcopy(model.config),

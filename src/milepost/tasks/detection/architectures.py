@@ -1,5 +1,7 @@
 """torchvision's detectors, put together on a timm backbone."""
 
+import functools
+import itertools
 from typing import Any
 
 import torch
@@ -24,19 +26,15 @@ class _Padding(GeneralizedRCNNTransform):  # type: ignore[misc]
         return image, target
 
 
-def strides_of(model: str) -> list[int]:
-    return [4, 8, 16, 32] if model == "faster_rcnn" else [8, 16, 32]
-
-
 def first_label(model: str) -> int:
     """Detectors with a softmax keep the label 0 for the background."""
     return 0 if model in ("fcos", "retinanet") else 1
 
 
 def build(task: DetectionSettings, mean: list[float], std: list[float]) -> nn.Module:
-    body = backbones.with_norm(backbones.stages(task.backbone, strides_of(task.model)), task.norm_type)
-    builder = {"fcos": _fcos, "retinanet": _retinanet, "faster_rcnn": _faster_rcnn}.get(task.model, _ssd)
-    detector = builder(task, body, len(task.classes) + first_label(task.model))
+    body = backbones.body_of(task)
+    builder = {"fcos": _fcos, "retinanet": _retinanet, "faster_rcnn": _faster_rcnn}.get(str(task.model), _ssd)
+    detector = builder(task, body, len(task.classes) + first_label(str(task.model)))
     # SSD's anchors are shares of the image, so its square is not padded.
     detector.transform = _Padding(task.size, task.size, mean, std, size_divisible=1 if builder is _ssd else 32)
     # torchvision makes anchors and boxes in the type of the maps, and half precision cannot tell 1024 from 1028.
@@ -96,13 +94,13 @@ def _ssd(task: DetectionSettings, body: Any, classes: int) -> Any:
 
 
 def _faster_rcnn(task: DetectionSettings, body: Any, classes: int) -> Any:
-    large, width, strides = task.size >= _LARGE, min(4 * task.channels, 1024), strides_of(task.model)
+    large, width, strides = task.size >= _LARGE, min(4 * task.channels, 1024), task.strides_in_use
     sizes = tuple((4 * stride, 6 * stride) if not large else (8 * stride, 11 * stride) for stride in strides)
     # Left alone, it keeps the scales that it guesses from its first image, and padding makes a thin one's wrong.
     pool = ops.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)
     pool.scales, pool.map_levels = [1 / stride for stride in strides], ops.poolers.LevelMapper(k_min=2, k_max=5)
     proposals = max(1000 if large else 300, task.max_detections)
-    return detection.FasterRCNN(
+    detector = detection.FasterRCNN(
         backbones.Pyramid(body, task.channels, coarser=False),
         rpn_anchor_generator=AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(sizes)),
         rpn_post_nms_top_n_train=2 * proposals,
@@ -113,3 +111,14 @@ def _faster_rcnn(task: DetectionSettings, body: Any, classes: int) -> Any:
         box_batch_size_per_image=512 if large else 128,
         **{f"box_{key}": value for key, value in _limits(task).items() if key != "topk_candidates"},
     )
+    detector.rpn._get_top_n_idx = functools.partial(_best_anchors, detector.rpn)
+    return detector
+
+
+def _best_anchors(rpn: Any, objectness: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """Flat parts of an image tie exactly. In test mode the first of equals wins, as it does in an ONNX file."""
+    if rpn.training:
+        return type(rpn)._get_top_n_idx(rpn, objectness, counts)  # type: ignore[no-any-return]
+    levels = zip(objectness.split(counts, 1), itertools.accumulate(counts, initial=0), strict=False)
+    ranked = (level.argsort(dim=1, descending=True, stable=True) + first for level, first in levels)
+    return torch.cat([places[:, : rpn.pre_nms_top_n()] for places in ranked], 1)

@@ -9,25 +9,44 @@ from torch import nn
 from torchvision import ops
 
 from milepost.errors import ConfigError, require
+from milepost.tasks.detection.settings import DetectionSettings
+from milepost.tasks.freezing import freeze_stages
 
 timm: Any = require("timm", "vision")
 
 Maps = collections.OrderedDict[str, torch.Tensor]
 
+_PROBED_SIDE = 64
 
-def stages(name: str, strides: Sequence[int], *, pretrained: bool = False) -> Any:
-    """The network's outputs at these strides, and none of its layers beyond them."""
+
+def maps_at(name: str, strides: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The places of the network's last maps of these strides among all its maps, and their channels."""
     try:
         with torch.device("meta"):
-            offered = timm.create_model(name, features_only=True).feature_info.reduction()
+            maps = timm.create_model(name, features_only=True).feature_info
     except (RuntimeError, NotImplementedError, AssertionError) as error:
         raise ConfigError(f"the backbone {name} gives no feature maps: {error}") from None
-    if not set(strides) <= set(offered):
+    if not set(strides) <= set(offered := maps.reduction()):
         raise ConfigError(
             f"the backbone {name} has maps at the strides {offered}, and the detector needs {list(strides)}"
         )
     last = {stride: index for index, stride in enumerate(offered)}
-    return timm.create_model(name, pretrained, features_only=True, out_indices=[last[stride] for stride in strides])
+    return [last[stride] for stride in strides], [maps.channels()[last[stride]] for stride in strides]
+
+
+def stages(name: str, strides: Sequence[int], *, pretrained: bool = False) -> Any:
+    """The network's outputs at these strides, and none of its layers beyond them."""
+    return timm.create_model(name, pretrained, features_only=True, out_indices=maps_at(name, strides)[0])
+
+
+def body_of(task: DetectionSettings) -> Any:
+    return adapted(stages(task.backbone, task.strides_in_use), task)
+
+
+def adapted(body: nn.Module, task: DetectionSettings) -> nn.Module:
+    """In place, with the task's normalisation and frozen stages."""
+    freeze_stages(with_norm(body, task.norm_type), task.frozen_stages, _PROBED_SIDE)
+    return body
 
 
 def group_norm(channels: int) -> nn.GroupNorm:

@@ -1,87 +1,101 @@
-"""One interface to any detector that behaves as torchvision's do: losses in train mode, and boxes in test mode."""
+"""What the `detection` task asks of a model. Each family of detectors has an adapter that answers it."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from milepost.errors import ConfigError
-from milepost.spec.serving import replaced
+Found = dict[str, Tensor]
+"""One image's `boxes`, `scores` and `labels`."""
+Losses = dict[str, Tensor]
+Target = Mapping[str, Any]
+Padded = tuple[Tensor, ...]
+"""By image: boxes, scores, labels and their count, the best box first. Places beyond the count are empty."""
 
-Found = dict[str, torch.Tensor]
-
-_PARTS = "torchvision.models.detection."
+T = TypeVar("T")
 
 
-class Detector(nn.Module):
-    """It takes a list of images of bytes, channels first. Its labels count from 0, whatever the detector's do."""
+class Detector(nn.Module, abc.ABC):
+    """It takes a list of images of bytes, channels first. Its labels count from 0, whatever those of `net` do."""
 
-    def __init__(self, net: Any, first_label: int, shared: Sequence[str] = ()) -> None:
-        """`shared` names the parts that give the same for the losses as for the boxes, and so need to run only once."""
-        super().__init__()
-        self.net, self.first_label, self.shared = net, first_label, shared
+    net: Any
 
-    def forward(self, images: Sequence[torch.Tensor]) -> list[Found]:
-        """One image at a time. In a batch, the padding that its neighbours cause would change an image's boxes."""
-        found = [self.net([image / 255])[0] for image in images]
-        return [{**each, "labels": each["labels"] - self.first_label} for each in found]
+    @abc.abstractmethod
+    def forward(self, images: Sequence[Tensor]) -> list[Found]:
+        """No image's boxes depend on the others in the batch."""
 
-    def losses(self, images: Sequence[torch.Tensor], targets: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        """In test mode too, and then with no effect on BatchNorm."""
-        own = []
-        for target in targets:
-            boxes, labels = target["boxes"], target["labels"] + self.first_label
-            taught = ~target["crowd"] & (boxes[:, 2:] > boxes[:, :2]).all(1)
-            own.append({"boxes": boxes[taught], "labels": labels[taught]})
-        with contextlib.nullcontext() if self.training else self._giving_losses():
-            losses = self.net([image / 255 for image in images], own)
-        if not isinstance(losses, Mapping):
-            raise ConfigError("in train mode a detector must take (images, targets), and return a dictionary of losses")
-        return dict(losses)
+    @abc.abstractmethod
+    def losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> Losses:
+        """Means over the batch. In test mode too, and then with no effect on BatchNorm."""
 
-    @contextlib.contextmanager
-    def _giving_losses(self) -> Iterator[None]:
-        """Train mode for the detector itself and for torchvision's parts of one. Every layer stays in test mode."""
-        parts = (module for module in self.net.modules() if type(module).__module__.startswith(_PARTS))
-        directing = list(dict.fromkeys([self.net, *parts]))
-        before = [module.training for module in directing]
-        try:
-            for module in directing:
-                module.training = True
-            yield
-        finally:
-            for module, training in zip(directing, before, strict=True):
-                module.training = training
+    @abc.abstractmethod
+    def scored(self, images: Sequence[Tensor], targets: Sequence[Target]) -> list[tuple[Losses, Found]]:
+        """Each image's own losses and boxes, from one pass in test mode."""
 
-    def both(self, image: torch.Tensor, target: Mapping[str, Any]) -> tuple[dict[str, torch.Tensor], Found]:
-        """One image's losses and boxes, in test mode."""
-        with contextlib.ExitStack() as stack:
-            for part in map(self.net.get_submodule, self.shared):
-                stack.enter_context(_run_once(part))
-            found = self([image])[0]
-            return self.losses([image], [target]), found
-
-    def raw(self, image: torch.Tensor, boxes: torch.Tensor) -> Any:
+    @abc.abstractmethod
+    def raw(self, image: Tensor, boxes: Tensor) -> Any:
         """The heads' outputs, before any threshold or sorting could turn a last bit into another box."""
-        pixels = self.net.transform([image / 255])[0]
-        maps = self.net.backbone(pixels.tensors)
-        if hasattr(self.net, "head"):
-            return self.net.head(list(maps.values()))
-        heads = self.net.roi_heads
-        pooled = heads.box_roi_pool(
-            maps, [torch.cat([boxes[:16], boxes.new_tensor([[0, 0, 32, 32]])])], pixels.image_sizes
-        )
-        return self.net.rpn.head(list(maps.values())), heads.box_predictor(heads.box_head(pooled))
+
+    @abc.abstractmethod
+    def graph(self, image: Tensor) -> "Graph":
+        """For an export that is to take images like this one."""
+
+    @property
+    def body(self) -> nn.Module:
+        """The timm network in it."""
+        return self.net.backbone.body  # type: ignore[no-any-return]
 
 
-def _run_once(module: nn.Module) -> contextlib.AbstractContextManager[None]:
-    outputs: list[Any] = []
+class Graph(nn.Module):
+    """A detector with its post-processing, from a batch of images of one size to `Padded`."""
 
-    def forward(*arguments: Any) -> Any:
-        if not outputs:
-            outputs.append(type(module).forward(module, *arguments))
-        return outputs[0]
+    def __init__(self, net: Any, score_threshold: float, max_detections: int, *, fixed_size: bool) -> None:
+        super().__init__()
+        self.net, self.training, self.fixed_size = net, False, fixed_size
+        self.score_threshold, self.max_detections = score_threshold, max_detections
 
-    return replaced(module, forward=forward)
+    def forward(self, images: Tensor) -> Padded:
+        return self.net.padded(images)  # type: ignore[no-any-return]
+
+
+class Normalize(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images / 255 - self.mean) / self.std
+
+
+def is_taught(target: Target) -> Tensor:
+    """Crowds and boxes of no area are not."""
+    return ~target["crowd"] & (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(1)  # type: ignore[no-any-return]
+
+
+def by_image(outputs: Sequence[Tensor]) -> list[Found]:
+    rows = zip(*outputs, strict=True)
+    return [{"boxes": boxes[:n], "scores": scores[:n], "labels": labels[:n]} for boxes, scores, labels, n in rows]
+
+
+def by_size(images: Sequence[Tensor], work: Callable[[Tensor, list[int]], Sequence[T]]) -> list[T]:
+    """`work` takes a batch of images of one size, which so need no padding, and their places among `images`."""
+    groups, done = dict[torch.Size, list[int]](), dict[int, T]()
+    for place, image in enumerate(images):
+        groups.setdefault(image.shape, []).append(place)
+    for places in groups.values():
+        done.update(zip(places, work(torch.stack([images[place] for place in places]), places), strict=True))
+    return [done[place] for place in range(len(images))]
+
+
+def stacked(images: Sequence[Tensor]) -> Tensor:
+    """With zeros below and to the right of the smaller ones."""
+    height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+    return torch.stack(
+        [nn.functional.pad(item, (0, width - item.shape[2], 0, height - item.shape[1])) for item in images]
+    )

@@ -9,6 +9,7 @@ from torchvision.transforms import v2
 
 from milepost.datasets.detection import Annotations
 from milepost.spec.task import Role
+from milepost.tasks.detection.mosaic import Example, mosaic
 from milepost.tasks.detection.settings import DetectionSettings
 
 _AUGMENTATIONS = {
@@ -18,6 +19,7 @@ _AUGMENTATIONS = {
     "vflip": v2.RandomVerticalFlip,
     "color": lambda: v2.ColorJitter(0.2, 0.2, 0.2, 0.02),
 }
+_MOSAICS = 0.5
 
 
 class _Names(Sequence[str]):
@@ -54,7 +56,12 @@ class Examples:
     def collate_fn(examples: Sequence[Any]) -> list[list[Any]]:
         return [list(column) for column in zip(*examples, strict=True)]
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, dict[str, Any]]:
+    def __getitem__(self, index: int) -> Example:
+        if self._training and "mosaic" in self._task.augment and torch.rand(()) < _MOSAICS:
+            return mosaic([self._one(each) for each in (index, *torch.randint(len(self), (3,)).tolist())])
+        return self._one(index)
+
+    def _one(self, index: int) -> Example:
         task, annotations = self._task, self.annotations
         width, height = annotations.sizes[index].tolist()
         scales = task.scales if self._training and task.scales else [task.size]

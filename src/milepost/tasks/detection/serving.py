@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from milepost.spec.serving import BATCH, Feed, Runtime, Serving
-from milepost.tasks.detection.detector import Found
-from milepost.tasks.detection.whole import Whole
+from milepost.tasks.detection.detector import Found, Graph, by_image
 
 _NEAR = {True: (1e-3, 1e-3), False: (0.15, 0.3)}
 """For a float and for an int8 file: how far a box's score may move, and its sides, as a share of its longer one."""
@@ -18,11 +17,11 @@ class DetectorServing(Serving):
     tolerances = (0.02, 0.25)
 
     @functools.cached_property
-    def _whole(self) -> Whole:
+    def _whole(self) -> Graph:
         detector: Any = self.module
-        return Whole(detector, self.args[0][0])
+        return detector.graph(self.args[0][0])  # type: ignore[no-any-return]
 
-    def graph(self) -> Whole:
+    def graph(self) -> Graph:
         return self._whole
 
     def feeds(self) -> list[Feed]:
@@ -42,26 +41,20 @@ class DetectorServing(Serving):
 
         A last bit can take a box over a threshold, so each counts by how far its score is above the lowest kept.
         """
-        limits: Any = getattr(self._whole.net, "roi_heads", self._whole.net)
-        lacking = total = 0.0
-        for pair in zip(self.module(list(feed["images"])), _by_image(outputs), strict=True):
-            full = [float(side["scores"].min()) for side in pair if len(side["scores"]) == limits.detections_per_img]
+        limits, lacking, total = self._whole, 0.0, 0.0
+        for pair in zip(self.module(list(feed["images"])), by_image(outputs), strict=True):
+            full = [float(side["scores"].min()) for side in pair if len(side["scores"]) == limits.max_detections]
             for own, other in (pair, pair[::-1]):
-                weights = (own["scores"] - max([limits.score_thresh, *full]) - _NEAR[exact][0]).clamp(min=0)
+                weights = (own["scores"] - max([limits.score_threshold, *full]) - _NEAR[exact][0]).clamp(min=0)
                 lacking += float(weights[~_matched(own, other, *_NEAR[exact])].sum())
                 total += float(weights.sum())
         return lacking / total if total else 0.0
 
     def stand_ins(self, runtime: Runtime) -> dict[str, Callable[..., Any]]:
         def forward(images: Sequence[torch.Tensor]) -> list[Found]:
-            return [_by_image(runtime({"images": image[None]}))[0] for image in images]
+            return [by_image(runtime({"images": image[None]}))[0] for image in images]
 
-        return {"forward": forward, "both": lambda image, _: ({}, forward([image])[0])}
-
-
-def _by_image(outputs: Sequence[torch.Tensor]) -> list[Found]:
-    rows = zip(*outputs, strict=True)
-    return [{"boxes": boxes[:n], "scores": scores[:n], "labels": labels[:n]} for boxes, scores, labels, n in rows]
+        return {"forward": forward, "scored": lambda images, _: [({}, found) for found in forward(images)]}
 
 
 def _matched(own: Found, other: Found, score: float, share: float) -> torch.Tensor:

@@ -18,12 +18,15 @@ from milepost.settings import hints
 from milepost.spec.serving import Serving
 from milepost.spec.task import ConfigData, EvalOutput, Loss, Role, overrides
 from milepost.tasks.base import BuiltInTask
-from milepost.tasks.detection.detector import Detector, Found
+from milepost.tasks.detection.detector import Found
+from milepost.tasks.detection.from_torchvision import Torchvision
 from milepost.tasks.detection.outputs import BoxOutputs
-from milepost.tasks.detection.settings import DetectionSettings
+from milepost.tasks.detection.settings import NAMED, DetectionSettings
 from milepost.tasks.published import fetch_failed, timm_facts
 
 _SAMPLED_IMAGES = 200
+_LOW_THRESHOLD = 0.005
+"""AP counts unlikely boxes too, and these detectors' scores stay low for long."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,10 +46,29 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
     config_data = ConfigData(
         options=hints(DetectionOptions), several_paths=True, eval_fraction=0.2, sets=DetectionSets()
     )
+    usual_model = "yolo"
+    shaping = ("model", "strides")
+
+    @classmethod
+    def recommended(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
+        if (model := given.get("model", "yolo")) != "yolo":
+            return {"score_threshold": _LOW_THRESHOLD} if model == "rt_detr" or model not in NAMED else {}
+        return {
+            "model": "yolo",
+            "head_convs": 1,
+            "frozen_stages": 2 if given.get("pretrained", True) else 0,
+            "score_threshold": _LOW_THRESHOLD,
+            "nms_threshold": 0.6,
+        }
 
     @classmethod
     def infer(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
-        """`given`, with the classes and their ids from the training data."""
+        """`given`, with the classes and their ids from the training data, and a transformers detector's config."""
+        if "/" in (name := str(given.get("model"))) and not given.get("architecture"):
+            from milepost.tasks.detection import hub
+
+            fetched = hub.fetch(name)
+            given = {**({"architecture": fetched["architecture"]} if "size" in given else fetched), **given}
         if given.get("classes") and given.get("category_ids"):
             return dict(given)
         reading = DetectionOptions.from_mapping(options)
@@ -65,7 +87,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         }
 
     def defaults(self) -> dict[str, Any]:
-        return {
+        first = {
             "max_epochs": 12,
             "batch_size": 4,
             "eval_batch_size": 4,
@@ -73,6 +95,14 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
             "schedule": {"name": "cosine", "warmup_fraction": 0.1},
             "metric": "AP" if self.metric == "coco" else "mAP",
         }
+        if self._users_own or not (self.is_transformer or self.model == "yolo"):
+            return first
+        own: dict[str, Any] = {"name": "muon_adamw", "lr": 3e-3, "weight_decay": 0.05, "fused": True}
+        if self.is_transformer:
+            slower = self.pretrained and self.published.get("config", {}).get("model_type") != "yolos"
+            own = {"name": "adamw", "lr": 2e-4, "weight_decay": 1e-4, "fused": True}
+            own |= {"lr_factors": {"*backbone*": 0.1}} if slower else {}
+        return first | {"optimizer": own, "ema_decay": 0.99} | ({"clip_norm": 0.1} if self.is_transformer else {})
 
     def needs_sync_bn(self) -> bool:
         return self.norm_type == "sync_bn"
@@ -81,7 +111,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         return ("net.backbone",)
 
     def _normalization(self) -> tuple[list[float], list[float]]:
-        facts = timm_facts("backbone", self.backbone)
+        facts = self.published or timm_facts("backbone", self.backbone)
         return list(facts.get("mean", [0.5] * 3)), list(facts.get("std", [0.5] * 3))
 
     def build_detector(self) -> nn.Module:
@@ -95,15 +125,19 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         return overrides(self, "build_detector", Detection)
 
     def build_model(self) -> nn.Module:
-        from milepost.tasks.detection import architectures
+        from milepost.tasks.detection import architectures, from_transformers, yolo
 
         if self._users_own:
-            return Detector(self.build_detector(), 1)
+            return Torchvision(self.build_detector(), 1)
+        if self.is_transformer:
+            return from_transformers.Transformer(self, *self._normalization())
+        if self.model == "yolo":
+            return yolo.Yolo(self, *self._normalization()).to(memory_format=torch.channels_last)
         shared = ("backbone", "rpn.head" if self.model == "faster_rcnn" else "head")
-        return Detector(self.build_detector(), architectures.first_label(self.model), shared)
+        return Torchvision(self.build_detector(), architectures.first_label(str(self.model)), shared)
 
     def initialize(self, model: Any) -> None:
-        from milepost.tasks.detection import architectures, backbones
+        from milepost.tasks.detection import backbones, hub
 
         if self._users_own:
             return
@@ -111,12 +145,16 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
             if self.norm_type == "frozen":
                 warn("norm_type is frozen and the backbone is not pretrained, so nothing in it is normalised")
             return
+        if self.published:
+            known = hub.load_weights(model.net, str(self.model), self.published["config"], self.classes)
+            head = f"a new head for {len(self.classes)} classes{f', which knows {some(known)}' * bool(known)}"
+            say(f"starting from the published weights of {self.model}, with {head}")
+            return
         try:
-            published = backbones.stages(self.backbone, architectures.strides_of(self.model), pretrained=True)
+            published = backbones.stages(self.backbone, self.strides_in_use, pretrained=True)
         except Exception as error:  # The hub's client raises many kinds.
             raise fetch_failed(self.backbone, error) from error
-        own = model.net.backbone.body
-        own.load_state_dict({name: published.state_dict()[name] for name in own.state_dict()})
+        model.body.load_state_dict({name: published.state_dict()[name] for name in model.body.state_dict()})
         say(f"starting from the published weights of {self.backbone}, with a new head for {len(self.classes)} classes")
 
     def shard_units(self, model: Any) -> Sequence[nn.Module]:
@@ -142,7 +180,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         }
 
     def eval_step(self, model: Any, batch: Any) -> EvalOutput:
-        losses, found = zip(*map(model.both, *batch), strict=True)
+        losses, found = zip(*model.scored(*batch), strict=True)
         loss = None
         if losses[0]:  # An exported detector gives boxes alone.
             each = torch.stack([torch.stack(list(image.values())).sum() for image in losses])
@@ -159,7 +197,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
 
         # What `resized` does, for a reader who has only the metadata.
         resize: dict[str, float]
-        if self.model.startswith("ssd") or self.stretch:
+        if self.is_ssd or self.stretch or not self.takes_any_shape:
             resize = dict(zip(("width", "height"), self.resized(1, 1, self.size), strict=True))
         else:
             resize = {"short_side": self.size, "longest_side": self.max_size or self.size * 5 / 3}

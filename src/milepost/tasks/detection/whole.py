@@ -1,7 +1,7 @@
-"""A detector with its post-processing as one graph, for a batch of any length.
+"""One of torchvision's detectors with its post-processing as one graph, for a batch of any length.
 
-torchvision decodes image by image, in Python, which a trace would unroll for one length. Here candidates stay in dense
-tensors, in which a score of 0 marks an empty place. The check of each export compares this with torchvision's own way.
+torchvision decodes image by image, in Python, which a trace would unroll for one length. The check of each export
+compares this with torchvision's own way.
 """
 
 from collections.abc import Sequence
@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision import ops
 from torchvision.models import detection
 from torchvision.models.detection.image_list import ImageList
 
 from milepost.errors import ExportError
-from milepost.tasks.detection.detector import Detector
-
-Candidates = tuple[Tensor, Tensor, Tensor]
-"""Boxes, scores and groups, by image and place. Boxes suppress one another only within a group."""
+from milepost.tasks.detection.candidates import Candidates, at, best, clipped, finished, suppressed, to_multiple
+from milepost.tasks.detection.detector import Graph, Padded
 
 _KINDS = (detection.FCOS, detection.RetinaNet, detection.ssd.SSD, detection.FasterRCNN)
 _LEAST_SIDE = 1e-2
@@ -26,37 +24,32 @@ _ROOT = 8
 """This root of the odds fits single precision for logits of up to 700 either way."""
 
 
-class Whole(nn.Module):
-    """From images of bytes, all of one size, to each one's boxes, scores, labels and count, the best box first."""
-
-    def __init__(self, detector: Detector, image: Tensor) -> None:
-        super().__init__()
-        net = self.net = detector.net
+class Whole(Graph):
+    def __init__(self, net: Any, first_label: int, image: Tensor) -> None:
         if not isinstance(net, _KINDS):
             raise ExportError(
                 f"{type(net).__name__} is none of torchvision's FCOS, RetinaNet, SSD and Faster R-CNN, so the task "
                 "needs a serving(model, batch) of its own"
             )
-        self.training, self._first_label = False, detector.first_label
-        pixels = net.transform([image / 255])[0]
-        detector([image])  # A user's own pooler learns the scales of its maps at its first call.
         resizes = type(net.transform) is detection.transform.GeneralizedRCNNTransform
-        self._resized = pixels.image_sizes[0] if resizes else None
-        self.fixed_size = resizes or isinstance(net, detection.ssd.SSD)
+        limits, fixed_size = getattr(net, "roi_heads", net), resizes or isinstance(net, detection.ssd.SSD)
+        super().__init__(net, limits.score_thresh, limits.detections_per_img, fixed_size=fixed_size)
+        pixels = net.transform([image / 255])[0]
+        net([image / 255])  # A user's own pooler learns the scales of its maps at its first call.
+        self._first_label, self._resized = first_label, pixels.image_sizes[0] if resizes else None
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(net.transform, f"image_{name}")).view(-1, 1, 1))
         if isinstance(net, detection.ssd.SSD):
             maps = _listed(net.backbone(pixels.tensors))
             self.register_buffer("anchors", net.anchor_generator(ImageList(pixels.tensors, [(0, 0)]), maps)[0])
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, images: Tensor) -> Padded:
         net, pixels = self.net, (images / 255 - self.get_buffer("mean")) / self.get_buffer("std")
         if self._resized:
             pixels = F.interpolate(pixels, self._resized, mode="bilinear")
         size, multiple = pixels.shape[2:], net.transform.size_divisible
-        if multiple > 1:  # Padding by a varying amount would have the trace assume that it is, or is not, zero.
-            height, width = ((side + multiple - 1) // multiple * multiple for side in size)
-            pixels = F.pad(pixels, (0, multiple, 0, multiple)).narrow(2, 0, height).narrow(3, 0, width)
+        if multiple > 1:
+            pixels = to_multiple(pixels, multiple)
         maps = net.backbone(pixels)
         if isinstance(net, detection.FasterRCNN):
             found, limits = self._two_stages(maps, pixels, size), net.roi_heads
@@ -64,11 +57,10 @@ class Whole(nn.Module):
             found, limits = self._single_shot(_listed(maps), size), net
         else:
             found, limits = self._dense(_listed(maps), pixels, size), net
-        boxes, scores, labels = _suppressed(found, limits.nms_thresh, limits.detections_per_img)
+        boxes, scores, labels = suppressed(found, limits.nms_thresh, limits.detections_per_img)
         if self._resized:
             boxes = boxes * torch.tensor([images.shape[3] / size[1], images.shape[2] / size[0]] * 2)
-        present = scores > 0
-        return boxes * present[..., None], scores, torch.where(present, labels - self._first_label, -1), present.sum(1)
+        return finished(boxes, scores, labels - self._first_label)
 
     def _dense(self, maps: Sequence[Tensor], pixels: Tensor, size: Sequence[int]) -> Candidates:
         net, levels = self.net, []
@@ -80,17 +72,17 @@ class Whole(nn.Module):
             else:
                 boxes = _decoded(net.box_coder, codes, anchors)
             classes = scores.shape[2]
-            scores, places = _best(scores.flatten(1), net.topk_candidates, net.score_thresh)
-            levels.append((_clipped(_at(boxes, places // classes), size), scores, places % classes))
+            scores, places = best(scores.flatten(1), net.topk_candidates, net.score_thresh)
+            levels.append((clipped(at(boxes, places // classes), size), scores, places % classes))
         return _joined(levels)
 
     def _single_shot(self, maps: Sequence[Tensor], size: Sequence[int]) -> Candidates:
         net, heads = self.net, self.net.head(list(maps))
-        boxes = _clipped(_decoded(net.box_coder, heads["bbox_regression"], self.get_buffer("anchors")), size)
+        boxes = clipped(_decoded(net.box_coder, heads["bbox_regression"], self.get_buffer("anchors")), size)
         by_class = heads["cls_logits"].softmax(2)[..., 1:].transpose(1, 2)
-        scores, places = _best(by_class, net.topk_candidates, net.score_thresh)
+        scores, places = best(by_class, net.topk_candidates, net.score_thresh)
         labels = torch.arange(1, by_class.shape[1] + 1)[:, None].expand_as(places)
-        return _at(boxes, places.flatten(1)), scores.flatten(1), labels.flatten(1)
+        return at(boxes, places.flatten(1)), scores.flatten(1), labels.flatten(1)
 
     def _proposals(self, maps: Sequence[Tensor], pixels: Tensor, size: Sequence[int]) -> Candidates:
         """Their scores are a root of the odds, which ranks as the logits do.
@@ -102,10 +94,10 @@ class Whole(nn.Module):
         for index, (level, cell) in enumerate(zip(maps, rpn.anchor_generator.cell_anchors, strict=True)):
             logits, codes = (each[0].permute(0, 2, 3, 1) for each in rpn.head([level]))
             boxes = _decoded(rpn.box_coder, codes.reshape(codes.shape[0], -1, 4), _anchors(cell, level, pixels))
-            scores, places = _best((logits.flatten(1) / _ROOT).exp(), rpn.pre_nms_top_n(), least)
-            boxes = _clipped(_at(boxes, places), size)
+            scores, places = best((logits.flatten(1) / _ROOT).exp(), rpn.pre_nms_top_n(), least)
+            boxes = clipped(at(boxes, places), size)
             levels.append((boxes, scores * _at_least(boxes, rpn.min_size), torch.full_like(places, index)))
-        return _suppressed(_joined(levels), rpn.nms_thresh, rpn.post_nms_top_n())
+        return suppressed(_joined(levels), rpn.nms_thresh, rpn.post_nms_top_n())
 
     def _two_stages(self, maps: Any, pixels: Tensor, size: Sequence[int]) -> Candidates:
         proposals, objectness, _ = self._proposals(_listed(maps), pixels, size)
@@ -121,7 +113,7 @@ class Whole(nn.Module):
         logits, codes = heads.box_predictor(heads.box_head(pooled))
         classes = logits.shape[1]
         boxes = heads.box_coder.decode_single(codes, flat).view(images, each, classes, 4)[:, :, 1:]
-        boxes = _clipped(boxes.flatten(1, 2), size)
+        boxes = clipped(boxes.flatten(1, 2), size)
         scores = (logits.softmax(1).view(images, each, classes)[..., 1:] * (objectness[..., None] > 0)).flatten(1)
         labels = torch.arange(1, classes).repeat(each).expand_as(scores)
         return boxes, scores * (scores > heads.score_thresh) * _at_least(boxes, _LEAST_SIDE), labels
@@ -142,36 +134,10 @@ def _decoded(coder: Any, codes: Tensor, anchors: Tensor) -> Tensor:
     return boxes.view_as(codes)
 
 
-def _clipped(boxes: Tensor, size: Sequence[int]) -> Tensor:
-    height, width = (torch.full((), side, dtype=boxes.dtype) for side in size)
-    return boxes.clamp(min=0).minimum(torch.stack([width, height, width, height]))
-
-
 def _at_least(boxes: Tensor, side: float) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0] >= side) & (boxes[..., 3] - boxes[..., 1] >= side)
-
-
-def _best(scores: Tensor, count: int, threshold: float = 0.0) -> tuple[Tensor, Tensor]:
-    """The highest scores above the threshold and their places. Always `count` of them, however few there are."""
-    scores, places = F.pad(scores * (scores > threshold), (0, count)).topk(count)
-    return scores, places * (scores > 0)
-
-
-def _at(boxes: Tensor, places: Tensor) -> Tensor:
-    return boxes.gather(1, places[..., None].expand(-1, -1, 4))
 
 
 def _joined(levels: Sequence[Candidates]) -> Candidates:
     boxes, scores, groups = (torch.cat(parts, 1) for parts in zip(*levels, strict=True))
     return boxes, scores, groups
-
-
-def _suppressed(candidates: Candidates, overlap: float, count: int) -> Candidates:
-    """One suppression serves the batch: groups are moved apart along x, and images along y."""
-    boxes, scores, groups = candidates
-    x, y = groups.to(boxes.dtype), torch.arange(scores.shape[0], dtype=boxes.dtype)[:, None].expand_as(scores)
-    apart, flat = (boxes + torch.stack([x, y, x, y], 2) * (boxes.max() + 1)).flatten(0, 1), scores.flatten()
-    live = (flat > 0).nonzero()[:, 0]
-    kept = live[ops.nms(apart[live], flat[live], overlap)]
-    scores, places = _best(torch.zeros_like(flat).scatter(0, kept, flat[kept]).view_as(scores), count)
-    return _at(boxes, places), scores, groups.gather(1, places)

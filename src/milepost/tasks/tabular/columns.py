@@ -9,8 +9,9 @@ import datetime
 import functools
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -26,11 +27,24 @@ Array = np.ndarray[Any, Any]
 _MOST_IDS = 2**31 - 1
 _MOST_DEVIATIONS = 6
 DATE_PARTS = {"weekday": 7, "month": 12, "day": 31, "hour": 24}
+_WORD = re.compile(r"[^\W\u3040-\u30ff\u3400-\u9fff]+|\w")
+"""In Chinese and Japanese, each character counts as one."""
+_MOST_WORDS = 256
 
 
 def text_hash(text: str) -> int:
     """The first 8 bytes of BLAKE2b, little-endian. Checkpoints depend on it, so it never changes."""
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def words_of(text: str) -> list[str]:
+    return [found[0] for found in itertools.islice(_WORD.finditer(text.casefold()), _MOST_WORDS)]
+
+
+def ngrams_of(text: str) -> set[int]:
+    """32 bits of the hash of each word, and of each pair of neighbours."""
+    words = words_of(text)
+    return {text_hash(part) % 2**32 for part in (*words, *map(" ".join, itertools.pairwise(words)))}
 
 
 def looked_up(
@@ -184,6 +198,37 @@ class Hashed(Keyed):
 
     def ids(self, chunk: Chunk) -> Array:
         return looked_up(chunk, self.key, lambda text: text_hash(text) % self.hash_bucket_size + 1)
+
+
+@dataclass(frozen=True)
+class Words(Keyed):
+    """Free text, as those of its n-grams that are known."""
+
+    kind = "words"
+
+    hashes: str = field(repr=False)
+    """Of the known n-grams, in the order of their ids, with 8 hexadecimal digits each."""
+
+    def check(self) -> None:
+        if not re.fullmatch(r"(?:[0-9a-f]{8})+", self.hashes):
+            raise SettingError("hashes", f"of {self.key} must be groups of 8 hexadecimal digits")
+
+    @property
+    def size(self) -> int:
+        return len(self.hashes) // 8
+
+    @functools.cached_property
+    def _ids(self) -> dict[int, int]:
+        return {int(self.hashes[8 * at : 8 * at + 8], 16): at + 1 for at in range(self.size)}
+
+    def ids(self, chunk: Chunk) -> Array:
+        texts = chunk.texts[self.key]
+        found = [sorted(filter(None, map(self._ids.get, ngrams_of(text)))) for text in texts.values]
+        # At least two places, by which an export sees that their number is free.
+        table = np.zeros((len(found) + 1, max([2, *map(len, found)])), np.int64)
+        for row, ids in zip(table, found, strict=False):
+            row[: len(ids)] = ids
+        return table[texts.codes].reshape(chunk.rows, -1)
 
 
 @dataclass(frozen=True)
@@ -394,9 +439,8 @@ class Embedding(Indicator):
 
 
 _KINDS = {
-    cls.kind: cls
-    for cls in (Numeric, Time, DatePart, Hashed, Vocabulary, Identity, Bucketized, _Text, Crossed, Indicator, Embedding)
-}
+    cls.kind: cls for cls in (Numeric, Time, DatePart, Hashed, Words, Vocabulary, Identity, Bucketized, _Text, Crossed)
+} | {cls.kind: cls for cls in (Indicator, Embedding)}
 
 
 def column_of(value: Any, what: str, wanted: type[Column] = Column) -> Any:

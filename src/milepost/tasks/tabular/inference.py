@@ -12,6 +12,7 @@ from milepost.datasets.tables import ColumnProfile, Table, plain_text, profile
 from milepost.datasets.tables.dates import ORDERS, days_of, parse_date
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
 from milepost.notices import say, warn
+from milepost.tasks.tabular import fitting
 from milepost.tasks.tabular.columns import (
     Bucketized,
     Column,
@@ -24,9 +25,10 @@ from milepost.tasks.tabular.columns import (
     Vocabulary,
 )
 
-TYPES = ("number", "category", "hashed", "ignore", "date", "date_dmy", "date_mdy")
+TYPES = ("number", "category", "hashed", "text", "ignore", "date", "date_dmy", "date_mdy")
 
 _MOST_WORDS = 10_000
+_TEXT_WIDTH = 32
 _MOST_FOR_AN_INDICATOR = 64
 _MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 10_000
@@ -67,7 +69,7 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], 
         f"  {label}: the label, "
         + (f"with the classes {some(chosen['classes'], 8)}" if "classes" in chosen else "a number")
     )
-    unused = set[str]()
+    unused, model = set[str](), given.get("model", "dnn")
     if "deep" not in given and "wide" not in given:
         columns: list[Column] = []
         for name in sorted(found.columns.keys() - {label, weight}, key=lambda name: name.casefold()):
@@ -76,15 +78,17 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], 
                 own, meaning = list[Column](), "left out, since it is an id"
             else:
                 dated = _dates(name, column, kind) if edition > 1 or str(kind).startswith("date") else None
-                own, meaning = dated or _columns(name, column, kind, found.rows)
+                own, meaning = dated or _columns(name, column, kind, found.rows, model == "tabm")
             unused |= set() if own else {name}
             columns += own
             lines.append(f"  {name}: {meaning}")
         if not columns:
             raise ConfigError(f"{table.name} has no column to learn from:\n" + "\n".join(lines[1:]))
-        model = given.get("model", "dnn")
         wide = [column.source if isinstance(column, Indicator) else column for column in columns]
-        chosen |= {"deep": columns * (model != "linear"), "wide": wide * (model != "dnn")}
+        chosen |= {"deep": columns * (model != "linear"), "wide": wide * (model not in ("dnn", "tabm"))}
+        if model == "tabm":
+            numbers = (column.key for column in columns if type(column) is Numeric)
+            chosen["knots"] = {key: knots for key in numbers if (knots := fitting.knots_of(found.columns[key]))}
     say("\n".join(lines))
     for problem in found.problems:
         if not any(problem.startswith(f"column {name!r} ") and found.columns[name].kind == "text" for name in unused):
@@ -246,16 +250,22 @@ def _rounded(value: float) -> float:
     return float(f"{value:.12g}")
 
 
-def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int) -> tuple[list[Column], str]:
+def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int, tabm: bool) -> tuple[list[Column], str]:
     """The feature columns for one of the table's, and what they are in words."""
+    if kind == "text" or (tabm and kind is None and fitting.is_free_text(column)):
+        if (words := fitting.words_in(name, column)) is None:
+            return [], "left out, since its words hardly ever repeat"
+        return [Embedding(words, _TEXT_WIDTH, "sqrtn")], f"free text, as {words.size:,} hashed words and pairs of words"
     if reason := "as task.types says" if kind == "ignore" else None if kind else _useless(name, column, rows):
         return [], f"left out, {reason}"
     missing = f", {column.missing:,} missing" if column.missing else ""
     if kind == "number" or (kind is None and column.kind == "number"):
         if column.kind != "number":
             raise ConfigError(f"task.types makes {name} a number, and it has {some(map(repr, column.counts), 3)}")
-        mean, std = _rounded(column.mean), _rounded(column.std) or 1.0
-        numeric = Numeric(name, column.width, mean=mean, std=std, flag_missing=bool(column.missing))
+        mean, std = map(_rounded, fitting.centre_and_scale(column) if tabm else (column.mean, column.std))
+        numeric = Numeric(name, column.width, mean=mean, std=(std := std or 1.0), flag_missing=bool(column.missing))
+        if tabm:
+            return [numeric], f"a number, scaled by its median {mean:.4g} and spread {std:.4g}{missing}"
         edges = _boundaries(column, rows) if column.width == 1 else []
         buckets = f", and in {len(edges) + 1} buckets" if edges else ""
         meaning = f"a number, scaled by its mean {mean:.4g} and deviation {std:.4g}{buckets}{missing}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.tasks.tabular.columns import Categorical, Column, Embedding, Indicator, Numeric
+from milepost.tasks.tabular.columns import Categorical, Column, Embedding, Indicator, Numeric, Words
 from milepost.tasks.tabular.features import NUMBERS, Features
 
 Inputs = Mapping[str, torch.Tensor]
@@ -71,7 +71,8 @@ class _Embedded(nn.Module):
             column.combiner,
             _table(column.source.size, column.dimension, sparse),
         )
-        spread = column.dimension**-0.5
+        # Most of a text's words say nothing, and should not begin as noise.
+        spread = 0.01 if isinstance(column.source, Words) else column.dimension**-0.5
         nn.init.trunc_normal_(self.table.weight.data[1:], 0, spread, -2 * spread, 2 * spread)
         self.requires_grad_(column.trainable)
 
@@ -92,7 +93,33 @@ class _Applied(nn.Module):
         return self.function(values)
 
 
-class Deep(nn.Module):
+def hidden_layer(activation: Any, dropout: float) -> list[nn.Module]:
+    """What follows its linear part."""
+    act = ACTIVATIONS[activation]() if isinstance(activation, str) else _Applied(activation)
+    return [act, *[nn.Dropout(dropout)] * bool(dropout)]
+
+
+class Joined(nn.Module):
+    """The first part of a network, which makes `width` values of a row."""
+
+    def __init__(self, features: Features, columns: Sequence[Column], sparse: bool | None) -> None:
+        super().__init__()
+        embedded = [column for column in columns if isinstance(column, Embedding)]
+        self.plain = _Picked(features, [column for column in columns if not isinstance(column, Embedding)])
+        self.embeddings = nn.ModuleList(_Embedded(features.names[item.source], item, sparse) for item in embedded)
+        self.width = self.plain.count + self.plain.categories + sum(column.dimension for column in embedded)
+
+    def parts(self, inputs: Inputs) -> list[torch.Tensor]:
+        """The numbers come first."""
+        parts = [self.plain.numbers(inputs)] if self.plain.count else []
+        if self.plain.categories:
+            ids = self.plain.ids(inputs)
+            counts = torch.zeros(ids.shape[0], self.plain.categories + 1, device=ids.device)
+            parts.append(counts.scatter_add(1, ids, torch.ones_like(ids, dtype=counts.dtype))[:, 1:])
+        return parts + [embedding(inputs) for embedding in self.embeddings]
+
+
+class Deep(Joined):
     """Each hidden layer is linear, activation, dropout and BatchNorm, ordered and initialised as in Estimator."""
 
     def __init__(
@@ -107,29 +134,18 @@ class Deep(nn.Module):
         sparse: bool | None,
     ) -> None:
         """The last of `widths` is the output's."""
-        super().__init__()
-        embedded = [column for column in columns if isinstance(column, Embedding)]
-        self.plain = _Picked(features, [column for column in columns if not isinstance(column, Embedding)])
-        self.embeddings = nn.ModuleList(_Embedded(features.names[item.source], item, sparse) for item in embedded)
-        width = self.plain.count + self.plain.categories + sum(column.dimension for column in embedded)
-        layers: list[nn.Module] = []
+        super().__init__(features, columns, sparse)
+        width, layers = self.width, list[nn.Module]()
         for index, units in enumerate(widths, 1):
             layers.append(linear := nn.Linear(width, width := units))
             nn.init.xavier_uniform_(linear.weight)
             nn.init.zeros_(linear.bias)
             if index < len(widths):
-                layers.append(ACTIVATIONS[activation]() if isinstance(activation, str) else _Applied(activation))
-                layers += [nn.Dropout(dropout)] * bool(dropout) + [nn.BatchNorm1d(units)] * batch_norm
+                layers += hidden_layer(activation, dropout) + [nn.BatchNorm1d(units)] * batch_norm
         self.layers = nn.Sequential(*layers)
 
     def forward(self, inputs: Inputs) -> torch.Tensor:
-        parts = [self.plain.numbers(inputs)] if self.plain.count else []
-        if self.plain.categories:
-            ids = self.plain.ids(inputs)
-            counts = torch.zeros(ids.shape[0], self.plain.categories + 1, device=ids.device)
-            parts.append(counts.scatter_add(1, ids, torch.ones_like(ids, dtype=counts.dtype))[:, 1:])
-        parts += [embedding(inputs) for embedding in self.embeddings]
-        return self.layers(torch.cat(parts, 1))  # type: ignore[no-any-return]
+        return self.layers(torch.cat(self.parts(inputs), 1))  # type: ignore[no-any-return]
 
 
 class Wide(nn.Module):

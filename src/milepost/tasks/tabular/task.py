@@ -21,12 +21,12 @@ from milepost.notices import warn
 from milepost.run.documents import digest
 from milepost.run.references import digest_function
 from milepost.settings import Count, Positive, Whole, hints
-from milepost.spec.optimizers import Decay
+from milepost.spec.optimizers import Decay, OptimizerSpec
 from milepost.spec.serving import Serving
 from milepost.spec.sets import EDITION
 from milepost.spec.task import ConfigData, EvalOutput, Loss, Role
 from milepost.tasks.base import BuiltInTask
-from milepost.tasks.tabular import columns, inference, inputs, labels
+from milepost.tasks.tabular import columns, inference, inputs, labels, tabm
 from milepost.tasks.tabular.encoded_table import Encoded, EncodedTable, as_batch
 from milepost.tasks.tabular.features import NUMBERS, Features, Strangers
 from milepost.tasks.tabular.network import ACTIVATIONS, Deep, Network, Wide
@@ -37,6 +37,8 @@ _LABELS = "the labels"
 """The column that holds labels which came apart from their features."""
 _EVAL_BATCH = 1024
 _READING = ("missing", "decimal", "encoding")
+_NOT_FOR_TABM = frozenset({"hidden_units", "activation", "batch_norm", "sparse", "deep", "wide"})
+"""A config that has one of these, and names no model, means `dnn`."""
 
 
 def _code(function: Any) -> str:
@@ -68,8 +70,10 @@ class Tabular(BuiltInTask):
     label_dimension: Count = 1
     label_mean: float = 0.0
     label_std: Positive = 1.0
+    knots: dict[str, Sequence[float]] | None = None
+    """For `tabm`: by column, the values between which a number's embedding is linear."""
     # What a config says to guide inference, and what inference saw.
-    model: Literal["dnn", "linear", "wide_and_deep"] = "dnn"
+    model: Literal["dnn", "linear", "wide_and_deep", "tabm"] = "dnn"
     objective: Literal["classification", "regression"] | None = None
     types: dict[str, str] | None = None
     layout: Sequence[str] = ()
@@ -85,6 +89,8 @@ class Tabular(BuiltInTask):
         sets=TableSets(),
     )
     recipe: ClassVar[Recipe] = Recipe()
+    usual_model = "tabm"
+    shaping = ("model", "hidden_units")
 
     def check(self) -> None:
         for side in ("deep", "wide"):
@@ -92,6 +98,12 @@ class Tabular(BuiltInTask):
             object.__setattr__(self, side, tuple(dict.fromkeys(own)))
         if not self.deep and not self.wide:
             raise SettingError("deep", "or wide must have a feature column")
+        for key in ("wide", "batch_norm") if self.model == "tabm" else ():
+            if getattr(self, key):
+                raise SettingError(key, "does not suit tabm", "Choose `model: dnn` or wide_and_deep.")
+        for key, knots in (self.knots or {}).items():
+            if len(knots) < 2 or not (np.diff(knots) > 0).all():
+                raise SettingError("knots", f"of {key} must be two or more rising numbers")
         for column in self.deep:
             if isinstance(column, columns.Categorical) and not isinstance(column, columns.Bucketized):
                 raise ConfigError(f"a deep network needs {column.name} in an embedding_column or an indicator_column")
@@ -114,6 +126,12 @@ class Tabular(BuiltInTask):
     def trained_by(self, recipe: Recipe) -> Self:
         object.__setattr__(task := copy.copy(self), "recipe", recipe)
         return task
+
+    @classmethod
+    def recommended(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
+        if given.get("model", "dnn" if given.keys() & _NOT_FOR_TABM else "tabm") != "tabm":
+            return {}
+        return {"model": "tabm", "hidden_units": [128] * 3, "dropout": 0.1}
 
     @classmethod
     def infer(
@@ -139,7 +157,7 @@ class Tabular(BuiltInTask):
         }
 
     def defaults(self) -> dict[str, Any]:
-        return {
+        first = {
             "max_epochs": 10,
             "batch_size": min(max(2 ** (self.rows // 64).bit_length(), 16), 256),
             "eval_batch_size": _EVAL_BATCH,
@@ -148,15 +166,22 @@ class Tabular(BuiltInTask):
             "schedule": {"name": "cosine", "warmup_fraction": 0.05},
             "metric": "loss" if self.classes is None else "auc" if len(self.classes) == 2 else "accuracy",
         }
+        return first | tabm.recipe(self.rows) if self.model == "tabm" else first
 
     def build_model(self) -> nn.Module:
         outputs = self.label_dimension if self.classes is None else 1 if len(self.classes) == 2 else len(self.classes)
+        if self.model == "tabm":
+            own = {name: getattr(self, name) for name in ("activation", "dropout", "sparse")}
+            own |= {"knots": self.knots or {}, "mean": self.label_mean, "std": self.label_std}
+            return tabm.TabM(self.features, self.deep, [*self.hidden_units, outputs], **own)
         settings = {name: getattr(self, name) for name in ("activation", "dropout", "batch_norm", "sparse")}
         deep = Deep(self.features, self.deep, [*self.hidden_units, outputs], **settings) if self.deep else None
         wide = Wide(self.features, self.wide, outputs, self.sparse) if self.wide else None
         return Network(deep, wide, self.label_mean, self.label_std)
 
     def build_optimizer(self, model: Any) -> Any:
+        if self.model == "tabm":
+            return OptimizerSpec.from_mapping(self.defaults()["optimizer"]).build(model)
         return self.recipe.optimizers(model)
 
     def initialize(self, model: Any) -> None:
@@ -170,7 +195,11 @@ class Tabular(BuiltInTask):
         return F.cross_entropy(output.float(), targets, reduction="none")
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
-        losses = self._losses(model(batch[0]), batch[1])
+        if self.model == "tabm":  # Each member learns by itself. Trained as a mean, they would be one model.
+            each = self._losses(model(batch[0], each=True), torch.cat([batch[1]] * tabm.MEMBERS))
+            losses = each.view(tabm.MEMBERS, -1).mean(0)
+        else:
+            losses = self._losses(model(batch[0]), batch[1])
         return losses * batch[2] if self.weight else losses
 
     def _predictions(self, output: torch.Tensor) -> dict[str, Any]:
@@ -332,7 +361,9 @@ class Tabular(BuiltInTask):
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
         named = _named(self.plain())
-        fitted = digest([named[key] for key in ("deep", "wide", "label_mean", "label_std")])
+        fitted = digest(
+            [named[key] for key in ("deep", "wide", "label_mean", "label_std", *["knots"] * bool(self.knots))]
+        )
         description = {"settings": named, "fitted": fitted, "labels": self.classes and list(self.classes)}
         # Only a task without code of the user's own can be built again from its settings.
         return description | ({"kind": "tabular"} if named == self.plain() else {})

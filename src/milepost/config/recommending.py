@@ -1,0 +1,41 @@
+"""A built-in task's settings where a new run's config is silent: today's, but for what trained weights decide."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from milepost.config.data_sets import DataSet
+from milepost.config.nodes import Node
+from milepost.errors import MilepostError
+from milepost.notices import muted
+from milepost.run.checkpoints import Checkpoint
+from milepost.run.exports import task_facts
+from milepost.run.locate import locate
+from milepost.tasks import BUILT_IN, built_in
+
+
+def recommended(
+    kind: str, given: Mapping[str, Any], data: DataSet, config: Node, like: Checkpoint | None
+) -> dict[str, Any]:
+    cls = built_in(kind)
+    named = (config.get("slim", "original"), config.get("train", "pretrain_weights"))
+    start = like or next((node for node in named if node and node.value), None)
+    distill = config.get("slim", "distill")
+    source = start or (distill and distill.expanded("teacher").get("teacher"))
+    trained = _settings_at(source, kind) if source and cls.shaping else {}
+    if start and not trained:  # Nothing says what these weights fit, so the class's own defaults stand.
+        return {}
+    # A teacher decides only for a student that may be of its own kind.
+    model = given.get("model", trained.get("model") if start else None)
+    fits = trained and trained["model"] in ([model] if model else [cls.model, cls.usual_model])
+    fixed = {key: trained.get(key) for key in cls.shaping if fits and key not in given}
+    found = cls.recommended({**fixed, **given}, data.path, **data.options) | fixed
+    return {key: item for key, item in found.items() if not (start and key == "frozen_stages")}
+
+
+def _settings_at(place: Node | Checkpoint, kind: str) -> Mapping[str, Any]:
+    with contextlib.suppress(MilepostError, OSError), muted(True):  # Whoever loads the weights says what is wrong.
+        facts = task_facts(locate(str(place.as_path())) if isinstance(place, Node) else place)
+        if facts["class"] == BUILT_IN[kind]:
+            return dict(facts["description"]["settings"])
+    return {}
