@@ -2,14 +2,18 @@
 
     python examples/serve.py EXPORT INPUT
 
-INPUT is a CSV file with a header for a table, and otherwise an image, which Pillow decodes.
+INPUT is a CSV file with a header for a table, and otherwise an image, which Pillow decodes. Dates must be in
+ISO 8601 here, as in 2024-03-31 or 2024-03-31 14:05.
 """
 
 import bisect
 import csv
 import hashlib
+import itertools
 import json
+import re
 import sys
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +53,8 @@ class Export:
         for name, columns in encoding["columns"].items():
             if name == "numbers":
                 inputs[name] = np.float32([[x for column in columns for x in numbers(column, row)] for row in rows])
+            elif columns[0]["kind"] == "words":
+                inputs[name] = ngram_ids(columns[0], rows)
             else:
                 inputs[name] = np.int64([[category(columns[0], row)] for row in rows])
         (output,) = self._session.run(None, inputs)
@@ -75,8 +81,26 @@ def resized(image, height, width):
 
 def numbers(column, row):
     value = row.get(column["key"], column["default_value"])
+    if is_time := column["kind"] == "time" and value is not None:
+        value = (date(value) - datetime(1970, 1, 1)) / timedelta(1)
     scaled = 0.0 if value is None else (float(value) - column["mean"]) / column["std"]
+    scaled = np.clip(scaled, -6, 6) if is_time else scaled
     return [scaled, column["key"] not in row] if column["flag_missing"] else [scaled]
+
+
+def date(text):
+    return datetime.fromisoformat(text).replace(tzinfo=None)
+
+
+def ngram_ids(column, rows):
+    """Of each row's known words and pairs of words, filled up with 0."""
+    known = {int(digits, 16): at for at, digits in enumerate(re.findall(".{8}", column["hashes"]), 1)}
+    found = []
+    for row in rows:
+        words = re.findall(r"[^\W\u3040-\u30ff\u3400-\u9fff]+|\w", row.get(column["key"], "").casefold())[:256]
+        hashes = {text_hash(part) % 2**32 for part in (*words, *map(" ".join, itertools.pairwise(words)))}
+        found.append([known[each] for each in hashes & known.keys()])
+    return np.int64([ids + [0] * (max(2, *map(len, found)) - len(ids)) for ids in found])
 
 
 def text_hash(text):
@@ -99,6 +123,11 @@ def category(column, row):
         return 0 if value is None else bisect.bisect(column["boundaries"], float(value)) + 1
     if (text := row.get(column["key"])) is None:
         return 0
+    if kind == "date_part":
+        when = date(text)
+        return {"weekday": when.isoweekday(), "month": when.month, "day": when.day, "hour": when.hour + 1}[
+            column["part"]
+        ]
     if kind == "identity":
         return (int(text) if 0 <= int(text) < column["num_buckets"] else column["default_value"]) + 1
     if kind == "hashed":

@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 import milepost as mp
 from milepost.cli.spellings import respelt
-from milepost.config.foreign import offline
+from milepost.config.foreign import stand_ins
 from milepost.config.foreign.flags import Flags
 from milepost.config.load import load_experiment
 
@@ -139,11 +139,11 @@ def test_a_stand_in_that_cannot_be_fetched_gives_way_for_good(project, monkeypat
     def load(*overrides):
         return load_experiment(Path("pipeline.config"), ["train_config.fine_tune_checkpoint=ckpt-0", *overrides])
 
-    monkeypatch.setattr(offline, "_can_fetch", lambda name: name == "resnet18")
+    monkeypatch.setattr(stand_ins, "can_fetch", lambda name: name == "resnet18")
     first = load()
     assert first.task.backbone == "resnet18" and "could not be fetched" in first.resolved
     assert load("task.backbone=mobilenetv2_100").task.backbone == "mobilenetv2_100"
-    monkeypatch.setattr(offline, "_can_fetch", lambda name: True)
+    monkeypatch.setattr(stand_ins, "can_fetch", lambda name: True)
     assert load().task.backbone == "mobilenetv2_100"
     (project / "runs/pipeline").mkdir(parents=True)
     (project / "runs/pipeline/resolved.yaml").write_text(first.resolved)

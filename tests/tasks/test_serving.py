@@ -16,9 +16,10 @@ import milepost as mp
 from milepost.export import onnx_files
 from milepost.tasks.detection.task import Detection
 
+import detectors
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 Export = runpy.run_path(str(EXAMPLES / "serve.py"))["Export"]
-detection = runpy.run_path(str(Path(__file__).parent / "detection/test_task.py"))
 language = runpy.run_path(str(Path(__file__).parent / "test_language.py"))
 published = language["published"]
 
@@ -68,6 +69,34 @@ def test_every_kind_of_column_is_encoded_from_the_metadata_alone(run, tmp_path):
     np.testing.assert_allclose(Export(own.export(formats="onnx")).predict_rows(rows), expected, atol=1e-5)
 
 
+def test_the_default_table_model_is_served_with_its_text_dates_and_amounts(cli, tmp_path):
+    generator, words = (
+        np.random.default_rng(0),
+        ["good", "bad", "late", "early", "box", "猫", "Straße", "cheap", "dear", "very", "not", "so"],
+    )
+    rows = [
+        {
+            "note": " ".join(generator.choice(words, generator.integers(9))),
+            "day": f"2024-{generator.integers(1, 13):02}-{generator.integers(1, 29):02} {generator.integers(24):02}:30",
+            "fee": str(generator.integers(20) * 7 * (index % 3 == 0)),
+            "size": "" if index % 9 == 0 else f"{generator.normal():.3f}",
+            "sold": "ny"[index % 2],
+        }
+        for index in range(900)
+    ]
+    with (tmp_path / "rows.csv").open("w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream).writerows([rows[0], *(row.values() for row in rows)])
+    (tmp_path / "c.yaml").write_text("task: {kind: tabular, label: sold}\ndata: rows.csv\ntrain: {max_steps: 40}")
+    assert cli("train", "c.yaml", "--model-dir", "run")[0] == cli("export", "run", "--output", "out")[0] == 0
+    export, found = Export("out"), json.loads(cli("predict", "run", "rows.csv", "--json")[1])["predictions"]
+    kinds = {column["kind"] for own in export.facts["preprocessing"]["columns"].values() for column in own}
+    assert kinds == {"numeric", "words", "time", "date_part", "bucketized"}
+    for part in (slice(1), slice(None)):
+        np.testing.assert_allclose(
+            export.predict_rows(rows[part]), [row["probabilities"] for row in found[part]], 0, 1e-5
+        )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("hub", [False, True])
 def test_a_language_model_takes_any_batch_and_length(cli, tmp_path, published, hub):
@@ -82,9 +111,9 @@ def test_a_language_model_takes_any_batch_and_length(cli, tmp_path, published, h
 
 
 def trained_detector(run, tmp_path, task, steps=40, widths=(128, 200)):
-    path = detection["squares"](tmp_path / "set", sizes=[(width, 128) for width in widths])
-    own, metrics = detection["train"](run, task, path, steps, optimizer={"name": "adam", "lr": 3e-3})
-    return own, metrics, detection["batches"](task, path, "eval")
+    path = detectors.squares(tmp_path / "set", sizes=[(width, 128) for width in widths])
+    own, metrics = detectors.train(run, task, path, steps, optimizer={"name": "adam", "lr": 3e-3})
+    return own, metrics, detectors.batches(task, path, "eval")
 
 
 DETECTORS = ["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"]
@@ -93,7 +122,7 @@ DETECTORS = ["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"]
 @pytest.mark.parametrize("model", DETECTORS)
 def test_the_one_graph_finds_what_torchvision_finds_and_the_check_sees_a_fault(model):
     torch.manual_seed(0)
-    task = Detection(**detection["SMALL"], model=model, score_threshold=0.0, max_detections=30)
+    task = Detection(**detectors.SMALL, model=model, score_threshold=0.0, max_detections=30)
     detector, width = task.build_model().eval(), 64 if model.startswith("ssd") else 90
     for parameter in detector.parameters():  # Untrained heads give one score everywhere.
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -113,7 +142,7 @@ def test_the_one_graph_finds_what_torchvision_finds_and_the_check_sees_a_fault(m
 
 def test_onnxruntime_ranks_unlikely_proposals_as_torchvision_does(tmp_path):
     torch.manual_seed(0)
-    task, images = Detection(**detection["SMALL"], model="faster_rcnn"), torch.zeros(1, 3, 32, 32)
+    task, images = Detection(**detectors.SMALL, model="faster_rcnn"), torch.zeros(1, 3, 32, 32)
     detector = task.build_model().eval().requires_grad_(False)
     whole, rpn, level = (
         task.serving(detector, [list(images.byte())]).graph(),
@@ -132,9 +161,9 @@ def test_onnxruntime_ranks_unlikely_proposals_as_torchvision_does(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", DETECTORS)
+@pytest.mark.parametrize("model", [*DETECTORS, "yolo", "rt_detr", "detr", "d_fine"])
 def test_each_detector_exports_with_its_post_processing(run, tmp_path, model):
-    own, metrics, data = trained_detector(run, tmp_path, Detection(**detection["SMALL"], model=model, augment=()))
+    own, metrics, data = trained_detector(run, tmp_path, detectors.small(model, tmp_path, augment=()))
     folder = own.export(formats=["onnx", "pt2"])
     for name in ("model.onnx", "model.pt2"):
         assert own.evaluate(data, checkpoint=f"{folder}/{name}")["AP"] == pytest.approx(metrics["AP"], abs=0.002)
@@ -145,9 +174,9 @@ def test_each_detector_exports_with_its_post_processing(run, tmp_path, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["fcos", "faster_rcnn"])
+@pytest.mark.parametrize("model", ["yolo", "fcos", "faster_rcnn"])
 def test_a_detector_is_pruned_rounded_and_taught_at_once(run, other, tmp_path, model):
-    task = Detection(**detection["SMALL"], model=model, augment=())
+    task = Detection(**detectors.SMALL, model=model, augment=())
     # Both are padded to one width, alone as in a batch. FCOS's GroupNorm would see other statistics in evaluation if
     # an image were padded further in every training step.
     widths = (200, 256)

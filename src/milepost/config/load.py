@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.config import slim_files, yaml_files
-from milepost.config.foreign import conversion, offline
+from milepost.config.foreign import conversion, stand_ins
 from milepost.config.foreign.flags import Flags
 from milepost.config.from_python import from_python
 from milepost.config.from_yaml import Builder
@@ -70,7 +70,11 @@ def load_experiment(
         converted = conversion.convert(path, tool, overrides)
         if not converted.config.get("task"):
             raise ConfigError(f"{path.name} is a slim config. Give it to --slim_config, beside the model's own config.")
-        config = changed(converted.config, conversion.own_overrides(overrides) if slim else ())
+        config = changed(converted.config, own := conversion.own_overrides(overrides) if slim else ())
+        begun = None if overwrite else Run(_model_dir(config, path))
+        if tool == conversion.PADDLE and stand_ins.needs_fcos(config, begun, like):
+            converted = conversion.convert(path, tool, overrides, as_fcos=True)
+            config = changed(converted.config, own)
         if tool == conversion.PADDLE and training and chosen.eval is None and not config.get("eval", "when"):
             say("without --eval, checkpoints are kept for `milepost evaluate`")
             chosen = replace(chosen, eval=False)
@@ -119,11 +123,11 @@ def _from_foreign(
         config.value["data"].value["train"] = first  # Where the task reads the classes.
     if flags.eval and not config.get("data", "eval"):
         raise ConfigError(f"--eval needs a set to evaluate on, and {path.name} names none")
-    if offline.needs_fallback(config, Run(_model_dir(config, path))):
+    if stand_ins.needs_fallback(config, Run(_model_dir(config, path))):
         wanted = config.value["task"].value["backbone"].value
-        note = f"{offline.FALLBACK} stands in for {wanted}, whose weights could not be fetched when the run began"
+        note = f"{stand_ins.FALLBACK} stands in for {wanted}, whose weights could not be fetched when the run began"
         warn(f"{note}. `-o task.backbone={wanted}` insists on it.")
-        config = yaml_files.overridden(config, [f"task.backbone={offline.FALLBACK}"])
+        config = yaml_files.overridden(config, [f"task.backbone={stand_ins.FALLBACK}"])
         comments += f"# Substituted: {note}.\n"
     builder = Builder(flags.applied(config, training=training), path.stem, trusted=True, afresh=afresh, finds=False)
     experiment = builder.build(training=training)

@@ -18,11 +18,10 @@ def recommended(
     kind: str, given: Mapping[str, Any], data: DataSet, config: Node, like: Checkpoint | None
 ) -> dict[str, Any]:
     cls = built_in(kind)
-    named = (config.get("slim", "original"), config.get("train", "pretrain_weights"))
-    start = like or next((node for node in named if node and node.value), None)
+    start = like or start_of(config)
     distill = config.get("slim", "distill")
     source = start or (distill and distill.expanded("teacher").get("teacher"))
-    trained = _settings_at(source, kind) if source and cls.shaping else {}
+    trained = settings_at(source, kind) if source and cls.shaping else {}
     if start and not trained:  # Nothing says what these weights fit, so the class's own defaults stand.
         return {}
     # A teacher decides only for a student that may be of its own kind.
@@ -33,7 +32,12 @@ def recommended(
     return {key: item for key, item in found.items() if not (start and key == "frozen_stages")}
 
 
-def _settings_at(place: Node | Checkpoint, kind: str) -> Mapping[str, Any]:
+def start_of(config: Node) -> Node | None:
+    named = (config.get("slim", "original"), config.get("train", "pretrain_weights"))
+    return next((node for node in named if node and node.value), None)
+
+
+def settings_at(place: Node | Checkpoint, kind: str) -> Mapping[str, Any]:
     with contextlib.suppress(MilepostError, OSError), muted(True):  # Whoever loads the weights says what is wrong.
         facts = task_facts(locate(str(place.as_path())) if isinstance(place, Node) else place)
         if facts["class"] == BUILT_IN[kind]:

@@ -105,6 +105,7 @@ def _share(
         return 0
     with muted(True):
         enough = not sets or sets.is_enough(train.path, train.options)
+        share = sets.share(train.path, train.options, share) if sets else share
     if not enough:
         say("data names no eval set, and is too small to hold one out unless data.eval_fraction asks for it")
         return 0

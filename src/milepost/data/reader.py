@@ -65,11 +65,14 @@ class Reader:
             return self._collated(seeds, indices, randomness.seed_host) if self._draws else self._first(seeds, indices)
 
     def _collated(self, seeds: list[int], indices: np.ndarray[Any, Any], seed: Callable[[int], object]) -> Any:
-        examples = []
+        one, join, examples = self._example, self._batches.collate_fn or torch_data.default_collate, []
+        dataset: Any = self._batches.dataset
+        if hasattr(type(dataset), "draw_example") and not self._batches.collate_fn:
+            one, join = dataset.draw_example, dataset.assemble_batch
         for own, index in zip(seeds, indices.tolist(), strict=True):
             seed(own)
-            examples.append(self._example(index))
-        return (self._batches.collate_fn or torch_data.default_collate)(examples)
+            examples.append(one(index))
+        return join(examples)
 
     def _first(self, seeds: list[int], indices: np.ndarray[Any, Any]) -> Any:
         """With every generator seeded, and finding out whether that is needed."""

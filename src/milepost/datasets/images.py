@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import get_worker_info
 
 from milepost.datasets import idx, image_labels
 from milepost.datasets.decoding import check_encoding
@@ -41,6 +42,7 @@ from milepost.datasets.splits import (
 )
 from milepost.errors import ConfigError, require, some
 from milepost.notices import muted, warn
+from milepost.runtime.resources import spare_memory
 from milepost.settings import Count, Location, Settings, Whole
 from milepost.spec.sets import EDITION, Options, Sets, Splits
 
@@ -330,7 +332,7 @@ def read_image(path: Path, channels: int, size: int, pixel_range: Sequence[float
 
 
 class ImageFiles:
-    """A dataset of `(pixels, class index)`, or of `(pixels,)` without targets."""
+    """A dataset of `(pixels, class index)`, or of `(pixels,)` without targets. One that fits is decoded once."""
 
     def __init__(
         self,
@@ -342,7 +344,8 @@ class ImageFiles:
     ) -> None:
         self.names = [str(file) for file in files]
         self._targets, self._channels, self._size = targets, channels, size
-        self._pixel_range = pixel_range
+        self._pixel_range, self._decoded = pixel_range, dict[int, torch.Tensor]()
+        self._fits = len(files) * channels * size**2 <= spare_memory()
         if errors := damage_in(files):
             more = [f"and {len(errors) - _SHOWN_ERRORS:,} more, which `milepost data --json` lists"]
             raise ConfigError("\n  ".join(errors[:_SHOWN_ERRORS] + more * (len(errors) > _SHOWN_ERRORS)))
@@ -351,8 +354,14 @@ class ImageFiles:
         return len(self.names)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
-        pixels = read_image(Path(self.names[index]), self._channels, self._size, self._pixel_range)
-        return (pixels,) if self._targets is None else (pixels, self._targets[index])
+        if (pixels := self._decoded.get(index)) is None:
+            pixels = read_image(Path(self.names[index]), self._channels, self._size, self._pixel_range)
+            if self._fits and get_worker_info() is None:  # Each worker would come to hold them all.
+                self._decoded[index] = pixels
+        return (pixels.clone(),) if self._targets is None else (pixels.clone(), self._targets[index])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoded": {}}
 
     def fingerprint(self) -> str:
         """Of the files' contents. Of a large set, only their sizes and an even sample of them count."""

@@ -13,6 +13,7 @@ from milepost.errors import ConfigError
 from milepost.notices import size_text, warn
 from milepost.runtime import devices
 
+_MOST_FOR_A_CACHE = 2**30
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "alloc_failed")
 
 
@@ -42,6 +43,12 @@ def check_memory_limit(device: torch.device, memory: int | None) -> None:
             f"memory_limit is {size_text(memory)}, and this process holds {size_text(held)} before any work, "
             "mostly for torch itself. Raise the limit."
         )
+
+
+def spare_memory() -> int:
+    """What a cache may take of the host's. Under a limit, nothing."""
+    limited = resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+    return 0 if limited else min(int(psutil.virtual_memory().available) // 8, _MOST_FOR_A_CACHE)
 
 
 def _enforceable(device: torch.device) -> bool:

@@ -117,7 +117,7 @@ class Serving:
 
 
 @contextlib.contextmanager
-def replaced(module: nn.Module, **methods: Callable[..., Any]) -> Iterator[None]:
+def replaced(module: object, **methods: Callable[..., Any]) -> Iterator[None]:
     own = vars(module)
     before = {name: own[name] for name in methods if name in own}
     own.update(methods)

@@ -29,6 +29,10 @@ class Sets:
         """Whether a part is held out where the config does not ask for one."""
         return True
 
+    def share(self, path: Any, options: Options, usual: float) -> float:
+        """How much is held out then."""
+        return usual
+
     def hold_out(self, path: Any, options: Options, settings: Options) -> Options:
         """More options for both parts, where `options` has the held `split` and `settings` are the config's task."""
         return {}

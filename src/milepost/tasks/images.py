@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from milepost.data.identity import digest_data
+from milepost.datasets.augmented import Augmented
 from milepost.datasets.images import (
     ImageFiles,
     ImageOptions,
@@ -27,17 +27,23 @@ from milepost.datasets.images import (
 from milepost.datasets.pictures import check_range
 from milepost.datasets.splits import warn_if_split
 from milepost.errors import ConfigError, SettingError, require, some
-from milepost.notices import say, warn
-from milepost.settings import Count, hints
+from milepost.notices import muted, say, warn
+from milepost.settings import Count, Whole, hints
 from milepost.spec.optimizers import Decay
 from milepost.spec.per_example import Choice, Ranking
 from milepost.spec.serving import Serving
 from milepost.spec.task import ConfigData, EvalOutput
 from milepost.tasks.base import BuiltInTask
-from milepost.tasks.published import fetch_failed, timm_facts
+from milepost.tasks.freezing import freeze_stages
+from milepost.tasks.image_networks import Normalize, small_cnn
+from milepost.tasks.published import can_fetch, fetch_failed, timm_facts
 
 CNN = "cnn"
 _LARGEST_FOR_CNN = 64
+_FOR_PHOTOS = "resnet18"
+_PHOTO_SIZES = {1000: 224, 5000: 160}
+"""By the most images that a CPU gets through at that size within minutes."""
+_LEAST_PHOTO_SIZE, _LEAST_TO_SHIFT = 128, 16
 _Read = TypeVar("_Read")
 
 
@@ -52,16 +58,24 @@ class ImageClassification(BuiltInTask):
     """`cnn`, or the name of a timm model."""
     pretrained: bool = False
     """Start a timm model from its published weights, with a new head."""
+    frozen_stages: Whole = 0
+    """A timm model's layers stay as they are until its maps have been halved more often than this."""
+    width: Count | None = None
+    """The channels of `cnn`'s first stage. None is a network of its own, with fewer and wider stages."""
+    depth: Count = 1
+    """The convolutions in each of `cnn`'s stages."""
     dropout: Decay | None = None
     """Before the last layer. By default 0.25 for `cnn`, and none for a timm model."""
     label_smoothing: Decay = 0.0
-    augment: Sequence[Literal["flip", "crop"]] = ()
+    augment: Sequence[Literal["flip", "crop", "shift"]] = ()
     pixel_range: Sequence[float] | None = None
     """Black and white in 16-bit and float images."""
     encoding: str | None = None
     """That of the training set's table, for later tables that are not UTF-8."""
 
     config_data = ConfigData(options=hints(ImageOptions), eval_fraction=0.2, sets=ImageSets())
+    usual_model = CNN
+    shaping = ("model", "width", "depth", "size", "channels")
 
     def check(self) -> None:
         check_range(self.pixel_range)
@@ -69,8 +83,32 @@ class ImageClassification(BuiltInTask):
             raise SettingError("classes", f"must be two or more different names, not {some(self.classes) or 'none'}")
         if self.model != CNN:
             timm_facts("model", self.model)
-        elif self.pretrained:
-            raise SettingError("pretrained", "needs a timm model: `cnn` has no published weights")
+            if self.width or self.depth > 1:
+                raise SettingError("width" if self.width else "depth", f"is only for `cnn`, and not for {self.model}")
+        elif self.pretrained or self.frozen_stages:
+            key = "pretrained" if self.pretrained else "frozen_stages"
+            raise SettingError(key, "needs a timm model: `cnn` has no published weights")
+
+    @classmethod
+    def recommended(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:
+        if given.get("model", CNN) != CNN or given.get("width", 1) is None:
+            return {}
+        with muted(True):  # Inference reads them again.
+            images = open_images(path, labelled=True, **options)
+        channels, side = natural_shape(images)
+        size = given["size"] if isinstance(given.get("size"), int) else side
+        may_be_timm = not given.keys() & {"model", "width", "depth"}
+        if may_be_timm and given.get("pretrained", size > _LARGEST_FOR_CNN):
+            if given.get("pretrained") or can_fetch(_FOR_PHOTOS):
+                fitting = next((own for most, own in _PHOTO_SIZES.items() if len(images.labels) <= most), 0)
+                network = {"model": _FOR_PHOTOS, "pretrained": True, "frozen_stages": 3}
+                size = max(min(side, fitting), _LEAST_PHOTO_SIZE)
+                return network | {"size": size, "augment": ["flip", "shift"], "label_smoothing": 0.1}
+            warn(f"the weights of {_FOR_PHOTOS} cannot be fetched, so the small CNN trains, which suits photos poorly")
+            return {}
+        # Digits and signs must not be mirrored.
+        augment = ["shift"] * (size >= _LEAST_TO_SHIFT)
+        return {"width": 16 if channels == 1 else 24, "dropout": 0.0, "label_smoothing": 0.1, "augment": augment}
 
     @classmethod
     def infer(cls, given: Mapping[str, Any], path: str, **options: Any) -> dict[str, Any]:
@@ -102,23 +140,25 @@ class ImageClassification(BuiltInTask):
     def defaults(self) -> dict[str, Any]:
         optimizer = {"name": "adamw", "lr": 1e-3 if self.pretrained else 3e-3, "weight_decay": 0.01, "fused": True}
         schedule = {"name": "cosine", "warmup_fraction": 0.1}
-        return {
-            "max_epochs": 10,
-            "batch_size": 64,
-            "in_pairs": True,
-            "optimizer": optimizer,
-            "schedule": schedule,
-            "metric": "accuracy",
-        }
+        first = {"max_epochs": 10, "batch_size": 64, "in_pairs": True, "optimizer": optimizer, "schedule": schedule}
+        own: dict[str, Any] = {}
+        if self.width:
+            own["optimizer"] = {"name": "muon_adamw", "lr": 6e-3, "weight_decay": 0.1, "fused": True}
+            own |= {"max_epochs": 8, "schedule": {"name": "linear", "warmup_fraction": 0.05}}
+        elif self.frozen_stages:
+            head = timm_facts("model", self.model).get("classifier")
+            quicker = {"lr_factors": {f"net.{head}.*": 10.0}} if isinstance(head, str) else {}
+            own = {"max_epochs": 6, "batch_size": 16, "optimizer": optimizer | {"lr": 3e-4} | quicker}
+        return first | own | {"metric": "accuracy"}
 
     def build_model(self) -> nn.Module:
         if self.model == CNN:
-            net = _small_cnn(
-                self.channels, self.size, len(self.classes), 0.25 if self.dropout is None else self.dropout
-            )
+            dropout = 0.25 if self.dropout is None else self.dropout
+            net = small_cnn(self.channels, self.size, len(self.classes), dropout, self.width, self.depth)
         else:
             net = self._timm_model(pretrained=False)
-        layers = collections.OrderedDict(normalize=_Normalize(*self._normalization()), net=net)
+            freeze_stages(net, self.frozen_stages, self.size, self.channels)
+        layers = collections.OrderedDict(normalize=Normalize(*self._normalization()), net=net)
         return nn.Sequential(layers).to(memory_format=torch.channels_last)
 
     def _timm_model(self, *, pretrained: bool) -> Any:
@@ -178,7 +218,7 @@ class ImageClassification(BuiltInTask):
         else:
             pixels = _fitted(images.pixels, self.channels, self.size)
             dataset = TensorDataset(pixels) if targets is None else TensorDataset(pixels, targets)
-        return _Augmented(dataset, self.augment) if role == "train" and self.augment else dataset
+        return Augmented(dataset, self.augment, self.size) if role == "train" and self.augment else dataset
 
     def input_columns(self, path: str, names: Sequence[str] | None) -> Mapping[str, Sequence[str]]:
         return self._decoded(lambda own: columns_of(path, names, own))
@@ -220,68 +260,12 @@ class ImageClassification(BuiltInTask):
         }
 
 
-class _Normalize(nn.Module):
-    scale: torch.Tensor
-    shift: torch.Tensor
-
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        centre, spread = (torch.tensor(values).view(1, -1, 1, 1) for values in (mean, std))
-        self.register_buffer("scale", 1 / (255 * spread), persistent=False)
-        self.register_buffer("shift", -centre / spread, persistent=False)
-
-    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
-        return torch.addcmul(self.shift, pixels.to(self.scale.dtype, memory_format=torch.channels_last), self.scale)
-
-
-def _small_cnn(channels: int, size: int, classes: int, dropout: float) -> nn.Module:
-    """Two convolutions, and another for each doubling of the image beyond 32 pixels."""
-    layers: list[nn.Module] = []
-    width, stages = 32, 0
-    while stages < 2 or size > 8:
-        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=False)
-        # Pooling first leaves the normalisation and the activation a quarter of the work.
-        layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-        channels, width, size, stages = width, min(width * 2, 256), -(-size // 2), stages + 1
-    head = [
-        nn.Flatten(),
-        nn.Linear(channels * size * size, 128),
-        nn.ReLU(),
-        nn.Dropout(dropout),
-        nn.Linear(128, classes),
-    ]
-    return nn.Sequential(*layers, *head)
-
-
 def _fitted(pixels: torch.Tensor, channels: int, size: int) -> torch.Tensor:
     if pixels.shape[1] > channels:
         pixels = pixels.float().mean(1, keepdim=True).round().byte()
     if pixels.shape[2:] != (size, size):
         pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
     return pixels.expand(-1, channels, -1, -1)
-
-
-class _Augmented:
-    def __init__(self, dataset: Any, steps: Sequence[str]) -> None:
-        self._dataset, self._steps = dataset, steps
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        pixels, target = self._dataset[index]
-        if "flip" in self._steps and torch.rand(()) < 0.5:
-            pixels = pixels.flip(-1)
-        if "crop" in self._steps:
-            size = pixels.shape[-1]
-            margin = max(size // 8, 1)
-            top, left = torch.randint(2 * margin + 1, (2,)).tolist()
-            pixels = F.pad(pixels, [margin] * 4)[:, top : top + size, left : left + size]
-        return pixels, target
-
-    def fingerprint(self) -> str:
-        own = getattr(self._dataset, "fingerprint", None)
-        return str(own()) if own else digest_data([self._dataset.tensors])
 
 
 class _Of(nn.Module):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from milepost.errors import ConfigError, SettingError, near_miss, require
 
 
@@ -16,6 +18,15 @@ def timm_facts(key: str, name: str) -> dict[str, Any]:
     except RuntimeError as error:
         raise SettingError(key, f"cannot be {name!r}: {error}") from None
     return dict(facts.to_dict()) if facts else {"input_size": (3, 224, 224)}
+
+
+def can_fetch(name: str) -> bool:
+    try:
+        with torch.random.fork_rng([]):
+            require("timm", "vision").create_model(name, pretrained=True)
+    except Exception:  # noqa: BLE001  # The hub's client raises many kinds.
+        return False
+    return True
 
 
 def fetch_failed(name: str, error: Exception) -> ConfigError:

@@ -1,61 +1,29 @@
 import copy
 import json
-import random
 
 import pytest
 import timm
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 from torch import nn
 
 import milepost as mp
 from milepost.state.pretrained import read_weights
 from milepost.tasks.detection.task import Detection
 
+from detectors import COLOURS, SMALL, TRANSFORMERS, batches, small, squares, train
 from support import Call, final, results
 
-COLOURS = {7: "red", 0: "blue", 90: "green"}
-SMALL = {"classes": ["blue", "red", "green"], "category_ids": [0, 7, 90], "size": 64, "channels": 32, "head_convs": 1}
-SMALL |= {"backbone": "test_resnet", "pretrained": False}
 
-
-def squares(folder, count=4, order=(0, 7, 90), sizes=((128, 128),), empty=()):
-    """A COCO set in which each image has a red and a blue rectangle. No image has the class green."""
-    folder.mkdir(exist_ok=True)
-    generator, images, boxes = random.Random(0), [], []
-    for index in range(count):
-        image = Image.new("RGB", size := sizes[index % len(sizes)], "white")
-        for half, category in enumerate(generator.sample([0, 7], 2) * (index not in empty)):
-            x, y, w, h = 64 * half + generator.randrange(12), generator.randrange(50), 48, generator.randrange(44, 70)
-            ImageDraw.Draw(image).rectangle([x, y, x + w - 1, y + h - 1], COLOURS[category])
-            boxes.append({"id": len(boxes), "image_id": index, "category_id": category, "bbox": [x, y, w, h]})
-        image.save(folder / f"{index}.png")
-        images.append({"id": index, "file_name": f"{index}.png", "width": size[0], "height": size[1]})
-    categories = [{"id": category, "name": COLOURS[category]} for category in order]
-    (folder / "boxes.json").write_text(json.dumps({"images": images, "annotations": boxes, "categories": categories}))
-    return str(folder / "boxes.json")
-
-
-def batches(task, path, role, size=4, **settings):
-    def read():
-        dataset = task.read_data(path, role)
-        return mp.Batches(dataset, size, collate_fn=dataset.collate_fn, shuffle=role == "train", **settings)
-
-    return read
-
-
-def train(run, task, path, steps, evaluate=True, config=None, **settings):
-    own = mp.Estimator(task, mp.RunConfig(run, device="cpu", **(config or {})))
-    spec = mp.TrainSpec(batches(task, path, "train", workers=settings.pop("workers", 0)), steps, **settings)
-    return own, mp.train_and_evaluate(own, spec, mp.EvalSpec(batches(task, path, "eval", 3)) if evaluate else None)[0]
-
-
-@pytest.mark.parametrize("model", ["fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn"])
+@pytest.mark.parametrize("model", ["yolo", "fcos", "retinanet", "ssd", "ssdlite", "faster_rcnn", "rt_detr", "d_fine"])
 @pytest.mark.slow
 def test_each_detector_overfits_a_few_images_and_is_proved_on_other_threads(run, tmp_path, model):
-    task, path = Detection(**SMALL, model=model, augment=()), squares(tmp_path / "set")
+    task, path = small(model, tmp_path, augment=()), squares(tmp_path / "set")
     schedule = {"name": "cosine", "warmup_steps": 5}
-    own, metrics = train(run, task, path, 80, optimizer={"name": "adam", "lr": 3e-3}, schedule=schedule)
+    steps, name, clip = (200, "muon_adamw", 0.1) if task.is_transformer else (80, "adam", None)
+    own, metrics = train(
+        run, task, path, steps, optimizer={"name": name, "lr": 3e-3}, schedule=schedule, clip_norm=clip
+    )
     assert metrics["AP50"] > 0.99 and metrics["AP"] > 0.5 and metrics["loss"] > 0
     assert "probe" in own.evaluate(batches(task, path, "eval"), threads=2).result.checks
     first = next(own.predict(batches(task, path, "predict")))
@@ -121,34 +89,41 @@ def test_predictions_take_the_datas_own_ids_and_else_the_models(tmp_path):
         ]
 
 
-def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path):
-    task = Detection(**SMALL, augment=["flip", "vflip", "crop"], scales=[64, 128])
+@pytest.mark.parametrize("more", [[], ["mosaic"]])
+def test_boxes_follow_the_pixels_through_every_augmentation(tmp_path, more):
+    task, most = Detection(**SMALL, augment=["flip", "vflip", "crop", *more], scales=[64, 128]), 0
     dataset, shapes = task.read_data(squares(tmp_path / "set", 1, sizes=[(160, 128)]), "train"), set()
     for seed in range(30):
         torch.manual_seed(seed)
         pixels, target = dataset[0]
         shapes.add(pixels.shape)
+        most = max(most, len(target["boxes"]))
         for (x1, y1, x2, y2), label in zip(target["boxes"].round().int().tolist(), target["labels"], strict=True):
             inside = pixels[:, y1 + 2 : y2 - 2, x1 + 2 : x2 - 2].flatten(1).T if x2 > 4 else torch.zeros(0, 3)
             assert (inside - torch.tensor([[0.0, 0, 255], [255, 0, 0]])[label]).abs().lt(16).all()
-    assert len(shapes) > 4
+    assert len(shapes) > 4 and (most > 2) == bool(more)
 
 
-def test_scores_and_the_loss_depend_on_neither_the_batch_nor_the_order_of_the_classes(run, tmp_path):
+@pytest.mark.parametrize("model", ["fcos", "yolo"])
+def test_scores_and_the_loss_depend_on_neither_the_batch_nor_the_order_of_the_classes(run, tmp_path, model):
     sizes = [(128, 128), (200, 128)]
-    task, path = Detection(**SMALL), squares(tmp_path / "set", 5, sizes=sizes, empty=[4])
+    task, path = Detection(**SMALL, model=model), squares(tmp_path / "set", 5, sizes=sizes, empty=[4])
     own, metrics = train(run, task, path, 30)
     shuffled = squares(tmp_path / "other", 5, order=(7, 0), sizes=sizes, empty=[4])
     assert own.evaluate(batches(task, shuffled, "eval", 1)) == pytest.approx(metrics, nan_ok=True) and metrics["AP"] > 0
 
 
 @pytest.mark.parametrize("distribute", ["ddp", "fsdp"])
-def test_two_ranks_train_and_score_as_one_process_does(run, tmp_path, jobs, distribute):
+@pytest.mark.parametrize(
+    "model", ["fcos", *(pytest.param(name, marks=pytest.mark.slow) for name in ("yolo", "rt_detr", "detr", "d_fine"))]
+)
+def test_two_ranks_train_and_score_as_one_process_does(run, tmp_path, jobs, model, distribute):
     path = squares(tmp_path / "set", 5)
+    task = small(model, tmp_path, score_threshold=0.0, **{} if model in TRANSFORMERS else {"norm_type": "sync_bn"})
 
     def program():
-        task = Detection(**SMALL, norm_type="sync_bn", score_threshold=0.0)
-        own, metrics = train(run, task, path, 12, config={"train_distribute": distribute})
+        steps, optimizer = (12, {}) if model == "fcos" else (60, {"optimizer": {"name": "muon_adamw", "lr": 1e-3}})
+        own, metrics = train(run, task, path, steps, config={"train_distribute": distribute}, **optimizer)
         return metrics and (metrics, own.evaluate(batches(task, path, "eval")))
 
     together, alone = jobs.run(2, program)[0]

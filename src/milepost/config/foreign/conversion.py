@@ -47,13 +47,13 @@ def own_overrides(overrides: Sequence[str]) -> list[str]:
     return [item for item in overrides if re.split("[.=]", item.strip())[0] in _OWN_SECTIONS]
 
 
-def convert(path: Path, tool: str, overrides: Sequence[str] = ()) -> Conversion:
+def convert(path: Path, tool: str, overrides: Sequence[str] = (), *, as_fcos: bool = False) -> Conversion:
     """The other tool's keys among `overrides` change its config, and Milepost's own then change the result."""
     own = own_overrides(overrides)
     theirs = [item for item in overrides if item not in own]
     written = text_proto.parse(yaml_files.read_text(path), path.name) if tool == TF else paddle_files.read(path)
     root = Keys(yaml_files.overridden(written, theirs), Account(path))
-    settings = (tf_pipeline if tool == TF else paddle).convert(root)
+    settings = tf_pipeline.convert(root) if tool == TF else paddle.convert(root, as_fcos=as_fcos)
     for override in theirs:
         _check_known(override.partition("=")[0].strip(), written, root.account)
     lines = [f"Converted from {tool}'s {path.name!r}.", *root.notes()]

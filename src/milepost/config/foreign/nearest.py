@@ -57,11 +57,13 @@ def split_batch(key: Keys, task: dict[str, Any], train: dict[str, Any]) -> None:
 
 
 def fit_head(key: Keys, task: dict[str, Any]) -> None:
-    """Bring the head's width and depth within what torchvision's detector takes."""
+    """Bring the head's width and depth within what the detector takes."""
     channels, convs = task.get("channels"), task.get("head_convs")
-    if task["model"] == "fcos" and channels and channels % 32:
+    if task["model"] in ("fcos", "rt_detr") and channels and channels % 32:
         task["channels"] = channels + -channels % 32
-        key.substitute(f"{task['channels']} channels for {channels}, since FCOS needs a multiple of 32")
+        key.substitute(
+            f"{task['channels']} channels for {channels}, since {task['model'].upper()} needs a multiple of 32"
+        )
     if task["model"] == "retinanet" and convs and convs > 4:
         task["head_convs"] = 4
         key.substitute(f"4 convolutions in the head for {convs}, which is the most that RetinaNet has")

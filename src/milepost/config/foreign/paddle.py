@@ -8,21 +8,23 @@ from milepost.config.foreign import nearest, paddle_slim
 from milepost.config.foreign.keys import Keys, given
 from milepost.config.foreign.paddle_optimizers import optimizer_of
 
+FAMILIES = {"YOLO|PicoDet": "yolo", "DETR": "rt_detr"}
 _NORMS = {"bn": "bn", "sync_bn": "sync_bn", "gn": "group"}
-_AUGMENTATIONS = (("RandomFlip", "flip"), ("Random.*Crop|CropWith", "crop"), ("Distort|HSV|ColorJitter", "color"))
+_AUGMENTATIONS = {"RandomFlip": "flip", "Random.*Crop|CropWith": "crop", "Distort|HSV|ColorJitter": "color"}
 _PLUMBING = re.compile(r"Decode.*|Permute|Normalize.*|Pad.*|Bbox.*|Gt2.*")
 _OTHER_JOBS = re.compile(r"MOT|JDE|SORT|ByteTrack|HRNet|HrHRNet|SOLO|Pose|METRO|PETR")
 _OWN_LAYERS = "the detector that stands in has its own layers, anchors and losses"
 
 
-def convert(root: Keys) -> dict[str, Any]:
+def convert(root: Keys, *, as_fcos: bool = False) -> dict[str, Any]:
+    """`as_fcos` is for weights that were trained with FCOS standing in for one of `FAMILIES`."""
     if root["slim"]:
         return paddle_slim.convert(root)
     reader, eval_reader = root["SemiTrainReader"] or root["TrainReader"], root["EvalReader"]
     batch = reader["sup_batch_size"] or reader["batch_size"]
     if root["UnsupTrainDataset"]:
         root["UnsupTrainDataset"].substitute("training uses the labelled images alone")
-    task = _detector(root)
+    task = _detector(root, {} if as_fcos else FAMILIES)
     task |= _transforms(reader, eval_reader, task["model"]) | _metric(root)
     data = {"train": _data_set(root["TrainDataset"]), "eval": _data_set(root["EvalDataset"])}
     if not data["train"]:
@@ -79,7 +81,7 @@ def _first(modules: list[Keys], *names: str) -> Keys | None:
     return next((item for item in found if isinstance(item.raw, int | float)), None)
 
 
-def _detector(root: Keys) -> dict[str, Any]:
+def _detector(root: Keys, families: dict[str, str]) -> dict[str, Any]:
     kind = root["architecture"].require(str)
     if _OTHER_JOBS.search(kind):
         raise root["architecture"].wrong(f"is {kind}, and Milepost only detects boxes")
@@ -90,8 +92,10 @@ def _detector(root: Keys) -> dict[str, Any]:
     elif kind == "SSD":
         model = "ssdlite" if "mobile" in backbone else "ssd"
     else:
-        model = "retinanet" if kind == "RetinaNet" else "fcos"
-    root["architecture"].substitute(f"torchvision's {model} on timm's {backbone} stands in for {kind} on {named}")
+        other = "retinanet" if kind == "RetinaNet" else "fcos"
+        model = next((ours for pattern, ours in families.items() if re.search(pattern, kind)), other)
+    maker = {"yolo": "Milepost's", "rt_detr": "transformers'"}.get(model, "torchvision's")
+    root["architecture"].substitute(f"{maker} {model} on timm's {backbone} stands in for {kind} on {named}")
     norm = (root["norm_type"] or body["norm_type"]).take(str, "bn")
     if norm not in _NORMS:
         root["norm_type"].substitute(f"bn for {norm}")
@@ -105,6 +109,7 @@ def _detector(root: Keys) -> dict[str, Any]:
     }
     modules, (_, neck) = _modules(root, root[kind]), _part(root, root[kind]["neck"])
     whole = {"channels": _first([neck], "out_channel", "out_channels"), "max_detections": _first(modules, "keep_top_k")}
+    whole["channels"] = _first([neck], "hidden_dim") if model == "rt_detr" else whole["channels"]
     whole["head_convs"] = _first(modules, "num_convs") if model in ("fcos", "retinanet") else None
     task |= {key: found.take(int) for key, found in whole.items() if found and found.raw > 0}
     shares = {key: _first(modules, key) for key in ("score_threshold", "nms_threshold")}
@@ -136,7 +141,7 @@ def _steps(reader: Keys) -> list[tuple[str, Keys]]:
 
 def _transforms(reader: Keys, eval_reader: Keys, model: str) -> dict[str, Any]:
     task: dict[str, Any] = {}
-    augment = []
+    augment, known = [], _AUGMENTATIONS | ({"Mosaic": "mosaic"} if model in FAMILIES.values() else {})
     for name, keys in [*_steps(eval_reader), *_steps(reader)]:
         if name in ("Resize", "RResize") and keys["target_size"]:
             sized = _resize(keys, model)
@@ -146,7 +151,7 @@ def _transforms(reader: Keys, eval_reader: Keys, model: str) -> dict[str, Any]:
         elif name.endswith("RandomResize") and not model.startswith("ssd"):
             sizes = [item.take_all(int) for item in keys["target_size"].each()]
             task["scales"] = sorted({min(pair) for pair in sizes if pair and min(pair) > 0})
-        elif ours := next((ours for pattern, ours in _AUGMENTATIONS if re.search(pattern, name)), None):
+        elif ours := next((ours for pattern, ours in known.items() if re.search(pattern, name)), None):
             augment.append(ours)
             if ours != "flip" or keys["prob"].take(float, 0.5) != 0.5:
                 keys.substitute(f"Milepost's own `{ours}`")

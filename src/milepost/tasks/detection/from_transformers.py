@@ -1,6 +1,7 @@
 """The adapter for transformers' detectors, which give a fixed set of boxes and need no NMS."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchvision import ops
 
 from milepost.data import nested
 from milepost.notices import libraries_muted
+from milepost.spec.serving import replaced
 from milepost.tasks.detection import backbones, candidates, hub
 from milepost.tasks.detection.detector import (
     Detector,
@@ -63,7 +65,11 @@ class Transformer(Detector):
         return candidates.finished(boxes * candidates.far_corners(boxes, size), scores, labels)
 
     def padded(self, images: Tensor) -> Padded:
-        return self._chosen(self.net(self.normalize(images)), images.shape[2:])
+        # In an export, `len` of a batch would fix its size, and their checks of shapes have no ONNX form.
+        traceable: dict[str, Any] = {"len": _length, "torch_compilable_check": lambda *_, **__: None}
+        tracing = traceable if isinstance(images.shape[0], torch.SymInt) else {}
+        with replaced(sys.modules[type(self.net).__module__], **tracing):
+            return self._chosen(self.net(self.normalize(images)), images.shape[2:])
 
     def forward(self, images: Sequence[Tensor]) -> list[Found]:
         return by_size(images, lambda batch, _: by_image(self.padded(batch)))
@@ -97,6 +103,10 @@ class Transformer(Detector):
 
     def graph(self, image: Tensor) -> Graph:
         return Graph(self, self._threshold, self._most, fixed_size=not self._masked)
+
+
+def _length(value: Any) -> int:
+    return value.shape[0] if torch.is_tensor(value) else len(value)
 
 
 def _rt_detr(task: DetectionSettings) -> dict[str, Any]:

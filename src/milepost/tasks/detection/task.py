@@ -102,7 +102,8 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
             slower = self.pretrained and self.published.get("config", {}).get("model_type") != "yolos"
             own = {"name": "adamw", "lr": 2e-4, "weight_decay": 1e-4, "fused": True}
             own |= {"lr_factors": {"*backbone*": 0.1}} if slower else {}
-        return first | {"optimizer": own, "ema_decay": 0.99} | ({"clip_norm": 0.1} if self.is_transformer else {})
+        clipped = {"clip_norm": 0.1} if self.is_transformer else {}
+        return first | {"optimizer": own, "ema_decay": 0.99, "in_pairs": True} | clipped
 
     def needs_sync_bn(self) -> bool:
         return self.norm_type == "sync_bn"

@@ -228,7 +228,7 @@ class Words(Keyed):
         table = np.zeros((len(found) + 1, max([2, *map(len, found)])), np.int64)
         for row, ids in zip(table, found, strict=False):
             row[: len(ids)] = ids
-        return table[texts.codes].reshape(chunk.rows, -1)
+        return np.reshape(table[texts.codes], (chunk.rows, -1))
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,18 @@ import numpy as np
 from milepost.datasets.tables import ColumnProfile
 from milepost.tasks.tabular.columns import Words, ngrams_of, words_of
 
-_MOST_PIECES, _ROWS_PER_PIECE = 48, 16
+_MOST_PIECES, _ROWS_PER_PIECE = 128, 64
 _MOST_NGRAMS, _LEAST_ROWS_FOR_AN_NGRAM = 20_000, 3
+_LEAST_RECURRING, _MOST_RECURRING, _LEAST_REPEATS = 16, 256, 3
 _MOST_TEXTS = 50_000
 _LEAST_WORDS, _LEAST_TEXTS = 3, 64
 
 
 def centre_and_scale(column: ColumnProfile) -> tuple[float, float]:
     """The median and the distance between the quartiles, or the deviation where most values are the same."""
-    low, median, high = np.quantile(column.sample, [0.25, 0.5, 0.75]) if len(column.sample) else (column.mean,) * 3
+    low, median, high = (
+        np.quantile(column.sample, [0.25, 0.5, 0.75], method="nearest") if len(column.sample) else (column.mean,) * 3
+    )
     return float(median), float(high - low) or column.std
 
 
@@ -28,6 +31,15 @@ def knots_of(column: ColumnProfile) -> list[float]:
     knots = np.unique(np.quantile(sample, np.linspace(0, 1, count + 1), method="nearest"))
     spare = np.linspace(0, 1, count + 1 - len(knots))
     return np.union1d(knots, np.quantile(distinct, spare, method="nearest")).tolist()  # type: ignore[no-any-return]
+
+
+def recurring_in(column: ColumnProfile) -> list[float]:
+    """For a column of mostly one value, the others that recur. An amount such as a fee may say what no size does."""
+    values, counts = np.unique(column.sample, return_counts=True)
+    if column.width > 1 or 2 * counts.max(initial=0) <= counts.sum():
+        return []
+    common = np.argsort(-counts, kind="stable")[: min(int((counts >= _LEAST_REPEATS).sum()), _MOST_RECURRING)]
+    return np.sort(values[common]).tolist() if len(common) >= _LEAST_RECURRING else []
 
 
 def is_free_text(column: ColumnProfile) -> bool:

@@ -28,7 +28,7 @@ from milepost.tasks.tabular.columns import (
 TYPES = ("number", "category", "hashed", "text", "ignore", "date", "date_dmy", "date_mdy")
 
 _MOST_WORDS = 10_000
-_TEXT_WIDTH = 32
+_TEXT_WIDTH, _AMOUNT_WIDTH = 32, 8
 _MOST_FOR_AN_INDICATOR = 64
 _MOST_NUMBERED_CLASSES = 20
 MOST_CLASSES = 10_000
@@ -253,9 +253,9 @@ def _rounded(value: float) -> float:
 def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int, tabm: bool) -> tuple[list[Column], str]:
     """The feature columns for one of the table's, and what they are in words."""
     if kind == "text" or (tabm and kind is None and fitting.is_free_text(column)):
-        if (words := fitting.words_in(name, column)) is None:
+        if (known := fitting.words_in(name, column)) is None:
             return [], "left out, since its words hardly ever repeat"
-        return [Embedding(words, _TEXT_WIDTH, "sqrtn")], f"free text, as {words.size:,} hashed words and pairs of words"
+        return [Embedding(known, _TEXT_WIDTH, "sqrtn")], f"free text, as {known.size:,} hashed words and pairs of words"
     if reason := "as task.types says" if kind == "ignore" else None if kind else _useless(name, column, rows):
         return [], f"left out, {reason}"
     missing = f", {column.missing:,} missing" if column.missing else ""
@@ -265,7 +265,11 @@ def _columns(name: str, column: ColumnProfile, kind: str | None, rows: int, tabm
         mean, std = map(_rounded, fitting.centre_and_scale(column) if tabm else (column.mean, column.std))
         numeric = Numeric(name, column.width, mean=mean, std=(std := std or 1.0), flag_missing=bool(column.missing))
         if tabm:
-            return [numeric], f"a number, scaled by its median {mean:.4g} and spread {std:.4g}{missing}"
+            meaning = f"a number, scaled by its median {mean:.4g} and spread {std:.4g}"
+            if not (edges := fitting.recurring_in(column)):
+                return [numeric], meaning + missing
+            exact = Embedding(Bucketized(numeric, edges), _AMOUNT_WIDTH)
+            return [numeric, exact], f"{meaning}, and embedded at {len(edges)} values that recur{missing}"
         edges = _boundaries(column, rows) if column.width == 1 else []
         buckets = f", and in {len(edges) + 1} buckets" if edges else ""
         meaning = f"a number, scaled by its mean {mean:.4g} and deviation {std:.4g}{buckets}{missing}"

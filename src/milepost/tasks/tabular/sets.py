@@ -1,5 +1,6 @@
 """What a config asks about tables: a folder's splits, a hold-out that spares rare classes, and shared rows."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from milepost.tasks.tabular import inference
 from milepost.tasks.tabular.columns import looked_up, text_hash
 
 _NEARLY_ALL = 0.99
+_LARGE = 2500
 
 
 def _opened(path: Any, options: Options, **changes: Any) -> Table:
@@ -25,6 +27,11 @@ class TableSets(Sets):
 
     def splits(self, path: Any, options: Options) -> Splits:
         return file_splits(path, options, TABLES) or file_splits(path, options, JSON_LINES)
+
+    def share(self, path: Any, options: Options, usual: float) -> float:
+        """Half the usual share of a large table is enough to choose a checkpoint by, and the rest trains."""
+        rows = itertools.accumulate(chunk.rows for chunk in _opened(path, options).read())
+        return usual / 2 if any(count >= _LARGE for count in rows) else usual
 
     def hold_out(self, path: Any, options: Options, settings: Options) -> Options:
         """The first row of each class that the seed would keep out of training goes into it."""

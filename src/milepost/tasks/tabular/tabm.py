@@ -15,7 +15,7 @@ _SMOOTH_MEMBERS = 2
 """They see each number only as it is. Pieces suit sharp steps, and let a member learn the noise of a smooth trend."""
 _PIECE_WIDTH = 4
 _CLIP = 3.0
-_MOST_STEPS, _LEAST_EPOCHS = 4000, 20
+_MOST_STEPS, _LEAST_EPOCHS = 2600, 20
 _STEPS_BETWEEN_SAVES, _PATIENCE = 50, 8
 
 
@@ -29,7 +29,7 @@ def recipe(rows: int) -> dict[str, Any]:
         "save_checkpoints_epochs": every,
         "early_stopping": {"metric": "loss", "patience": _PATIENCE},
         "batch_size": batch,
-        "optimizer": {"name": "muon_adamw", "lr": 6e-3, "weight_decay": 0.01, "fused": True},
+        "optimizer": {"name": "muon_adamw", "lr": 6e-3 if batch > 32 else 2e-3, "weight_decay": 0.1, "fused": True},
         "schedule": {"name": "constant", "warmup_steps": 30},
         "ema_decay": 0.99,
     }
@@ -98,8 +98,8 @@ class TabM(Joined):
         self.heads = nn.Parameter(torch.empty(MEMBERS, width, widths[-1]).uniform_(-1, 1) * width**-0.5)
         self.biases = nn.Parameter(torch.zeros(MEMBERS, 1, widths[-1]))
 
-    def forward(self, inputs: Inputs, *, each: bool = False) -> torch.Tensor:
-        """The members' mean. With `each`, all their outputs, one member's rows after another's."""
+    def forward(self, inputs: Inputs, *, each: bool = False) -> Any:
+        """The members' mean. With `each`, also all their outputs, one member's rows after another's."""
         parts = self.parts(inputs)
         if self.plain.count:  # An outlier must not swamp the other inputs.
             numbers = parts[0].clamp(-1e4, 1e4)
@@ -108,4 +108,4 @@ class TabM(Joined):
             parts.append(self.pieces(inputs[NUMBERS]))
         hidden = self.layers(torch.cat(parts, 1) * (self.scales * self.seen)[:, None])
         outputs = (hidden @ self.heads + self.biases).float() * self.std + self.mean
-        return outputs.flatten(0, 1) if each else outputs.mean(0)  # type: ignore[no-any-return]
+        return (outputs.mean(0), outputs.flatten(0, 1)) if each else outputs.mean(0)

@@ -196,7 +196,7 @@ class Tabular(BuiltInTask):
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
         if self.model == "tabm":  # Each member learns by itself. Trained as a mean, they would be one model.
-            each = self._losses(model(batch[0], each=True), torch.cat([batch[1]] * tabm.MEMBERS))
+            each = self._losses(model(batch[0], each=True)[1], torch.cat([batch[1]] * tabm.MEMBERS))
             losses = each.view(tabm.MEMBERS, -1).mean(0)
         else:
             losses = self._losses(model(batch[0]), batch[1])
