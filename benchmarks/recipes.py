@@ -18,6 +18,8 @@ from timing import HERE, arguments, fresh, interleaved, report, scratch, show
 FASHION, BCCD = (HERE.parent / "examples" / name for name in ("fashion_mnist.yaml", "bccd.yaml"))
 # Three eighths of the example's resolution, and no download, so that several rounds fit into minutes.
 SMALL_BCCD = "task.size=108 task.max_size=144 task.scales=[96] task.pretrained=false train.ema_decay=null"
+# Networks whose recipes have one optimizer, which is all that Lightning's automatic optimization takes.
+FIRST_CNN, FCOS = ["task.width=null"], ["task.model=fcos", "task.strides=null", "task.nms_threshold=0.6"]
 
 
 def with_milepost(experiment, folder):
@@ -64,10 +66,10 @@ if __name__ == "__main__":
         if given.only != "bccd":
             limits = [f"train.max_epochs={given.epochs}", *["train.max_steps=30"] * given.quick]
             title = f"Fashion-MNIST for {'30 steps' if given.quick else f'{given.epochs} epochs'}."
-            race(title, folder, FASHION, [*common, *limits], "accuracy", given)
+            race(title, folder, FASHION, [*common, *FIRST_CNN, *limits], "accuracy", given)
         if given.only != "fashion" and "MILEPOST_DATA" not in os.environ:
             show("BCCD is left out, since MILEPOST_DATA is not set. examples/bccd.yaml says where to get it.")
         elif given.only != "fashion":
             steps = 5 if given.quick else 200
             overrides = [*common, *SMALL_BCCD.split(), f"train.workers={given.workers}", f"train.max_steps={steps}"]
-            race(f"BCCD for {steps} steps.", folder, BCCD, overrides, "AP50", given)
+            race(f"BCCD for {steps} steps.", folder, BCCD, [*FCOS, *overrides], "AP50", given)

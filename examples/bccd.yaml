@@ -8,10 +8,10 @@ task:
   max_size: 360
   stretch: true
   scales: [256]
-  nms_threshold: 0.6
+  strides: [8, 16]    # No cell is large enough to need the coarsest map, or the backbone's last stage.
 data:
   train: ${MILEPOST_DATA}/bccd/ImageSets/Main/train.txt
   eval:
     val: ${MILEPOST_DATA}/bccd/ImageSets/Main/val.txt
-train: {max_steps: 900, ema_decay: 0.99}
-run: {save_checkpoints_steps: 300}
+train: {max_steps: 360}
+run: {save_checkpoints_steps: 120}

@@ -188,7 +188,7 @@ def test_a_run_keeps_the_recipe_that_it_began_under(cli, monkeypatch):
     assert cli("train", "job.yaml")[0] == 0
     today = Tabular.defaults
     monkeypatch.setattr(Tabular, "defaults", lambda task: today(task) | {"optimizer": {"name": "sgd", "lr": 9}})
-    for settings, name in (({}, "adamw"), ({"overwrite": True}, "sgd"), ({"model_dir": "new"}, "sgd")):
+    for settings, name in (({}, "muon_adamw"), ({"overwrite": True}, "sgd"), ({"model_dir": "new"}, "sgd")):
         assert load_experiment(Path("job.yaml"), **settings).train_spec.optimizer.name == name
 
 

@@ -21,6 +21,7 @@ from milepost.cli.main import main
 from milepost.runtime import devices
 from milepost.tasks import BUILT_IN
 
+from detectors import saved_transformer, squares
 from support import (
     Augmented,
     Call,
@@ -47,6 +48,10 @@ CONFIGS = {
     "data: {train: pairs.csv, eval: pairs.csv}\n",
     "lora": "task: {kind: language, model: chat, lora: {}, generate: [exact_match, bleu], new_tokens: 3}\n"
     "data: {train: pairs.csv, eval: pairs.csv}\n",
+    **{
+        name: f"task: {{kind: detection, model: {model}, size: 64}}\ndata: {{train: boxes, eval: boxes}}\n"
+        for name, model in (("yolo", "yolo, backbone: test_resnet, pretrained: false"), ("d_fine", "./published"))
+    },
 }
 """For what the program has no config for."""
 
@@ -357,6 +362,8 @@ def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on
         program["write_data"](Path("data"))
         for name in ("bert", "chat"):
             shutil.copytree(published(name), name)
+        squares(Path("boxes"))
+        saved_transformer("published", "d_fine")
         Path("pairs.csv").write_text("".join(f"{','.join(row)}\n" for row in (PAIRS[0], *map(dict.values, PAIRS))))
         for kind in {**BUILT_IN, **CONFIGS}:
             config = (program["CONFIGS"] | CONFIGS)[kind] + f"run: {{device: '{device}', probe_examples: 1}}\n"

@@ -10,6 +10,8 @@ import torch
 from PIL import Image
 
 import milepost as mp
+from milepost.config.load import load_experiment
+from milepost.datasets.augmented import Augmented
 from milepost.datasets.images import open_images, read_image
 from milepost.tasks.images import ImageClassification
 
@@ -60,7 +62,7 @@ def test_augmented_folders_resume_exactly_with_any_number_of_workers(cli, job, r
 
 def test_a_changed_image_is_changed_data(cli, job, run, tmp_path):
     cli("train", job)
-    Image.new("RGB", (24, 20), "green").save(tmp_path / "val/=1+1/0.png")
+    Image.open(tmp_path / "val/vert é/0.png").save(tmp_path / "val/=1+1/0.png")
     cli("evaluate", run)
     assert [result["metrics"]["accuracy"] for result in results(run)] == [1.0, 0.875]
 
@@ -143,3 +145,64 @@ def test_the_task_works_from_python_too(run):
     data = lambda: mp.Batches(task.read_data("sklearn:digits/train", "train"), 64)  # noqa: E731
     mp.Estimator(task, model_dir=run).train(data, 3)
     assert mp.fingerprint(mp.load(run)) == final(run)[1][0]
+
+
+def new_task(tmp_path, side, settings="", **more):
+    for name in "ab":
+        (tmp_path / "set" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (side, side)).save(tmp_path / "set" / name / "0.png")
+    (tmp_path / "c.yaml").write_text(f"task: {{kind: images, {settings}}}\ndata: {{train: set}}")
+    return load_experiment(tmp_path / "c.yaml", model_dir=str(tmp_path / "run"), **more).task
+
+
+@pytest.mark.parametrize(
+    ("side", "settings", "expected"),
+    [
+        (300, "", ("resnet18", True, 224, None)),
+        (96, "", ("resnet18", True, 128, None)),
+        (32, "", ("cnn", False, 32, 24)),
+        (300, "size: 48", ("cnn", False, 48, 24)),
+        (300, "pretrained: false", ("cnn", False, 64, 24)),
+        (300, "model: resnet10t", ("resnet10t", False, 176, None)),
+    ],
+)
+def test_photos_get_a_pretrained_network_and_tiny_images_the_cnn(tmp_path, monkeypatch, side, settings, expected):
+    monkeypatch.setattr("milepost.tasks.images.can_fetch", lambda name: True)
+    task = new_task(tmp_path, side, settings)
+    assert (task.model, task.pretrained, task.size, task.width) == expected
+
+
+def test_without_the_weights_the_cnn_trains_and_its_run_keeps_it(cli, run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("milepost.tasks.images.can_fetch", lambda name: False)
+    assert new_task(tmp_path, 300).plain() == ImageClassification(classes=["a", "b"], size=64).plain()
+    assert "cannot be fetched" in caplog.text
+    assert cli("train", "c.yaml", "--model-dir", run, "-o", "train.max_steps=1")[0] == 0
+    monkeypatch.setattr("milepost.tasks.images.can_fetch", lambda name: True)
+    assert [new_task(tmp_path, 300, overwrite=afresh).model for afresh in (False, True)] == ["cnn", "resnet18"]
+
+
+def test_a_batch_is_augmented_as_its_images_would_be_one_by_one():
+    class OneByOne:
+        def __len__(self):
+            return len(pixels)
+
+        def __getitem__(self, index):
+            image = pixels[index].flip(-1) if torch.rand(()) < 0.5 else pixels[index]
+            top, left = torch.randint(5, (2,)).tolist()
+            return torch.nn.functional.pad(image, [2] * 4)[:, top : top + 16, left : left + 16], index
+
+    pixels = torch.randint(256, (20, 3, 16, 16), dtype=torch.uint8)
+    together = Augmented(torch.utils.data.TensorDataset(pixels.clone(), torch.arange(20)), ["flip", "crop"], 16)
+    for _ in range(2):
+        torch.testing.assert_close(*(list(mp.Batches(own, 8, shuffle=True)) for own in (together, OneByOne())))
+
+
+@pytest.mark.parametrize(("spare", "reads"), [(2**20, 1), (100, 3)])
+def test_a_set_that_fits_in_memory_is_decoded_once(job, tmp_path, monkeypatch, spare, reads):
+    calls = []
+    monkeypatch.setattr("milepost.datasets.images.spare_memory", lambda: spare)
+    monkeypatch.setattr("milepost.datasets.images.read_image", lambda *given: calls.append(1) or read_image(*given))
+    dataset = ImageClassification(classes=["=1+1", "vert é"], size=8).read_data(str(tmp_path / "val"), "eval")
+    first = dataset[0][0].clone()
+    dataset[0][0].zero_()
+    assert dataset[0][0].equal(first) and len(calls) == reads

@@ -3,6 +3,7 @@
 torch's own takes no convolutions, and works in bfloat16, which most CPUs only emulate.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,12 +19,12 @@ _LIKE_ADAM = 0.2
 """The usual root mean square of Adam's update. With it, both take the same rate and decay (Liu et al., 2025)."""
 
 
-def matrices_of(model: nn.Module) -> list[torch.Tensor]:
+def matrices_of(model: nn.Module, limit: int | None) -> list[torch.Tensor]:
     """The weights of its hidden layers. First and last layers are mostly too thin to count."""
     tables = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
     weights = {id(layer.weight): layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
     own = (item for item in model.parameters() if id(item) in weights.keys() - tables)
-    return [item for item in own if len(item) >= _LEAST_SIDE and item.shape[1:].numel() >= _LEAST_SIDE]
+    return [item for item in own if _LEAST_SIDE <= min(len(item), item.shape[1:].numel()) <= (limit or math.inf)]
 
 
 def orthogonalized(matrix: torch.Tensor) -> torch.Tensor:

@@ -56,8 +56,12 @@ class OptimizerSpec(Settings):
     fused: bool | None = None
     lr_factors: dict[str, NonNegative] | None = None
     """For the parameters whose names match a pattern, such as `head.*`: their rate, as a multiple of `lr`."""
+    muon_limit: Count | None = None
+    """For `muon_adamw`: a matrix whose shorter side is longer goes to AdamW. Muon's work grows with its square."""
 
     def check(self) -> None:
+        if self.muon_limit and self.name.lower() != _MUON:
+            raise SettingError("muon_limit", f"is not a setting of {self.name}")
         classes = _optimizer_classes()
         if self.name.lower() not in classes:
             raise SettingError("name", f"cannot be {self.name!r}", did_you_mean(self.name.lower(), classes))
@@ -71,7 +75,9 @@ class OptimizerSpec(Settings):
             raise SettingError("nesterov", "needs a momentum")
 
     def _arguments(self) -> dict[str, Any]:
-        given = {key: value for key, value in self.plain("name", "lr_factors").items() if value is not None}
+        given = {
+            key: value for key, value in self.plain("name", "lr_factors", "muon_limit").items() if value is not None
+        }
         return {key: tuple(map(float, value)) if key == "betas" else value for key, value in given.items()}
 
     @property
@@ -85,7 +91,7 @@ class OptimizerSpec(Settings):
         if tables and not self.takes_sparse:
             raise SettingError("optimizer", f"{self.name} cannot update sparse embeddings", "Use adagrad, adam or sgd.")
         # Frozen parameters too: they cost nothing, and a hook may thaw them.
-        matrices = matrices_of(model) if name == _MUON else []
+        matrices = matrices_of(model, self.muon_limit) if name == _MUON else []
         apart = {*tables, *map(id, matrices)}
         dense = [parameter for parameter in model.parameters() if id(parameter) not in apart]
         try:

@@ -41,7 +41,7 @@ from milepost.tasks.published import can_fetch, fetch_failed, timm_facts
 CNN = "cnn"
 _LARGEST_FOR_CNN = 64
 _FOR_PHOTOS = "resnet18"
-_PHOTO_SIZES = {1000: 224, 5000: 160}
+_PHOTO_SIZES = {500: 224, 5000: 160}
 """By the most images that a CPU gets through at that size within minutes."""
 _LEAST_PHOTO_SIZE, _LEAST_TO_SHIFT = 128, 16
 _Read = TypeVar("_Read")
@@ -144,11 +144,14 @@ class ImageClassification(BuiltInTask):
         own: dict[str, Any] = {}
         if self.width:
             own["optimizer"] = {"name": "muon_adamw", "lr": 6e-3, "weight_decay": 0.1, "fused": True}
-            own |= {"max_epochs": 8, "schedule": {"name": "linear", "warmup_fraction": 0.05}}
+            own |= {
+                "max_epochs": 10 if self.channels == 1 else 6,
+                "schedule": {"name": "linear", "warmup_fraction": 0.05},
+            }
         elif self.frozen_stages:
             head = timm_facts("model", self.model).get("classifier")
             quicker = {"lr_factors": {f"net.{head}.*": 10.0}} if isinstance(head, str) else {}
-            own = {"max_epochs": 6, "batch_size": 16, "optimizer": optimizer | {"lr": 3e-4} | quicker}
+            own = {"max_epochs": 6, "batch_size": 16, "optimizer": optimizer | quicker}
         return first | own | {"metric": "accuracy"}
 
     def build_model(self) -> nn.Module:

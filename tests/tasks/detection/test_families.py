@@ -79,7 +79,7 @@ def test_a_new_config_gets_yolo_with_early_stages_frozen_and_python_keeps_fcos(c
     code, _, said = cli("train", "c.yaml", "--model-dir", run, "-o", "train.max_epochs=2")
     assert code == 0 and "BatchNorm" not in said and type(mp.load(run)).__name__ == "Yolo"
     first, last = (read_weights(checkpoint.path) for checkpoint in mp.checkpoints(run))
-    still = {key.split(".")[3] for key in first if key.endswith("conv1.weight") and first[key].equal(last[key])}
+    still = {key.split(".")[3] for key in first if first[key].ndim == 4 and first[key].equal(last[key])}
     assert still == {"conv1", "layer1"} and Detection(**SMALL).model == "fcos"
 
 

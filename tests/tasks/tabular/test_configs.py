@@ -9,8 +9,10 @@ import numpy as np
 import polars as pl
 import psutil
 import pytest
+import torch
 
 import milepost as mp
+from milepost.config.load import load_experiment
 from milepost.tasks.tabular.task import Tabular
 
 from support import Call, final, results
@@ -107,14 +109,15 @@ def test_an_unseen_label_lists_both_sets_and_the_suggested_option_maps_it(cli, f
     assert cli("train", "c.yaml", "-o", f"data.eval={{path: test.csv, {option}}}", "-o", "train.max_steps=5")[0] == 0
 
 
-def test_a_seeded_fraction_splits_one_file_and_nothing_is_fitted_on_the_held_out_part(cli, files, run):
+@pytest.mark.parametrize(("model", "centre"), [("dnn", torch.mean), ("tabm", torch.median)])
+def test_a_seeded_fraction_splits_one_file_and_nothing_is_fitted_on_the_held_out_part(cli, files, run, model, centre):
     (files / "c.yaml").write_text(CONFIG.replace("eval: test.csv", "eval_fraction: 0.25"))
-    assert cli("train", "c.yaml", "-o", "train.max_steps=5")[0] == 0
+    assert cli("train", "c.yaml", "-o", "train.max_steps=5", "-o", f"task.model={model}")[0] == 0
     settings = json.loads((run / "checkpoints/5/task.json").read_text())["description"]["settings"]
     assert settings["rows"] + results(run)[0]["examples"] == 600 and 120 < results(run)[0]["examples"] < 180
     task = Tabular.from_mapping(settings)
     parts = [task.read_data("train.csv", "eval", split=split) for split in ([0, 0.75], [0.75, 1])]
-    means = [part.take_batch(np.arange(len(part)))[0]["numbers"][:, 0].mean().abs() for part in parts]
+    means = [centre(part.take_batch(np.arange(len(part)))[0]["numbers"][:, 0]).abs() for part in parts]
     assert means[0] < 1e-6 < 1e-3 < means[1]
 
 
@@ -172,3 +175,39 @@ def test_the_adult_examples_reach_their_scores(cli, run, example):
 def test_penguins_train_from_the_kind_the_label_and_the_path(cli, run):
     code, printed, _ = cli("train", EXAMPLES / "penguins.yaml", "--model-dir", run, "--json")
     assert code == 0 and json.loads(printed)["metrics"]["eval"]["accuracy"] > 0.95
+
+
+@pytest.mark.parametrize(("setting", "model"), [("dropout: 0.2", "tabm"), ("hidden_units: [8]", "dnn")])
+def test_a_new_run_gets_tabm_unless_a_key_belongs_to_another_model(files, setting, model):
+    (files / "c.yaml").write_text(CONFIG.replace("label: Kind", f"label: Kind, {setting}"))
+    assert load_experiment(files / "c.yaml").task.model == model
+    assert Tabular(**Tabular.infer({"label": "Kind"}, str(files / "train.csv"))).model == "dnn"
+
+
+def test_free_text_is_learnt_and_the_hold_out_ends_the_run(cli, run, tmp_path):
+    generator, words = random.Random(0), [f"w{at}" for at in range(40)]
+    moods = [generator.choice(["good", "not good"]) for _ in range(300)]
+    rows = [
+        [" ".join([*generator.sample(words, 4), mood]), mood if at % 8 else "good"] for at, mood in enumerate(moods)
+    ]
+    write(tmp_path / "t.csv", rows, ["review", "mood"])
+    (tmp_path / "c.yaml").write_text("task: {kind: tabular, label: mood}\ndata: t.csv")
+    code, _, said = cli("train", "c.yaml", "--model-dir", run)
+    assert code == 0 and "review: free text" in said and "loss did not improve" in said
+    write("new.csv", [["NOT good, never seen"], ["Good!"]], ["review"])
+    found = json.loads(cli("predict", run, "new.csv", "--json")[1])["predictions"]
+    assert [row["classes"] for row in found] == ["not good", "good"]
+
+
+def test_a_large_table_holds_out_less(cli, run, tmp_path):
+    write(tmp_path / "t.csv", table(3000))
+    (tmp_path / "c.yaml").write_text("task: {kind: tabular, label: Kind}\ndata: t.csv\ntrain: {max_steps: 1}")
+    assert cli("train", "c.yaml", "--model-dir", run)[0] == 0 and 250 < results(run)[0]["examples"] < 350
+
+
+@pytest.mark.parametrize("teacher", ["dnn", "tabm"])
+def test_tabm_learns_from_a_teacher_of_either_kind(cli, files, run, other, teacher):
+    short = ("train", "c.yaml", "-o", "train.max_steps=3")
+    assert cli(*short, "-o", f"task.model={teacher}", "--model-dir", other)[0] == 0
+    code, _, said = cli(*short, "-o", "task.model=tabm", "-o", f"slim={{distill: '{other}'}}")
+    assert code == 0 and "loss/teacher" in said, said

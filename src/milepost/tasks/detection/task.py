@@ -97,7 +97,7 @@ class Detection(DetectionSettings, BuiltInTask, BoxOutputs):
         }
         if self._users_own or not (self.is_transformer or self.model == "yolo"):
             return first
-        own: dict[str, Any] = {"name": "muon_adamw", "lr": 3e-3, "weight_decay": 0.05, "fused": True}
+        own = {"name": "muon_adamw", "lr": 3e-3, "weight_decay": 0.05, "fused": True, "muon_limit": 256}
         if self.is_transformer:
             slower = self.pretrained and self.published.get("config", {}).get("model_type") != "yolos"
             own = {"name": "adamw", "lr": 2e-4, "weight_decay": 1e-4, "fused": True}

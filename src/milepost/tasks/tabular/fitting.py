@@ -52,10 +52,11 @@ def is_free_text(column: ColumnProfile) -> bool:
 
 
 def words_in(name: str, column: ColumnProfile) -> Words | None:
-    """An n-gram that is in only a row or two would let the model learn those rows by heart."""
-    rows = collections.Counter[int]()
+    """An n-gram that is in only a row or two would teach the model those rows by heart. One in all says nothing."""
+    rows, total = collections.Counter[int](), column.missing
     for text in list(column.counts)[:: -(-len(column.counts) // _MOST_TEXTS) or 1]:
         rows.update(dict.fromkeys(ngrams_of(text), column.counts[text]))
+        total += column.counts[text]
     common = sorted(rows, key=lambda ngram: (-rows[ngram], ngram))[:_MOST_NGRAMS]
-    hashes = "".join(f"{ngram:08x}" for ngram in sorted(common) if rows[ngram] >= _LEAST_ROWS_FOR_AN_NGRAM)
+    hashes = "".join(f"{ngram:08x}" for ngram in sorted(common) if _LEAST_ROWS_FOR_AN_NGRAM <= rows[ngram] < total)
     return Words(name, hashes) if hashes else None
