@@ -150,6 +150,20 @@ def test_a_stand_in_that_cannot_be_fetched_gives_way_for_good(project, monkeypat
     assert load().task.backbone == "resnet18"
 
 
+@pytest.mark.parametrize(("theirs", "ours"), [("PPYOLOE", "yolo"), ("PicoDet", "yolo"), ("DETR", "rt_detr")])
+def test_paddles_detectors_get_their_own_family_unless_a_run_began_as_fcos(cli, project, theirs, ours):
+    def model(*overrides, **more):
+        return load_experiment(Path("paddle.yml"), overrides, **more).task.model
+
+    text = PADDLE.replace("LCNet: {scale: 0.5}", "ResNet: {depth: 18}").replace("LCNet", "ResNet")
+    (project / "paddle.yml").write_text(text)
+    succeeds(cli, "train", "-c", "paddle.yml", "-o", "epoch=1")
+    (project / "paddle.yml").write_text(text.replace("FCOS", theirs))
+    assert (model(), model(overwrite=True), model(model_dir="new")) == ("fcos", ours, ours)
+    assert model("pretrain_weights=output/paddle", model_dir="new") == "fcos"
+    succeeds(cli, "train", "-c", "paddle.yml", "--model-dir", "new", "-o", "epoch=1")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
