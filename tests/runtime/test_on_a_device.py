@@ -48,6 +48,7 @@ CONFIGS = {
     "data: {train: pairs.csv, eval: pairs.csv}\n",
     "lora": "task: {kind: language, model: chat, lora: {}, generate: [exact_match, bleu], new_tokens: 3}\n"
     "data: {train: pairs.csv, eval: pairs.csv}\n",
+    "tabm": "task: {kind: tabular, label: two}\ndata: {train: data/table.csv, eval: data/table.csv}\n",
     **{
         name: f"task: {{kind: detection, model: {model}, size: 64}}\ndata: {{train: boxes, eval: boxes}}\n"
         for name, model in (("yolo", "yolo, backbone: test_resnet, pretrained: false"), ("d_fine", "./published"))
@@ -357,7 +358,6 @@ def test_a_replay_that_differs_accuses_only_a_deterministic_run(on_device, run, 
 def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on_device, export):
     @on_device
     def _(device):
-        simulated_device.backend.doubles = False
         program = runpy.run_path(str(PROGRAM))
         program["write_data"](Path("data"))
         for name in ("bert", "chat"):
@@ -366,6 +366,7 @@ def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on
         saved_transformer("published", "d_fine")
         Path("pairs.csv").write_text("".join(f"{','.join(row)}\n" for row in (PAIRS[0], *map(dict.values, PAIRS))))
         for kind in {**BUILT_IN, **CONFIGS}:
+            simulated_device.backend.doubles = kind == "d_fine"  # transformers avoids them only on a device named mps.
             config = (program["CONFIGS"] | CONFIGS)[kind] + f"run: {{device: '{device}', probe_examples: 1}}\n"
             Path(f"{kind}.yaml").write_text(config + "eval: {exporters: []}\n")
             for steps in (1,) if export else (1, 2):

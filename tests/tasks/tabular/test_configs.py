@@ -58,7 +58,8 @@ def test_columns_are_inferred_and_raw_rows_get_the_original_names(cli, files, ru
     (files / "train.csv").unlink()
     write("new.csv", [["00501", 2900], ["1234", 10], ["99999", 2950]], [" ZIP", "size"])
     write("bare.csv", [[1, 2900, "00501", "a", "x"], [2, 10, "1234", "b", "x"], [3, 2950, "99999", "c", "x"]], None)
-    for source, name in ((run, "new.csv"), (max(run.glob("export/best/*")), "bare.csv")):
+    best = max(run.glob("export/best/*"), key=lambda folder: int(folder.name))
+    for source, name in ((run, "new.csv"), (best, "bare.csv")):
         code, printed, _ = cli("predict", source, name)
         assert code == 0 and [row["classes"] for row in csv.DictReader(io.StringIO(printed))] == [
             "'=big",
@@ -117,7 +118,8 @@ def test_a_seeded_fraction_splits_one_file_and_nothing_is_fitted_on_the_held_out
     assert settings["rows"] + results(run)[0]["examples"] == 600 and 120 < results(run)[0]["examples"] < 180
     task = Tabular.from_mapping(settings)
     parts = [task.read_data("train.csv", "eval", split=split) for split in ([0, 0.75], [0.75, 1])]
-    means = [centre(part.take_batch(np.arange(len(part)))[0]["numbers"][:, 0]).abs() for part in parts]
+    numbers = [part.take_batch(np.arange(len(part)))[0]["numbers"] for part in parts]
+    means = [centre(sizes[missing == 0]).abs() for sizes, missing in (own.T for own in numbers)]
     assert means[0] < 1e-6 < 1e-3 < means[1]
 
 
@@ -206,8 +208,9 @@ def test_a_large_table_holds_out_less(cli, run, tmp_path):
 
 
 @pytest.mark.parametrize("teacher", ["dnn", "tabm"])
-def test_tabm_learns_from_a_teacher_of_either_kind(cli, files, run, other, teacher):
+def test_a_student_takes_its_teachers_model_and_so_its_features(cli, files, run, other, teacher):
     short = ("train", "c.yaml", "-o", "train.max_steps=3")
     assert cli(*short, "-o", f"task.model={teacher}", "--model-dir", other)[0] == 0
-    code, _, said = cli(*short, "-o", "task.model=tabm", "-o", f"slim={{distill: '{other}'}}")
+    code, _, said = cli(*short, "-o", f"slim={{distill: '{other}'}}")
     assert code == 0 and "loss/teacher" in said, said
+    assert f"model: {teacher}" in (run / "resolved.yaml").read_text()

@@ -66,8 +66,8 @@ class Transformer(Detector):
 
     def padded(self, images: Tensor) -> Padded:
         # In an export, `len` of a batch would fix its size, and their checks of shapes have no ONNX form.
-        traceable: dict[str, Any] = {"len": _length, "torch_compilable_check": lambda *_, **__: None}
-        tracing = traceable if isinstance(images.shape[0], torch.SymInt) else {}
+        traceable = {"len": _length, "torch_compilable_check": lambda *_, **__: None}
+        tracing: dict[str, Any] = traceable if isinstance(images.shape[0], torch.SymInt) else {}
         with replaced(sys.modules[type(self.net).__module__], **tracing):
             return self._chosen(self.net(self.normalize(images)), images.shape[2:])
 

@@ -166,7 +166,10 @@ class Tabular(BuiltInTask):
             "schedule": {"name": "cosine", "warmup_fraction": 0.05},
             "metric": "loss" if self.classes is None else "auc" if len(self.classes) == 2 else "accuracy",
         }
-        return first | tabm.recipe(self.rows) if self.model == "tabm" else first
+        if self.model != "tabm":
+            return first
+        # The AUC may be best at a checkpoint so early that it ranks the rows, and gives them all one class.
+        return first | tabm.recipe(self.rows) | ({"metric": "loss"} if first["metric"] == "auc" else {})
 
     def build_model(self) -> nn.Module:
         outputs = self.label_dimension if self.classes is None else 1 if len(self.classes) == 2 else len(self.classes)
