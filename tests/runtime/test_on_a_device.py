@@ -102,6 +102,20 @@ def test_the_device_is_found_and_is_strict(on_device):
                 read()
 
 
+def test_tied_layers_stay_tied_there(on_device, run):
+    def build_model(self):
+        first, second = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+        second.weight = first.weight
+        return torch.nn.Sequential(first, second, Plain().build_model())
+
+    @on_device
+    def _(device):
+        task = task_with(build_model=build_model)
+        train(run, task, 3, mp.EvalSpec(eval_data(), device="cpu"), config={"device": device})
+        model = mp.load(run, task, device=device)
+        assert model[0].weight is model[1].weight and "probe" in results(run)[-1]["checks"]
+
+
 @pytest.mark.parametrize(
     "precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow), pytest.param("fp16", marks=pytest.mark.slow)]
 )

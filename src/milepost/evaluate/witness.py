@@ -13,6 +13,7 @@ from torch import nn
 from milepost.evaluate import traces
 from milepost.notices import warn
 from milepost.run.records import NOT_PROVED
+from milepost.runtime import devices
 from milepost.state import preserve, probe, proof, weights
 from milepost.state.proof import CheckpointLoader, Proof
 from milepost.state.tensor_files import Tensors
@@ -43,7 +44,7 @@ class Witness:
         """Before training changes anything."""
         task, model, device = self._loader.task, self._loader.trained, self._loader.device
         with contextlib.suppress(Exception):  # The proof will meet a real fault again, and name it.
-            reading = probe.run(task, model.to(device), recipe, device, self._spared(model))
+            reading = probe.run(task, devices.moved(model, device), recipe, device, self._spared(model))
             self._earlier = _Answer({**recipe, "raw": reading}, copy.deepcopy(task.state_dict()))
 
     def ask_again(self) -> None:
@@ -63,7 +64,7 @@ class Witness:
 
     def _difference(self, earlier: _Answer) -> str | None:
         task, model, device = self._loader.task, self._loader.trained, self._loader.device
-        spared = self._spared(model.to(device))
+        spared = self._spared(devices.moved(model, device))
         claim = Proof(weights="raw", fingerprint="", tensors=spared, task_state=None, checks=[], quiet=True)
         with preserve.task_state(task, earlier.task_state):
             problem = proof.replay(task, model, device, earlier.probe, claim)

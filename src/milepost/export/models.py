@@ -130,7 +130,7 @@ class ModelExporter:
         loader, proof = self.load(members[-1], self.config.device)
         for member in members[:-1]:
             loader.load(member).judge(self.config.on_mismatch)
-        model: nn.Module = loader.trained.to(loader.device)
+        model = devices.moved(loader.trained, loader.device)
         if norms := average.stale_norms(model, average.load_average(model, members)):
             batches = self.training_batches("refreshing BatchNorm's statistics")
             with formats.as_trained(loader, proof):

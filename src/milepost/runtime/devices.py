@@ -74,6 +74,17 @@ def selected(device: torch.device) -> Iterator[None]:
             select(torch.device(device.type, before))
 
 
+def moved(model: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """With its ties. For a device such as XLA's, torch makes a shared parameter anew for each layer that has it."""
+    firsts, before = dict[int, str](), dict(model.named_parameters(remove_duplicate=False))
+    after = dict(model.to(device).named_parameters(remove_duplicate=False))
+    for name, parameter in before.items():
+        if after[name] is not (shared := after[firsts.setdefault(id(parameter), name)]):
+            owner, _, key = name.rpartition(".")
+            setattr(model.get_submodule(owner), key, shared)
+    return model
+
+
 @functools.cache
 def widest_float(device: torch.device) -> torch.dtype:
     """MPS, and some XPUs, have no double precision."""

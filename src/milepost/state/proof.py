@@ -14,7 +14,7 @@ from milepost.errors import ConfigError, MismatchError, some
 from milepost.notices import warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import task_facts
-from milepost.runtime import randomness
+from milepost.runtime import devices, randomness
 from milepost.runtime.distributed import sharding
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.resources import out_of_memory
@@ -108,7 +108,7 @@ class CheckpointLoader:
     def place(self) -> nn.Module:
         """The network that evaluates, on the device."""
         if self._over.size == 1:
-            return self.model.to(self.device)
+            return devices.moved(self.model, self.device)
         for model in () if self._placed else dict.fromkeys([self.trained, self.model]):
             sharding.shard(model, self.task.shard_units(model), self._over, self.device)
         self._placed = True
@@ -131,7 +131,7 @@ class CheckpointLoader:
             tensors, saved = frozen.read_model(checkpoint, kind, self._shared), read_state(checkpoint, TASK)
             readings = read_state(checkpoint, probe.PART) if with_probe else {}
             self.task.check_checkpoint(saved["description"], source)
-            model = self.trained.to(self.device) if whole and proves else self.trained
+            model = devices.moved(self.trained, self.device) if whole and proves else self.trained
             topped_up = proves and whole and self._top_up(tensors, checkpoint.fingerprints[kind])
             if proves and not topped_up:
                 weights.load_strictly(model, tensors, source)

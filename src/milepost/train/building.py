@@ -69,7 +69,7 @@ def opened_parts(experiment: Experiment, strategy: Strategy) -> Iterator[Parts]:
         randomness.seed_all(config.seed, device)
         model = proof.build_model(task)
         if not strategy.sharded:  # Otherwise the device gets only its shard.
-            model.to(device)
+            devices.moved(model, device)
         task_device.place(task, device, model)
         if not model.training:  # Otherwise the task's own choice of frozen blocks stands.
             model.train()
@@ -120,7 +120,7 @@ def begun(parts: Parts) -> TaskState:
             task.initialize(model)
         task_device.place(task, device, model)
         if overrides(task, "adapt"):
-            task.adapt(model.to(device), nested.to_device(parts.source.sample(2).batch, device))
+            task.adapt(devices.moved(model, device), nested.to_device(parts.source.sample(2).batch, device))
     facts = {**parts.facts, "data": {**parts.facts["data"], "spread": parts.source.spread()}}
     facts["start"] = {"weights": spec.pretrain_weights and identity_of(spec.pretrain_weights)}
     return assembled(dataclasses.replace(parts, facts=facts), 0, None, {})

@@ -10,7 +10,7 @@ from torch import nn
 from milepost.data import nested
 from milepost.data.base import MicroBatch, Source
 from milepost.errors import ConfigError, MilepostError, explain
-from milepost.runtime import randomness
+from milepost.runtime import devices, randomness
 from milepost.runtime.distributed import sharding
 from milepost.runtime.precision import Precision, autocast
 from milepost.spec.task import Task, check_loss, overrides
@@ -31,7 +31,7 @@ class DryRuns:
         if any(map(nn.parameter.is_lazy, model.parameters())):
             modes = modes_of(model)
             with torch.no_grad():
-                self._task.loss(model.to(self._device).eval(), nested.to_device(sample.batch, self._device))
+                self._task.loss(devices.moved(model, self._device).eval(), nested.to_device(sample.batch, self._device))
             set_modes(model, modes)
 
     def try_loss(self, precision: Precision, *, gradients: bool) -> None:
