@@ -71,8 +71,8 @@ class _Embedded(nn.Module):
             column.combiner,
             _table(column.source.size, column.dimension, sparse),
         )
-        # Most of a text's words say nothing, and should not begin as noise.
-        spread = 0.01 if isinstance(column.source, Words) else column.dimension**-0.5
+        # Most of a text's words say nothing. They begin small and learn slowly, or they would stand in for their rows.
+        spread, self.gain = (0.01, 0.2) if isinstance(column.source, Words) else (column.dimension**-0.5, 1.0)
         nn.init.trunc_normal_(self.table.weight.data[1:], 0, spread, -2 * spread, 2 * spread)
         self.requires_grad_(column.trainable)
 
@@ -81,7 +81,7 @@ class _Embedded(nn.Module):
         if ids.shape[1] == 1:
             return self.table(ids[:, 0])  # type: ignore[no-any-return]
         power = {"sum": 0.0, "mean": 1.0, "sqrtn": 0.5}[self.combiner]
-        return self.table(ids).sum(1) / (ids > 0).sum(1, keepdim=True).clamp(min=1) ** power  # type: ignore[no-any-return]
+        return self.table(ids).sum(1) * self.gain / (ids > 0).sum(1, keepdim=True).clamp(min=1) ** power  # type: ignore[no-any-return]
 
 
 class _Applied(nn.Module):

@@ -62,6 +62,13 @@ class _Pieces(nn.Module):
         return ((passed - self.centres).transpose(0, 1) @ self.weight).transpose(0, 1).flatten(1)
 
 
+class _Dropout(nn.Dropout):
+    """One mask for all members, which changes no member's expected loss. On a CPU, the draws are slow."""
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return values * super().forward(torch.ones_like(values[0])) if self.training else values
+
+
 class TabM(Joined):
     """Each member scales the inputs in its own way, and has its own last layer."""
 
@@ -95,7 +102,7 @@ class TabM(Joined):
         self.scales = nn.Parameter(torch.randint(2, seen.shape) * 2.0 - 1)
         self.layers = nn.Sequential()
         for units in widths[:-1]:
-            self.layers.extend([nn.Linear(width, width := units), *hidden_layer(activation, dropout)])
+            self.layers.extend([nn.Linear(width, width := units), *hidden_layer(activation, 0), _Dropout(dropout)])
         self.heads = nn.Parameter(torch.empty(MEMBERS, width, widths[-1]).uniform_(-1, 1) * width**-0.5)
         self.biases = nn.Parameter(torch.zeros(MEMBERS, 1, widths[-1]))
 
