@@ -186,7 +186,7 @@ def test_a_new_run_gets_tabm_unless_a_key_belongs_to_another_model(files, settin
     assert Tabular(**Tabular.infer({"label": "Kind"}, str(files / "train.csv"))).model == "dnn"
 
 
-def test_free_text_is_learnt_and_the_hold_out_ends_the_run(cli, run, tmp_path):
+def test_free_text_is_learnt_and_the_hold_out_ends_the_run(cli, run, other, tmp_path):
     generator, words = random.Random(0), [f"w{at}" for at in range(40)]
     moods = [generator.choice(["good", "not good"]) for _ in range(300)]
     rows = [
@@ -199,6 +199,8 @@ def test_free_text_is_learnt_and_the_hold_out_ends_the_run(cli, run, tmp_path):
     write("new.csv", [["NOT good, never seen"], ["Good!"]], ["review"])
     found = json.loads(cli("predict", run, "new.csv", "--json")[1])["predictions"]
     assert [row["classes"] for row in found] == ["not good", "good"]
+    assert cli("train", "c.yaml", "--model-dir", other, "-o", "train.max_epochs=10")[0] == 0
+    assert results(other)[-1]["metrics"]["accuracy"] > 0.85
 
 
 def test_a_large_table_holds_out_less(cli, run, tmp_path):

@@ -23,15 +23,15 @@ def recipe(rows: int) -> dict[str, Any]:
     """The rate is constant and the weights are averaged, so that training can stop at any checkpoint."""
     batch = min(max(2 ** (rows // 48).bit_length(), 32), 256)
     steps = max(rows // batch, 1)
-    rate, decay = 6e-3 if batch > 32 else 2e-3, 0.1 if batch == 256 else 0.02
+    decay = 0.1 if batch == 256 else 0.02
     every = max(round(_STEPS_BETWEEN_SAVES / steps), 1)
     return {
         "max_epochs": max(_MOST_STEPS // (steps * every) * every, _LEAST_EPOCHS),
         "save_checkpoints_epochs": every,
         "early_stopping": {"metric": "loss", "patience": _PATIENCE},
         "batch_size": batch,
-        "optimizer": {"name": "muon_adamw", "lr": rate, "weight_decay": decay, "fused": True},
-        "schedule": {"name": "constant", "warmup_steps": 30},
+        "optimizer": {"name": "muon_adamw", "lr": 6e-3, "weight_decay": decay, "fused": True},
+        "schedule": {"name": "constant", "warmup_steps": 5},
         "ema_decay": 0.99,
     }
 
