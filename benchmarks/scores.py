@@ -16,7 +16,7 @@ from pathlib import Path
 from timing import HERE, arguments, duration, fresh, scratch, show, table
 
 LONGER = {
-    "fashion_mnist": "task.width=24 task.depth=2 task.augment=[flip,shift] train.max_epochs=12",
+    "fashion_mnist": "task.width=20 task.depth=2 task.augment=[flip,shift] train.max_epochs=12",
     "bccd": "train.max_steps=1200",
 }
 TABLES = {

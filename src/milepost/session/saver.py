@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from torch import nn
@@ -19,6 +19,7 @@ from milepost.runtime import codec
 from milepost.runtime.distributed.group import ALONE, Group
 from milepost.runtime.distributed.replicas import check_replicas
 from milepost.runtime.resources import out_of_memory
+from milepost.runtime.threads import ThreadPerJob
 from milepost.session.shapes import OtherShapes
 from milepost.session.state import TRAINING, TRAINING_WEIGHTS, TrainingState
 from milepost.spec.specs import RunConfig
@@ -40,7 +41,7 @@ class Saver:
         self._writers = group if state.sharded else ALONE
         self._writes = state.sharded or group.chief
         self._staging = Staging(self._writers)
-        self._thread = ThreadPoolExecutor(1, "milepost-save")
+        self._thread = ThreadPerJob("milepost-save")
         self._writing: Future[Checkpoint | None] | None = None
         self._about = {
             "class": f"{type(state.task).__module__}:{type(state.task).__name__}",
