@@ -206,3 +206,10 @@ def test_a_set_that_fits_in_memory_is_decoded_once(job, tmp_path, monkeypatch, s
     first = dataset[0][0].clone()
     dataset[0][0].zero_()
     assert dataset[0][0].equal(first) and len(calls) == reads
+
+
+def test_a_warm_start_keeps_the_augmentation_of_its_weights(cli, run, tmp_path):
+    new_task(tmp_path, 32, "model: test_resnet, augment: [flip]")
+    assert cli("train", "c.yaml", "--model-dir", run, "-o", "train.max_steps=1")[0] == 0
+    task = new_task(tmp_path, 32, overrides=[f"train.pretrain_weights={run}"], overwrite=True)
+    assert (task.model, list(task.augment)) == ("test_resnet", ["flip"])

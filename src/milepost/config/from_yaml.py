@@ -14,7 +14,7 @@ from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_
 from milepost.config.defaults import Begun, Defaults, of_config, of_run
 from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
-from milepost.config.recommending import recommended
+from milepost.config.recommending import as_tuned, recommended
 from milepost.config.slim_files import slimmed_by
 from milepost.config.splitting import Chosen, Named, choose, count_shared, usable_test
 from milepost.data.batches import Batches
@@ -94,8 +94,9 @@ class Builder:
         if slim := self._config.get("slim"):
             task = slimmed_by(task, slim)
             self._resolved["slim"] = task.describe()["slim"]
-        defaults = begun.recipe(task.config_defaults())
-        self._resolved["defaults"] = begun.recorded(task.config_defaults(), taken)
+        today = as_tuned(task.config_defaults(), self._config)
+        defaults = begun.recipe(today)
+        self._resolved["defaults"] = begun.recorded(today, taken)
         train_spec = self._train(task, train_set, defaults) if training else None
         if any(self._config.get("train", key) for key in _LIMITS):  # They belong to the recipe's own length.
             defaults = {key: item for key, item in defaults.items() if key not in _WITH_THE_LENGTH}

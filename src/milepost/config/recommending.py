@@ -1,6 +1,7 @@
 """A built-in task's settings where a new run's config is silent: today's, but for what trained weights decide."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,23 @@ def recommended(
     return {key: item for key, item in found.items() if not (start and key == "frozen_stages")}
 
 
+def as_tuned(recipe: Mapping[str, Any], config: Node) -> Mapping[str, Any]:
+    """A rate with no optimizer's name is AdamW's, and a decay with no schedule's name is a cosine's."""
+    tuned = dict(recipe)
+    optimizer, schedule = (dict(recipe.get(key) or {}) for key in ("optimizer", "schedule"))
+
+    def sets(section: str, *keys: str) -> bool:
+        return not config.get("train", section, "name") and any(config.get("train", section, key) for key in keys)
+
+    if optimizer.get("name") == "muon_adamw" and sets("optimizer", "lr"):
+        tuned["optimizer"] = {key: item for key, item in optimizer.items() if key != "muon_limit"} | {"name": "adamw"}
+    if schedule.get("name") == "constant":
+        if any(config.get("train", "schedule", key) for key in ("warmup_epochs", "warmup_fraction")):
+            schedule.pop("warmup_steps", None)
+        tuned["schedule"] = schedule | ({"name": "cosine"} if sets("schedule", "final_factor", "period") else {})
+    return tuned
+
+
 def start_of(config: Node) -> Node | None:
     named = (config.get("slim", "original"), config.get("train", "pretrain_weights"))
     return next((node for node in named if node and node.value), None)
@@ -39,7 +57,9 @@ def start_of(config: Node) -> Node | None:
 
 def settings_at(place: Node | Checkpoint, kind: str) -> Mapping[str, Any]:
     with contextlib.suppress(MilepostError, OSError), muted(True):  # Whoever loads the weights says what is wrong.
-        facts = task_facts(locate(str(place.as_path())) if isinstance(place, Node) else place)
+        if isinstance(place, Node):
+            place = locate(re.sub(r"/[^/]+\.safetensors$", "", str(place.as_path())))
+        facts = task_facts(place)
         if facts["class"] == BUILT_IN[kind]:
             return dict(facts["description"]["settings"])
     return {}

@@ -28,6 +28,10 @@ def calibrate(path: Path, feeds: Iterable[Feed]) -> None:
     """After training: onnxruntime takes each activation's range from `feeds`."""
     quantization = require("onnxruntime.quantization", "export")
     onnx, each = require("onnx", "export"), map(arrays, feeds)
+    graph = onnx.load(path, load_external_data=False).graph
+    # onnxruntime's kernel takes no scales by channel for a stack of matrices.
+    stacks = {item.name for item in graph.initializer if len(item.dims) > 2}
+    left = [node.name for node in graph.node if node.op_type == "MatMul" and node.input[1] in stacks]
     with explained("the model cannot be quantised"), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         quantization.quantize_static(
             path,
@@ -36,6 +40,7 @@ def calibrate(path: Path, feeds: Iterable[Feed]) -> None:
             quant_format=quantization.QuantFormat.QDQ,
             # Not additions or products in general, which would round a detector's coordinates.
             op_types_to_quantize=[*_WEIGHTED, "Relu", "MaxPool"],
+            nodes_to_exclude=left,
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,

@@ -15,7 +15,7 @@ class BuiltInTask(Settings, Task):
     usual_model: ClassVar[str | None] = None
     """The `model` that is `recommended` most often."""
     shaping: ClassVar[Sequence[str]] = ()
-    """Those among the `recommended` settings that must be the same for trained weights to fit."""
+    """The settings that a run takes over from the trained weights that it starts from, above all their shape."""
 
     @classmethod
     def recommended(cls, given: Mapping[str, Any], path: Any, **options: Any) -> dict[str, Any]:

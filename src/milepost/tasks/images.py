@@ -75,7 +75,7 @@ class ImageClassification(BuiltInTask):
 
     config_data = ConfigData(options=hints(ImageOptions), eval_fraction=0.2, sets=ImageSets())
     usual_model = CNN
-    shaping = ("model", "width", "depth", "size", "channels")
+    shaping = ("model", "width", "depth", "size", "channels", "pretrained", "augment", "label_smoothing")
 
     def check(self) -> None:
         check_range(self.pixel_range)

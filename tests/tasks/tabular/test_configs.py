@@ -216,3 +216,37 @@ def test_a_student_takes_its_teachers_model_and_so_its_features(cli, files, run,
     code, _, said = cli(*short, "-o", f"slim={{distill: '{other}'}}")
     assert code == 0 and "loss/teacher" in said, said
     assert f"model: {teacher}" in (run / "resolved.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("override", "optimizer", "schedule"),
+    [
+        ("optimizer.lr=1e-3", "adamw", ("constant", 5)),
+        ("optimizer={name: muon_adamw, lr: 1e-3}", "muon_adamw", ("constant", 5)),
+        ("schedule.final_factor=0.1", "muon_adamw", ("cosine", 5)),
+        ("schedule.warmup_fraction=0.5", "muon_adamw", ("constant", 0)),
+    ],
+)
+def test_a_tuned_value_keeps_its_meaning_under_the_new_recipe(files, override, optimizer, schedule):
+    spec = load_experiment(files / "c.yaml", [f"train.{override}"]).train_spec
+    assert (spec.optimizer.name, (spec.schedule.name, spec.schedule.warmup_steps or 0)) == (optimizer, schedule)
+
+
+def test_tabm_resumes_at_another_rate_and_starts_a_run_on_more_rows(cli, files, run, other):
+    assert cli("train", "c.yaml", "-o", "train.max_steps=2")[0] == 0
+    assert load_experiment(files / "c.yaml", ["train.optimizer.lr=1e-3"]).train_spec.optimizer.name == "muon_adamw"
+    write("train.csv", table(1200))
+    start = f"train.pretrain_weights={run}/export/best/2/model.safetensors"
+    code, _, said = cli("train", "c.yaml", "--model-dir", other, "-o", "train.max_steps=2", start)
+    assert code == 0 and "model: tabm" in (other / "resolved.yaml").read_text(), said
+
+
+@pytest.mark.slow
+def test_tabm_is_pruned_and_stored_in_int8(cli, files, run, other):
+    assert cli("train", "c.yaml", "-o", "train.max_steps=100")[0] == 0
+    slim = f"slim={{original: '{run}', prune: 0.4, quantize: ptq}}"
+    code, _, said = cli("train", "c.yaml", "--model-dir", other, "-o", "train.max_steps=50", slim)
+    assert code == 0, said
+    before, *_, after = json.loads(next(other.glob("export/slim/*/metadata.json")).read_text())["table"]
+    assert after["parameters"] < 0.7 * before["parameters"] and after["bytes"] < 0.5 * before["bytes"]
+    assert after["metrics"]["accuracy"] > 0.9

@@ -66,7 +66,10 @@ class _Dropout(nn.Dropout):
     """One mask for all members, which changes no member's expected loss. On a CPU, the draws are slow."""
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        return values * super().forward(torch.ones_like(values[0])) if self.training else values
+        if not self.training:
+            return values
+        members = values.unflatten(0, (MEMBERS, -1))
+        return (members * super().forward(torch.ones_like(members[0]))).flatten(0, 1)
 
 
 class TabM(Joined):
@@ -114,6 +117,7 @@ class TabM(Joined):
             parts[0] = numbers / (1 + (numbers / _CLIP).square()).sqrt()
         if self.pieces is not None:
             parts.append(self.pieces(inputs[NUMBERS]))
-        hidden = self.layers(torch.cat(parts, 1) * (self.scales * self.seen)[:, None])
+        scaled = torch.cat(parts, 1) * (self.scales * self.seen)[:, None]
+        hidden = self.layers(scaled.flatten(0, 1)).unflatten(0, scaled.shape[:2])  # Pruning follows only plain rows.
         outputs = (hidden @ self.heads + self.biases).float() * self.std + self.mean
         return (outputs.mean(0), outputs.flatten(0, 1)) if each else outputs.mean(0)

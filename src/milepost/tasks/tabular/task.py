@@ -90,7 +90,7 @@ class Tabular(BuiltInTask):
     )
     recipe: ClassVar[Recipe] = Recipe()
     usual_model = "tabm"
-    shaping = ("model", "hidden_units")
+    shaping = ("model", "hidden_units", "knots")
 
     def check(self) -> None:
         for side in ("deep", "wide"):
