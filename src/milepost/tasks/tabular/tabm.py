@@ -68,7 +68,7 @@ class _Dropout(nn.Dropout):
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         if not self.training:
             return values
-        members = values.unflatten(0, (MEMBERS, -1))
+        members = values.view(MEMBERS, -1, values.shape[1])
         return (members * super().forward(torch.ones_like(members[0]))).flatten(0, 1)
 
 
