@@ -331,6 +331,14 @@ def read_image(path: Path, channels: int, size: int, pixel_range: Sequence[float
     return torch.from_numpy(np.array(image).reshape(size, size, channels)).permute(2, 0, 1)
 
 
+def _stamp(file: Path) -> tuple[int, ...] | None:
+    try:
+        facts = file.stat()
+    except OSError:  # Reading it names the cause.
+        return None
+    return facts.st_ino, facts.st_size, facts.st_ctime_ns
+
+
 class ImageFiles:
     """A dataset of `(pixels, class index)`, or of `(pixels,)` without targets. One that fits is decoded once."""
 
@@ -344,7 +352,7 @@ class ImageFiles:
     ) -> None:
         self.names = [str(file) for file in files]
         self._targets, self._channels, self._size = targets, channels, size
-        self._pixel_range, self._decoded = pixel_range, dict[int, torch.Tensor]()
+        self._pixel_range, self._decoded = pixel_range, dict[int, tuple[object, torch.Tensor]]()
         self._fits = len(files) * channels * size**2 <= spare_memory()
         if errors := damage_in(files):
             more = [f"and {len(errors) - _SHOWN_ERRORS:,} more, which `milepost data --json` lists"]
@@ -354,10 +362,13 @@ class ImageFiles:
         return len(self.names)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
-        if (pixels := self._decoded.get(index)) is None:
-            pixels = read_image(Path(self.names[index]), self._channels, self._size, self._pixel_range)
+        stamp, kept = _stamp(file := Path(self.names[index])), self._decoded.get(index)
+        if kept and kept[0] == stamp:
+            pixels = kept[1]
+        else:
+            pixels = read_image(file, self._channels, self._size, self._pixel_range)
             if self._fits and get_worker_info() is None:  # Each worker would come to hold them all.
-                self._decoded[index] = pixels
+                self._decoded[index] = stamp, pixels
         return (pixels.clone(),) if self._targets is None else (pixels.clone(), self._targets[index])
 
     def __getstate__(self) -> dict[str, Any]:
