@@ -72,7 +72,7 @@ def test_a_python_config_trains_and_takes_overrides(cli, run):
 
 def test_evaluate_works_off_the_backlog_from_the_saved_config_wherever_the_run_has_moved(cli, digits, other):
     shutil.move(digits, other)
-    size = sum(file.stat().st_size for file in other.glob("checkpoints/*/*"))
+    size = sum(file.stat().st_size for file in other.glob("checkpoints/*/*") if file.name != "manifest.json")
     assert f"backlog: 2 checkpoints, {size / 1e3:.1f} kB" in cli("status", other)[1]
     assert cli("evaluate", other, "--step", 6)[0] == 0 and scored(other) == [6]
     code, out, _ = cli("evaluate", other, "--follow", "--json")
