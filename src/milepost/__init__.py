@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from milepost.api.estimator import train_and_evaluate as train_and_evaluate
     from milepost.api.hooks import DumpParameters as DumpParameters
     from milepost.api.verify import verify as verify
+    from milepost.config.load import load_config as load_config
     from milepost.data.batches import Batches as Batches
     from milepost.errors import ConfigError as ConfigError
     from milepost.errors import DamagedError as DamagedError
@@ -32,11 +33,11 @@ if TYPE_CHECKING:
     from milepost.run.best import best as best
     from milepost.run.checkpoints import Checkpoint as Checkpoint
     from milepost.run.locate import checkpoints as checkpoints
+    from milepost.run.ranking import status as status
     from milepost.run.records import Result as Result
     from milepost.run.rules import EarlyStopping as EarlyStopping
     from milepost.run.rules import KeepBest as KeepBest
     from milepost.run.statistics.comparison import compare as compare
-    from milepost.run.status import status as status
     from milepost.session.own_loop.session import Session as Session
     from milepost.slim.settings import Distill as Distill
     from milepost.slim.settings import Prune as Prune
@@ -62,12 +63,15 @@ if TYPE_CHECKING:
     from milepost.spec.task import Task as Task
     from milepost.state.diff import diff as diff
     from milepost.state.weights import fingerprint as fingerprint
+    from milepost.sweeping.driver import sweep as sweep
     from milepost.tasks.tabular.estimators import DNNClassifier as DNNClassifier
     from milepost.tasks.tabular.estimators import DNNLinearCombinedClassifier as DNNLinearCombinedClassifier
     from milepost.tasks.tabular.estimators import DNNLinearCombinedRegressor as DNNLinearCombinedRegressor
     from milepost.tasks.tabular.estimators import DNNRegressor as DNNRegressor
     from milepost.tasks.tabular.estimators import LinearClassifier as LinearClassifier
     from milepost.tasks.tabular.estimators import LinearRegressor as LinearRegressor
+    from milepost.tracking.hooks import MLflow as MLflow
+    from milepost.tracking.hooks import WandB as WandB
     from milepost.watching.watcher import watch as watch
 
 _NAMES = {
@@ -97,7 +101,10 @@ _NAMES = {
     "run.statistics.comparison": "compare",
     "run.records": "Result",
     "run.rules": "EarlyStopping KeepBest",
-    "run.status": "status",
+    "run.ranking": "status",
+    "config.load": "load_config",
+    "sweeping.driver": "sweep",
+    "tracking.hooks": "MLflow WandB",
     "tasks.tabular.estimators": "DNNClassifier DNNLinearCombinedClassifier DNNLinearCombinedRegressor DNNRegressor "
     "LinearClassifier LinearRegressor",
     "watching.watcher": "watch",

@@ -58,6 +58,7 @@ class Estimator:
         if not isinstance(config, RunConfig):
             raise ConfigError(f"config must be a RunConfig, not {type(config).__name__}")
         self.task, self.config = task, located(config, model_dir)
+        self._origin: Experiment | None = None
 
     @property
     def model_dir(self) -> str:
@@ -239,8 +240,22 @@ def train_and_evaluate(
     if not isinstance(estimator, Estimator):
         raise ConfigError(f"estimator must be an Estimator, not {type(estimator).__name__}")
     task, config, specs = estimator.task, estimator.config, listed(eval_spec)
-    outcome = run_experiment(Experiment(task, config, train_spec, specs, test_spec=test_spec, overwrite=overwrite))
+    experiment = Experiment(task, config, train_spec, specs, test_spec=test_spec, overwrite=overwrite)
+    if origin := estimator._origin:
+        experiment = experiment.replace(test_spec=test_spec or origin.test_spec)
+        if dataclasses.replace(experiment, overwrite=False) == Experiment(
+            origin.task, origin.config, origin.train_spec, origin.eval_specs, test_spec=origin.test_spec
+        ):
+            experiment = origin.replace(overwrite=overwrite)  # So the run keeps the config, which still describes it.
+    outcome = run_experiment(experiment)
     return shaped_like(eval_spec, outcome.metrics), outcome.exports
+
+
+def configured(experiment: Experiment) -> tuple[Estimator, TrainSpec, EvalSpec | list[EvalSpec] | None]:
+    """The arguments of `train_and_evaluate` that carry out a config, with its test set."""
+    estimator, specs = Estimator(experiment.task, experiment.config), list(experiment.eval_specs)
+    estimator._origin = experiment
+    return estimator, experiment.training, specs[0] if len(specs) == 1 else specs or None
 
 
 def estimator_for(target: Estimator | Location, model: nn.Module | None) -> Estimator:

@@ -1,9 +1,10 @@
 """`status`, `verify` and `diff`."""
 
 import dataclasses
+import functools
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,38 +19,47 @@ from milepost.cli.common import (
 )
 from milepost.errors import ConfigError
 from milepost.notices import write_out
+from milepost.report.ranking import ranking_view
 from milepost.report.tables import status_view, verification_view
 from milepost.run.directory import Run
-from milepost.run.status import status as status_of
+from milepost.run.ranking import status as status_of
 
 _ROWS = 30
 _WATCH_SECS = 1.0
 
 
 def status(
-    run_dir: RunArgument,
+    run_dirs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="A run, several runs, or a sweep.", show_default=False)
+    ],
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep it current until the run is finished and scored.")
     ] = False,
-    everything: Annotated[bool, typer.Option("--all", help=f"Every step, and not just the newest {_ROWS}.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help=f"Every row, and not just {_ROWS}.")] = False,
+    name: Annotated[str | None, typer.Option(help="The evaluation that ranks several runs.")] = None,
+    metric: Annotated[str | None, typer.Option(help="The metric that ranks them.")] = None,
+    mode: Annotated[str | None, typer.Option(metavar="min|max", help="Its better direction.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a run's checkpoints against its evaluations."""
-    run, rows = Run(run_dir), None if everything else _ROWS
+    """Show a run's checkpoints against its evaluations. Several runs, or a sweep's trials, are ranked."""
+    runs, rows = list(map(Run, run_dirs)), None if everything else _ROWS
+    rule: dict[str, Any] = {"name": name, "metric": metric, "mode": mode}
+    read = functools.partial(status_of, runs if len(runs) > 1 or any(rule.values()) else runs[0], **rule)
     if watch and as_json:
         raise ConfigError("--watch and --json cannot be used together")
     if as_json:
-        print_json(status_of(run))
+        print_json(read())
         return
     shown = None
     while True:
-        now = status_of(run)
+        now = read()
         if now != shown:
             if watch and sys.stdout.isatty():
                 print("\x1b[H\x1b[2J", end="")
-            show(status_view(shown := now, rows))
+            show((status_view if "checkpoints" in now else ranking_view)(shown := now, rows))
             sys.stdout.flush()
-        if not watch or (now["state"] == "finished" and not now["backlog"] and not now["roles"]):
+        states = {row["state"] for row in now.get("runs", [now])} - ({"failed"} if "runs" in now else set())
+        if not watch or (states <= {"finished"} and not now.get("backlog") and not now.get("roles")):
             return
         time.sleep(_WATCH_SECS)
 

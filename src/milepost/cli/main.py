@@ -20,6 +20,7 @@ from milepost.cli import (
     predicting,
     report,
     score,
+    sweeping,
     training,
     watching,
 )
@@ -49,6 +50,7 @@ def _carrying(command: Callable[..., None]) -> Callable[..., None]:
 
 for command in (
     training.train,
+    sweeping.sweep,
     evaluating.evaluate,
     watching.watch,
     inspecting.status,

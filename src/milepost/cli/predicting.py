@@ -21,13 +21,13 @@ from milepost.run.directory import Run
 from milepost.run.documents import strict
 from milepost.run.exports import run_of
 from milepost.run.layout import check_output
-from milepost.run.locate import choose, locate
+from milepost.run.locate import choose, locate, runs_behind
 from milepost.storage.ownership import place_in
 
 
 def predict(
     run_dir: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, a checkpoint or an export.", show_default=False)
+        str, typer.Argument(metavar="RUN", help="A run, a checkpoint, an export or a sweep.", show_default=False)
     ],
     source: Annotated[
         str, typer.Argument(metavar="INPUT", help="What the task reads: a file or a folder.", show_default=False)
@@ -55,6 +55,7 @@ def predict(
         raise ConfigError(f"--output must end in .csv, .jsonl or .json, and is {output}")
     if output:
         _check_output(output, source, config)
+    run_dir, *others = runs_behind(run_dir) or [run_dir]
     checkpoint = locate(run_dir) if step is None else choose(Run(run_dir), step)
 
     from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
@@ -81,6 +82,8 @@ def predict(
         data = input_fn(lambda: dataset, {"batch_size": batch_size or eval_batch_size(estimator.task)})
         predictions = estimator.predict(data, None, checkpoint.path, weights=weights)
         say(f"predicting with the {'averaged ' * (weights == 'ema')}weights of step {checkpoint.step}")
+        if others:
+            predictions = _averaged(estimator.task, predictions, others, source, step, batch_size)
         rows: Iterator[dict[str, Any]] = (
             {"input": names[index] if names else index, **(row if isinstance(row, dict) else {"prediction": row})}
             for index, row in enumerate(strict(to_plain(prediction)) for prediction in predictions)
@@ -109,6 +112,30 @@ def predict(
         finally:
             partial.unlink(missing_ok=True)
     write_out(json.dumps({"output": str(output)}) if as_json else f"wrote {output}")
+
+
+def _averaged(
+    task: Any, own: Iterator[Any], others: Sequence[str], source: str, step: int | None, batch_size: int | None
+) -> Iterator[Any]:
+    """With a trial's other folds and seeds, each of which reads the table by the columns that it has fitted."""
+    from milepost.config.data_sets import DataSet, eval_batch_size, input_fn
+    from milepost.config.experiment import estimator_of, saved_experiment
+
+    if task.describe().get("kind") != "tabular":
+        say(f"only a table's predictions are averaged, so this is the first of {len(others) + 1} runs alone")
+        return own
+    streams = [own]
+    for run in others:
+        checkpoint = choose(Run(run), step)
+        estimator = estimator_of(saved_experiment(checkpoint, run))
+        if estimator.task.describe()["labels"] != task.describe()["labels"]:
+            raise ConfigError(f"{run} has other classes than the trial's first run, so they cannot be averaged")
+        data = input_fn(
+            DataSet(source).reader(estimator.task, "predict"), {"batch_size": batch_size or eval_batch_size(task)}
+        )
+        streams.append(estimator.predict(data, None, checkpoint.path, weights=checkpoint.resolve()))
+    say(f"and with {len(others)} more of the trial's runs, whose predictions are averaged")
+    return map(task.averaged, zip(*streams, strict=True))
 
 
 def _check_output(output: Path, source: str, config: Path | None) -> None:

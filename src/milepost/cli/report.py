@@ -10,7 +10,7 @@ from milepost.notices import write_out
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="One run, or several.", show_default=False)],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or a sweep.", show_default=False)],
     output: Annotated[str | None, typer.Option(metavar="FILE.html", help="Write the page here.")] = None,
     serve: Annotated[bool, typer.Option("--serve", help="Serve the page, and keep it current.")] = False,
     host: Annotated[str | None, typer.Option(help="The address to serve on. By default, 127.0.0.1.")] = None,

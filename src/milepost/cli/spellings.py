@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-_COMMANDS = ("train", "evaluate", "convert")
+_COMMANDS = ("train", "sweep", "evaluate", "convert")
 _SWITCHES = (
     *("eval", "fp16", "amp", "fleet", "enable_ce", "use_vdl", "save_prediction_only", "classwise", "json_eval"),
     *("eval_on_train_data", "eval_training_data", "record_summaries", "use_tpu", "alsologtostderr", "logtostderr"),

@@ -6,7 +6,9 @@ import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Ge, Lt
 
 from milepost.api.hooks import DumpParameters
 from milepost.config import user_code, yaml_files
@@ -30,8 +32,9 @@ from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state.pretrained import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
+from milepost.tracking.hooks import MLflow, WandB
 
-_SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim", "defaults")
+_SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim", "defaults", "sweep")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last", "group_by_length")
 _LIMITS = ("max_steps", "max_epochs", "max_secs")
 _WITH_THE_LENGTH = ("early_stopping", "save_checkpoints_epochs")
@@ -41,7 +44,7 @@ _FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
 _AS_THE_FIRST_SET = ("weights", "precision", "gradients", "device", "threads", "save_predictions", "per_example_limit")
 _OBJECTS: dict[str, Mapping[str, Any]] = {
     "exporters": {"best": BestExporter, "latest": LatestExporter, "final": FinalExporter},
-    "hooks": {"dump_parameters": DumpParameters},
+    "hooks": {"dump_parameters": DumpParameters, "mlflow": MLflow, "wandb": WandB},
 }
 
 
@@ -190,7 +193,7 @@ class Builder:
 
     def _data(self, task: type[Task], edition: int) -> Chosen:
         with self._section("data") as entries:
-            _check_keys(entries, ("train", "eval", "eval_fraction", TEST))
+            _check_keys(entries, ("train", "eval", "eval_fraction", "folds", "fold", TEST))
             if (train := self._config.get("data", "train")) is None:
                 raise SettingError("train", "is required")
             node, name = self._config.get("data", "eval"), self._config.get("eval", "name")
@@ -210,6 +213,7 @@ class Builder:
                 evals=evals,
                 test=data_set(test, "data.test", task) if test else None,
                 fraction=validate("eval_fraction", Decay, fraction.value) if fraction else None,
+                fold=_fold(typed_entries(entries, {})),
                 silent=frozenset(["eval", *[TEST] * (label != TEST)]).difference(entries),
             )
             given = self._config.value["task"].expanded("kind").entries("task")
@@ -339,6 +343,13 @@ def _check_keys(entries: Iterable[str], known: Iterable[str]) -> None:
     for key in entries:
         if key not in known:
             raise SettingError(key, "is not a setting", did_you_mean(key, known))
+
+
+def _fold(data: Mapping[str, Any]) -> tuple[int, int] | None:
+    if data.get("folds") is data.get("fold") is None:
+        return None
+    count = validate("folds", Annotated[int, Ge(2)], data.get("folds"))
+    return validate("fold", Annotated[int, Ge(0), Lt(count)], data.get("fold")), count
 
 
 def _take(entries: dict[str, Node], keys: Iterable[str]) -> dict[str, Any]:

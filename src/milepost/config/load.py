@@ -1,16 +1,19 @@
 """Opening a config, or the one that a run keeps."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from milepost.api.estimator import Estimator, configured
 from milepost.config import slim_files, yaml_files
 from milepost.config.foreign import conversion, stand_ins
 from milepost.config.foreign.flags import Flags
-from milepost.config.from_python import from_python
+from milepost.config.from_python import Maker, from_python, maker_in
 from milepost.config.from_yaml import Builder
-from milepost.config.nodes import Node, merge, node_of
+from milepost.config.nodes import Node, merge, nested, node_of, overrides_of
 from milepost.datasets.detection import format_of
 from milepost.errors import ConfigError, DamagedError
 from milepost.notices import say, warn
@@ -18,25 +21,44 @@ from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.run.layout import CONFIG, HEADER, is_resolved_config
 from milepost.runtime.distributed.environment import find_placement
+from milepost.settings import Location
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
 from milepost.spec.experiment import Experiment
+from milepost.spec.specs import EvalSpec, TrainSpec
 
 
-def _overridden(config: Node, overrides: Sequence[str], **literal: str | None) -> Node:
+def _overridden(config: Node, overrides: Sequence[str], laid: Sequence[Node] = (), **literal: str | None) -> Node:
     """`literal` holds values of flags, as `section__key`. They are text, whatever they look like."""
-    config = yaml_files.overridden(config, overrides)
+    config = functools.reduce(merge, laid, yaml_files.overridden(config, overrides))
     for name, value in literal.items():
         if value is not None:
             section, key = name.split("__")
-            flag = Node(value, f"--{key.replace('_', '-')}", Path.cwd())
-            config = merge(config, replace(flag, value={section: replace(flag, value={key: flag})}))
+            config = merge(config, nested(f"{section}.{key}", Node(value, f"--{key.replace('_', '-')}", Path.cwd())))
     return config
+
+
+def load_config(
+    path: Location, overrides: Mapping[str, Any] | Sequence[str] | None = None, *, model_dir: Location | None = None
+) -> tuple[Estimator, TrainSpec, EvalSpec | list[EvalSpec] | None]:
+    """Any config that `milepost train` takes, as the arguments of `train_and_evaluate`.
+
+    `overrides` are values by dotted name, or `KEY=VALUE` texts as for `-o`.
+    """
+    texts, laid = overrides_of(overrides)
+    return configured(load_experiment(Path(path), texts, laid=laid, model_dir=str(model_dir) if model_dir else None))
+
+
+def from_maker(maker: Maker, overrides: Sequence[str], laid: Sequence[Node], model_dir: str) -> Experiment:
+    """A function like a Python config's `experiment`."""
+    given = _overridden(Node({}, "", Path.cwd()), overrides, laid, run__model_dir=model_dir)
+    return from_python(maker, f"{getattr(maker, '__name__', 'experiment')}()", given, lambda _: given)
 
 
 def load_experiment(
     path: Path,
     overrides: Sequence[str] = (),
     *,
+    laid: Sequence[Node] = (),
     model_dir: str | None = None,
     resume: str | None = None,
     training: bool = True,
@@ -47,10 +69,11 @@ def load_experiment(
 ) -> Experiment:
     """Without `training`, the training data of a YAML config need not be there. `slim` is laid over the config.
 
-    `like` is what the task must fit, where that may lie outside any run.
+    So are `overrides`, and then `laid`. `like` is what the task must fit, where that may lie outside any run.
     """
     chosen = flags or Flags()
     moves = any(item.partition("=")[0].strip() == "run.model_dir" for item in overrides)
+    moves = moves or any(node.get("run", "model_dir") for node in laid)
     if path.name == CONFIG and path.with_name(HEADER).is_file() and not (model_dir or moves):
         model_dir = str(path.parent)  # The run may be a copy, or have been moved.
     elif overwrite and not (model_dir or moves) and path.is_file() and _is_a_runs_copy(path):
@@ -64,7 +87,7 @@ def load_experiment(
     def changed(config: Node, own: Sequence[str], own_run: str | None = None) -> Node:
         if slim and over:
             config = slim_files.laid_over(config, over, slim, own_run or _model_dir(config, path))
-        return _overridden(config, own, run__model_dir=model_dir, train__resume=resume)
+        return _overridden(config, own, laid, run__model_dir=model_dir, train__resume=resume)
 
     if tool := conversion.tool_of(path):
         converted = conversion.convert(path, tool, overrides)
@@ -79,11 +102,17 @@ def load_experiment(
             say("without --eval, checkpoints are kept for `milepost evaluate`")
             chosen = replace(chosen, eval=False)
         experiment = _from_foreign(path, replace(converted, config=config), chosen, training, overwrite)
-    elif path.suffix == ".py":
-        empty = Node({}, path.name, Path.cwd())
-        experiment = from_python(path, lambda own: chosen.applied(changed(empty, overrides, own), training=training))
+    elif base := (written := _read(path)).get("base"):
+        experiment = from_python(
+            maker_in(file := Path(base.as_path())),
+            f"experiment() in {file.name}",
+            _overridden(written, overrides, laid),
+            lambda own: chosen.applied(changed(written, overrides, own), training=training),
+        )
     else:
-        config = chosen.applied(changed(_read(path), overrides), training=training)
+        config = chosen.applied(changed(written, overrides), training=training)
+        if training and config.get("sweep") and not laid:
+            say("the config's sweep section is for `milepost sweep`, and this is one run without it")
         experiment = Builder(config, path.stem, trusted=True, afresh=overwrite, like=like).build(training=training)
     if training and (teacher := teacher_config_of(experiment.task)):
         experiment = experiment.replace(
@@ -94,6 +123,8 @@ def load_experiment(
 
 def _read(path: Path) -> Node:
     """A YOLO data file is a config by itself, for the default detector."""
+    if path.suffix == ".py":
+        return node_of({"base": path}, path.name)
     if path.is_file() and format_of(path) == "yolo":
         say(f"{path.name} is a YOLO data file, so a detector is trained on it")
         return node_of({"task": {"kind": "detection"}, "data": {"train": str(path.absolute())}}, path.name)

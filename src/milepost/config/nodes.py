@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.errors import ConfigError, SettingError
-from milepost.settings import IS_PATH, group_in, hints, parts
+from milepost.settings import IS_PATH, group_in, hints, parts, validate
 from milepost.tasks import MAY_BE_FOLDER
 
 _SHORT_FOR = {
@@ -62,10 +62,29 @@ class Node:
         return os.path.normpath(self.folder / os.path.expanduser(text))
 
 
-def node_of(value: Any, place: str) -> Node:
+def node_of(value: Any, place: str, folder: Path | None = None) -> Node:
     """For settings that no file holds."""
-    inside = {key: node_of(item, place) for key, item in value.items()} if isinstance(value, dict) else value
-    return Node(inside, place, Path.cwd())
+    folder = folder or Path.cwd()
+    if isinstance(value, Mapping):
+        return Node({str(key): node_of(item, place, folder) for key, item in value.items()}, place, folder)
+    if isinstance(value, list | tuple | range):
+        return Node([node_of(item, place, folder) for item in value], place, folder)
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return Node(value, place, folder, str(value) if type(value) in (int, float, str) else None)
+
+
+def nested(key: str, node: Node) -> Node:
+    """A config with this one setting, whose `key` is dotted."""
+    for part in reversed(key.split(".")):
+        node = Node({part: node}, node.place, node.folder)
+    return node
+
+
+def overrides_of(given: Mapping[str, Any] | Sequence[str] | None) -> tuple[list[str], list[Node]]:
+    """From Python: texts as for `-o`, or values by dotted name."""
+    if isinstance(given, Mapping):
+        return [], [nested(str(key), node_of(value, "the overrides")) for key, value in given.items()]
+    return validate("overrides", list[str], [given] if isinstance(given, str) else list(given or ())), []
 
 
 def merge(base: Node, over: Node, key: str = "") -> Node:

@@ -15,6 +15,8 @@ from milepost.notices import muted, say, warn
 from milepost.spec.sets import EDITION, Options, Sets, Splits
 from milepost.spec.task import Task
 
+_JUST_PAST_ZERO = 1e-12
+
 
 class _ArraySets(Sets):
     def splits(self, path: Any, options: Options) -> Splits:
@@ -54,6 +56,8 @@ class Named:
     evals: dict[str, DataSet]
     test: DataSet | None
     fraction: float | None
+    fold: tuple[int, int] | None
+    """Which, from 0, of how many."""
     silent: frozenset[str]
     """Those of `eval` and `test` that it leaves to the data."""
 
@@ -74,14 +78,15 @@ def choose(named: Named, task: type[Task], settings: Options, name: str, *, edit
     found = splits_of(sets, named.train)
     train = found.get("train", named.train)
     evals = {key: part_of(sets, item, "test" if key == "test" else "val") for key, item in named.evals.items()}
-    if "val" in found and "eval" in named.silent and named.fraction is None:
+    if "val" in found and "eval" in named.silent and named.fraction is None and not named.fold:
         evals = {name: found["val"]}
     test = named.test and part_of(sets, named.test, "test")
     if "test" in named.silent and "test" not in evals and found.get("test") not in evals.values():
         test = found.get("test")
     share = _share(named, task, sets, train, evaluated=bool(evals), by_default=finds)
     if share:
-        train, evals = _divided(train, share, sets, settings, name)
+        parts = _fold(*named.fold) if named.fold else ([0, 1 - share], [1 - share, 1])
+        train, evals = _divided(train, *parts, sets, settings, name)
     chosen = Chosen(train=train, evals=evals, test=test, test_is_found=not named.test, held_out=bool(share))
     if found or evals != named.evals or test != named.test:
         lines = [f"training on {train}", *(f"evaluating on {item}" for item in evals.values())]
@@ -94,6 +99,12 @@ def _share(
 ) -> float:
     options = task.config_data.options or ()
     divisible = "split" in options and "split" not in train.options and not user_code.names_code(train.path)
+    if named.fold:
+        if evaluated or not divisible:
+            raise SettingError(
+                "folds", "needs data that can be held out: one whole set as data.train, and no data.eval"
+            )
+        return 1 / named.fold[1]
     if named.fraction is not None:
         if named.fraction and (evaluated or not divisible):
             raise SettingError("eval_fraction", "needs one whole set as data.train, and no data.eval")
@@ -114,12 +125,18 @@ def _share(
     return share
 
 
+def _fold(index: int, count: int) -> tuple[list[float], list[float]]:
+    """Training's split and the held one. Place 0 has an example of each class, so every fold trains on it."""
+    start, stop = max(index / count, _JUST_PAST_ZERO), (index + 1) / count
+    return [0, start, *([stop, 1] if stop < 1 else [])], [start, stop]
+
+
 def _divided(
-    whole: DataSet, share: float, sets: Sets | None, settings: Options, name: str
+    whole: DataSet, kept: list[float], held: list[float], sets: Sets | None, settings: Options, name: str
 ) -> tuple[DataSet, dict[str, DataSet]]:
-    held = {**whole.options, "split": [1 - share, 1]}
-    held |= sets.hold_out(whole.path, held, settings) if sets else {}
-    return DataSet(whole.path, held | {"split": [0, 1 - share]}), {name: DataSet(whole.path, held)}
+    options = {**whole.options, "split": kept}
+    options |= sets.hold_out(whole.path, options, settings) if sets else {}
+    return DataSet(whole.path, options), {name: DataSet(whole.path, options | {"split": held})}
 
 
 def _dated(source: DataSet, task: type[Task], edition: int) -> DataSet:

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
 
-from milepost.config.nodes import Node, merge
+from milepost.config.nodes import Node, merge, nested
 from milepost.datasets.decoding import decoded, encoding_of
 from milepost.errors import ConfigError
 from milepost.run.layout import is_resolved_config
@@ -55,7 +55,7 @@ def _ends_as_resolved(path: Path) -> bool:
 
 
 def read_config(path: Path, chain: tuple[Path, ...] = ()) -> Node:
-    """The file, laid over its bases in their order."""
+    """The file, laid over its bases in their order. A Python base is not run here, and stays as `base`."""
     if path.resolve() in chain or len(chain) > MOST_DEPTH:
         raise ConfigError(f"{path} is its own base: {' -> '.join(file.name for file in (*chain, path))}")
     own = parse(read_text(path, chain), path.name, path.absolute().parent)
@@ -67,7 +67,10 @@ def read_config(path: Path, chain: tuple[Path, ...] = ()) -> Node:
     ):
         if not isinstance(location := base.as_path(), str):
             raise ConfigError(f"base must be a file or a list of files ({base.place})")
-        config = merge(config, read_config(Path(location), (*chain, path.resolve())))
+        in_python = location.endswith(".py")
+        config = merge(
+            config, nested("base", base) if in_python else read_config(Path(location), (*chain, path.resolve()))
+        )
     # An empty section changes nothing. It does not erase the base's.
     return merge(
         config, Node({key: node for key, node in entries.items() if node.value is not None}, path.name, own.folder)
@@ -84,9 +87,7 @@ def overridden(config: Node, overrides: Iterable[str]) -> Node:
             node = parse(text, name, Path.cwd(), lines=False)
         else:  # A path may hold `#` or `: `, and means them.
             node = Node(_scalar(text.strip()), name, Path.cwd(), text.strip())
-        for part in reversed(key.strip().split(".")):
-            node = Node({part: node}, name, Path.cwd())
-        config = merge(config, node)
+        config = merge(config, nested(key.strip(), node))
     return config
 
 

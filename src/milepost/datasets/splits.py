@@ -1,6 +1,7 @@
 """The splits of a set: those that its folder has, and a seeded hold-out for one that has none."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -135,8 +136,18 @@ def say_unused(root: Path, used: Iterable[Path], files: Iterable[Path] = ()) -> 
 
 
 def check_split(split: Sequence[float] | None) -> None:
-    if split is not None and not (len(split) == 2 and 0 <= split[0] < split[1] <= 1):
+    """Four numbers are two stretches, as on either side of a fold."""
+    rising = split and split[0] >= 0 and all(a < b for a, b in itertools.pairwise(split)) and split[-1] <= 1
+    if split is not None and not (len(split) in (2, 4) and rising):
         raise SettingError("split", f"must be two rising numbers from 0 to 1, such as [0, 0.8], not {split}")
+
+
+def stretches(split: Sequence[float] | None) -> list[tuple[float, float]]:
+    return list(zip(split[::2], split[1::2], strict=True)) if split else [(0, 1)]
+
+
+def within(split: Sequence[float], places: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(np.searchsorted(split, places, "right") % 2 == 1)
 
 
 def in_split(
@@ -154,7 +165,7 @@ def in_split(
     places[order] = (ranks + np.repeat(uniform(seed + 1, 0, len(sizes)), sizes)) / np.repeat(sizes, sizes)
     earliest = np.argsort(places[owners], kind="stable")
     places[owners[earliest[np.unique(classes[earliest], return_index=True)[1]]]] = 0
-    return np.flatnonzero((split[0] <= places) & (places < split[1]))
+    return np.flatnonzero(within(split, places))
 
 
 def uniform(seed: int, start: int, count: int) -> NDArray[np.float64]:

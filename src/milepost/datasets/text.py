@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from milepost.datasets.splits import TEXTS, file_splits
+from milepost.datasets.splits import TEXTS, check_split, file_splits, stretches
 from milepost.datasets.text_files import file_text, holds_json, json_values, plain_lines
 from milepost.errors import ConfigError, some
 from milepost.notices import warn
+from milepost.settings import validate
 from milepost.spec.sets import EDITION, Options, Sets, Splits
 
 PADDING = -1
@@ -31,26 +32,17 @@ def read_text(
     edition: int = EDITION,
 ) -> str:
     """A file's text with `\\n` for every line end. `split` keeps the characters between two shares of its length."""
-    start, stop = _shares(path, split)
+    check_split(validate("split", Sequence[float] | None, split))
     text = file_text(path, encoding)
     if field or holds_json(path, text):
         if edition > 1:
             text = _records(path, text, field or "text")
         else:
             warn(f"{path} is JSON, and this run began on its raw text, with the braces and keys. Start a new run.")
-    text = text[round(start * len(text)) : round(stop * len(text))]
+    text = "".join(text[round(start * len(text)) : round(stop * len(text))] for start, stop in stretches(split))
     if not text or text.isspace():
         raise ConfigError(f"{path} holds no text{'' if split is None else f' in the split {list(split)}'}")
     return text
-
-
-def _shares(path: str, split: Any) -> tuple[float, float]:
-    match split:
-        case None:
-            return 0, 1
-        case [int() | float() as start, int() | float() as stop] if 0 <= start < stop <= 1:
-            return start, stop
-    raise ConfigError(f"the split of {path} must be two rising numbers from 0 to 1, such as [0, 0.9], not {split!r}")
 
 
 def _records(path: str, text: str, field: str) -> str:

@@ -136,13 +136,13 @@ class Evaluation:
         limited = self.device.type == "cpu" and bool(self.spec.memory_bytes or self._config.memory_bytes)
         self.scorer.cache(self.spec.cache_bytes(limited=limited) if wanted else 0)
 
-    def trial(self) -> None:
+    def trial(self) -> list[str]:
         self.loader.check_names()
         check_model(self.loader.model, [form for exporter in self.spec.all_exporters for form in exporter.formats])
         try:
             with watchdog.reported(f"the trial of {self.name}"), self.working(), self._in_time():
                 model = self.loader.place()
-                self.scorer.trial(model, self._earlier_results, self._spared(model))
+                return self.scorer.trial(model, self._earlier_results, self._spared(model))
         except Exception as error:
             if isinstance(error, MilepostError) and not isinstance(error, watchdog.TimeLimitError):
                 raise
@@ -154,6 +154,7 @@ class Evaluation:
                 )
                 raise ConfigError(f"the evaluation `{self.name}` failed in a trial: {explain(error)}{hint}") from error
             warn(f"{self.name} ran out of memory in a trial, even on one example. It may wait for training to end.")
+            return []
 
     def _spared(self, model: nn.Module) -> Tensors:
         return frozen.uncopied(model) if self._config.save_frozen_once else {}

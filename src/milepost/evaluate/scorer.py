@@ -103,12 +103,13 @@ class Scorer(abc.ABC):
             model.eval()
             yield
 
-    def trial(self, model: nn.Module, earlier: Callable[[], Sequence[Result]], spared: Tensors) -> None:
-        """On the untrained model and without hooks, to find a broken evaluation before training."""
+    def trial(self, model: nn.Module, earlier: Callable[[], Sequence[Result]], spared: Tensors) -> list[str]:
+        """On the untrained model and without hooks, to find a broken evaluation before training. Names its metrics."""
         with self.isolated(model, spared):
             metrics = self._try(model, earlier)
         if metrics is not None:
             self._check_rules(metrics)
+        return list(metrics or ())
 
     def _check_rules(self, metrics: Mapping[str, Any]) -> None:
         untrained = Result(name="", step=0, checkpoint="", digest="", metrics=metrics, examples=0, fingerprint="")

@@ -9,7 +9,7 @@ from milepost.runtime.signals import StopSignals
 from milepost.spec.experiment import Experiment
 
 
-def run_experiment(experiment: Experiment) -> Outcome:
+def run_experiment(experiment: Experiment, signals: StopSignals | None = None) -> Outcome:
     """Only the chief, or the client of a remote cluster, gets an outcome with anything in it."""
     devices.check_versions()
     averages = experiment.training.ema_decay is not None
@@ -20,4 +20,4 @@ def run_experiment(experiment: Experiment) -> Outcome:
         from milepost.launch.ray_client import run_remotely
 
         return run_remotely(experiment, joining.placement())
-    return roles.play(experiment, joining.placement(), StopSignals())
+    return roles.play(experiment, joining.placement(), signals or StopSignals())

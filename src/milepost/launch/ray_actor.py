@@ -49,7 +49,7 @@ class Actor:
     def play(self, payload: bytes, place: Placement) -> bytes:
         """For `unpack_ending`. Ray would wrap an error in a class of its own, and take a `SystemExit` for a death."""
         try:
-            return bytes(cloudpickle.dumps(roles.play(_unpack_experiment(payload), place, self._signals)))
+            return bytes(cloudpickle.dumps(roles.play(unpack_experiment(payload), place, self._signals)))
         except Interrupted as stop:
             return bytes(cloudpickle.dumps(int(stop.signal)))
         except (Exception, SystemExit) as error:  # noqa: BLE001  # The client raises it.
@@ -72,7 +72,7 @@ def pack_experiment(experiment: Experiment) -> bytes:
         ) from error
 
 
-def _unpack_experiment(payload: bytes) -> Experiment:
+def unpack_experiment(payload: bytes) -> Experiment:
     experiment: Experiment
     try:
         experiment, theirs = cloudpickle.loads(payload)

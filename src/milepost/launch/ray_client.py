@@ -38,7 +38,7 @@ def run_remotely(experiment: Experiment, place: Placement) -> Outcome:
     experiment = dataclasses.replace(experiment, config=dataclasses.replace(config, remote_cluster=None))
     pack_experiment(experiment)  # What cannot be sent fails before anything is started.
     evaluator, deaths, headers = bool(experiment.eval_specs), 0, []
-    with _connected(ray, config), StopSignals() as signals:
+    with connected(ray, config), StopSignals() as signals:
         while True:
             try:
                 with _actors(ray, config, config.remote_trainers + evaluator, signals) as (actors, addresses):
@@ -61,7 +61,7 @@ def run_remotely(experiment: Experiment, place: Placement) -> Outcome:
 
 
 @contextlib.contextmanager
-def _connected(ray: Any, config: RunConfig) -> Iterator[None]:
+def connected(ray: Any, config: RunConfig) -> Iterator[None]:
     if ray.is_initialized():  # The program has connected by itself, perhaps with a runtime_env.
         yield
         return
@@ -109,20 +109,27 @@ def _address(url: str) -> Address:
     return Address(host.strip("[]"), int(port))
 
 
+def resources_of(ray: Any, config: RunConfig) -> dict[str, Any]:
+    """For one process, as arguments of `ray.remote`."""
+    gpu = config.device.startswith("cuda") or (config.device == "auto" and ray.cluster_resources().get("GPU"))
+    wanted = {"CPU": config.threads or 1, "GPU": int(bool(gpu)), **(config.remote_resources or {})}
+    named = {"num_cpus": wanted.pop("CPU"), "num_gpus": wanted.pop("GPU"), "memory": wanted.pop("memory", None)}
+    return {**named, "resources": wanted}
+
+
 @contextlib.contextmanager
 def _actors(ray: Any, config: RunConfig, count: int, signals: StopSignals) -> Iterator[tuple[list[Any], list[Address]]]:
     """All of them have started, and none outlives the block."""
     signals.check()
-    gpu = config.device.startswith("cuda") or (config.device == "auto" and ray.cluster_resources().get("GPU"))
-    if config.device == "auto" and not gpu and "GPU" not in (config.remote_resources or {}):
+    wanted = resources_of(ray, config)
+    if config.device == "auto" and not wanted["num_gpus"] and "GPU" not in (config.remote_resources or {}):
         say("the cluster has no GPU now, so CPUs train. With `device: cuda`, an autoscaler is asked for some")
-    wanted = {"CPU": config.threads or 1, "GPU": int(bool(gpu)), **(config.remote_resources or {})}
-    each = ", ".join(f"{amount:g} {name}" for name, amount in wanted.items() if amount) or "no resources"
-    named = {"num_cpus": wanted.pop("CPU"), "num_gpus": wanted.pop("GPU"), "memory": wanted.pop("memory", None)}
+    amounts = {"CPU": wanted["num_cpus"], "GPU": wanted["num_gpus"], **(config.remote_resources or {})}
+    each = ", ".join(f"{amount:g} {name}" for name, amount in amounts.items() if amount) or "no resources"
     with contextlib.ExitStack() as stack:
         actors = []
         try:
-            kind = ray.remote(**named, resources=wanted, max_concurrency=2)(Actor)
+            kind = ray.remote(**wanted, max_concurrency=2)(Actor)
             for _ in range(count):
                 actors.append(kind.remote())
                 stack.callback(_kill, ray, config, actors[-1])

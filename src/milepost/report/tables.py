@@ -115,8 +115,9 @@ def _footer(status: Mapping[str, Any]) -> list[str]:
     if backlog := status["backlog"]:
         count = len({entry["step"] for entry in backlog})
         lines.append(f"backlog: {count} checkpoint{'s' * (count > 1)}, {size_text(status['backlog_bytes'])} on disk")
-    newest = {export["name"]: export for export in status["exports"]}
-    lines += [f"export {name}: step {export['step']}, {export['path']}" for name, export in newest.items()]
+    lines += [
+        f"export {item['name']}: step {item['step']}, {item['path']}" for item in status["exports"] if item["current"]
+    ]
     return lines + [
         f"{item['name']} at step {item['step']}: {item['message']}" for item in status["failures"][-_MOST_FAILURES:]
     ]

@@ -1,7 +1,7 @@
 """Which result is the best. `status`, `compare`, loading, predicting and averaging all ask here."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from milepost.errors import ConfigError, did_you_mean
 from milepost.run.checkpoints import Checkpoint
@@ -38,6 +38,18 @@ def ranked_on_disk(run: Run, ledger: Ledger, name: str) -> Iterator[Checkpoint]:
         holders = (place[result.step] for place in places if result.step in place)
         if found := next((item for item in holders if result.fingerprint in item.fingerprints.values()), None):
             yield found.preferring(result.weights)
+
+
+def current_export(run: Run, ledger: Ledger, exporter: str, exports: Mapping[int, Checkpoint]) -> Checkpoint:
+    """An exporter's choice. Its newest export may be of other data, or of a branch that the run has gone back from."""
+    newest = exports[max(exports)]
+    for name, declaration in ledger.declared.items():
+        if exporter in (declaration.exporters or ()):
+            by_merit = exporter == declaration.best_exporter
+            results = ranked(run, ledger, name) if by_merit else ledger.results(name)[::-1]
+            held = ((exports.get(result.step), result.fingerprint) for result in results)
+            return next((export for export, weights in held if export and export.fingerprint == weights), newest)
+    return newest
 
 
 def best(run: str | os.PathLike[str], name: str | None = None) -> Result:

@@ -42,7 +42,13 @@ class _Watched(TypedDict):
     pattern: NotRequired[str | None]
 
 
+class _Change(TypedDict):
+    step: int
+    text: str
+
+
 class _Header(TypedDict, total=False):
+    changes: list[_Change]
     created: float
     evaluations: dict[str, dict[str, Any]]
     retention: dict[str, Any]
@@ -93,6 +99,8 @@ class Run:
 
     def require(self) -> dict[str, Any]:
         if (header := self.header()) is None:
+            if layout.is_sweep(self.store):
+                raise ConfigError(f"{self} holds a sweep. Name one of its trials, which `milepost status` lists.")
             raise ConfigError(f"{self} is not a Milepost run: it has no {HEADER}")
         return header
 
@@ -215,6 +223,8 @@ class Run:
         """Refuse a place where training would collide with something else. Writes nothing."""
         self.check_place()
         self.refuse_watched()
+        if layout.is_sweep(self.store):
+            raise ConfigError(f"{self} holds a sweep, and not one run. Choose another model_dir.")
         if holder := self.leases.holder(TRAINER):
             raise RunBusyError(
                 f"{self} is being trained by {holder}. Stop that trainer, or choose another model_dir. "

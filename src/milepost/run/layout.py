@@ -12,6 +12,9 @@ from milepost.storage.opening import open_files
 from milepost.storage.ownership import Layout, Location
 
 HEADER, ENDED, FAILED, CONFIG = "run.json", "ended.json", "failed.json", "resolved.yaml"
+SWEEP = "sweep.json"
+SENT = "attempts/sent.jsonl"
+"""The steps that a tracker has been sent, where it cannot be asked."""
 MANIFEST, WITHDRAWN = "manifest.json", "withdrawn.json"
 UNFINISHED = ".unfinished.json"
 """In a folder that is being written or deleted: its files, unless `COMMITTED` names them all."""
@@ -46,7 +49,7 @@ FOLDERS: Layout = {
     "export": {".+": {r"\d+": ownership.named([UNFINISHED])}},
     "predictions": {".+": {r"\d+": {PREDICTIONS: None}}},
     "dumps": {r"(train|eval-.+)-\d+\.safetensors": None},
-    "attempts": _NUMBERED,
+    "attempts": {**_NUMBERED, r"sent\.jsonl": None},
     "journal": _NUMBERED,
     "train": EVENT_FILES,
     "eval": EVENT_FILES,
@@ -65,6 +68,10 @@ def _document(store: Files, name: str) -> dict[str, object]:
         if isinstance(found := json.loads(store.read(name)), dict) and "format" in found:
             return found
     return {}
+
+
+def is_sweep(store: Files) -> bool:
+    return "trials" in _document(store, SWEEP)
 
 
 def _above(location: Location) -> Iterable[tuple[Files, str]]:

@@ -12,13 +12,15 @@ from milepost.run.rules import Declaration, Goal, KeepBest, PatienceState, Reten
 
 T = TypeVar("T")
 State = Literal["waiting", "deferred", "scored", "skipped", "failed"]
+PAUSED = "paused"
+"""The ending of a trial that a sweep has stopped. Any later call goes on from it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
     step: int
     reason: str
-    """`max_steps`, `max_epochs`, `max_secs`, `hook`, `early_stopping` or `end_of_data`. For a watch, `drained`."""
+    """`max_steps`, `max_epochs`, `max_secs`, `hook`, `early_stopping`, `end_of_data`, `paused` or `drained`."""
     detail: str = ""
     limits: Mapping[str, Any] = field(default_factory=dict)
     """The limits at the time. Raising one of them extends the run."""

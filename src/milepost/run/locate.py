@@ -11,7 +11,8 @@ from milepost.run import best
 from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
 from milepost.run.exports import metadata_of
-from milepost.run.ledger import Ledger
+from milepost.run.sweeps import halving
+from milepost.run.sweeps.record import read_sweep
 from milepost.storage import ownership
 from milepost.storage.opening import open_files
 
@@ -20,7 +21,7 @@ Which = int | str | os.PathLike[str]
 
 
 def locate(location: str | os.PathLike[str], default: Literal["latest"] | None = None) -> Checkpoint:
-    """`location` is a checkpoint, an export, an exporter's folder (its current choice), or a run (see `choose`)."""
+    """`location` is a checkpoint, an export, an exporter's folder (its current choice), a run, or a sweep."""
     store = open_files(location)
     parent, _, last = store.url().rpartition("/")
     if last.isdecimal() and parent.endswith("/checkpoints"):
@@ -33,26 +34,39 @@ def locate(location: str | os.PathLike[str], default: Literal["latest"] | None =
         return found
     if Run(store).header():
         return choose(Run(store), default)
+    if runs := runs_behind(location):
+        if len(runs) > 1:
+            say(f"of its {len(runs)} runs, {runs[0]} is used")
+        return choose(Run(runs[0]), default)
     path = store.local_path()
     if path and not path.is_dir():
         raise ConfigError(f"{store.url()} {'is a file, not a folder' if path.exists() else 'does not exist'}")
     if not parent.endswith(":/") and (inside := StepFolders(open_files(parent or "/"), last).all()):
-        return _chosen_export(parent, last, inside) or inside[max(inside)]
+        return _chosen_export(parent, last, inside)
     raise ConfigError(f"{store.url()} is not a Milepost run, checkpoint or export: it has no run.json or manifest.json")
 
 
-def _chosen_export(parent: str, exporter: str, exports: Mapping[int, Checkpoint]) -> Checkpoint | None:
-    """The newest export may be of other data, or of a branch that the run has gone back from."""
+def _chosen_export(parent: str, exporter: str, exports: Mapping[int, Checkpoint]) -> Checkpoint:
     run = Run(ownership.real(parent).removesuffix("/export") or "/")
     with contextlib.suppress(StoreError):  # An export outlives its run, and needs nothing of it.
-        ledger = run.ledger() if parent.endswith("/export") and run.header() else Ledger(checkpoints={}, statuses={})
-        for name, declaration in ledger.declared.items():
-            if exporter in (declaration.exporters or ()):
-                by_merit = exporter == declaration.best_exporter
-                results = best.ranked(run, ledger, name) if by_merit else ledger.results(name)[::-1]
-                held = ((exports.get(result.step), result.fingerprint) for result in results)
-                return next((export for export, weights in held if export and export.fingerprint == weights), None)
-    return None
+        if parent.endswith("/export") and run.header():
+            return best.current_export(run, run.ledger(), exporter, exports)
+    return exports[max(exports)]
+
+
+def runs_behind(location: str | os.PathLike[str]) -> list[str]:
+    """For a sweep, the runs of its winner, and for a trial of several folds or seeds, its own. Otherwise empty."""
+    store = open_files(location)
+    top, _, number = store.url().rpartition("/trials/")
+    if sweep := read_sweep(store):
+        if (trial := halving.winner(sweep)) is None:
+            raise ConfigError(f"the sweep {store.url()} has no trial with a result")
+        say(f"trial {trial['number']} is the best of the sweep{' so far' * (not sweep['finished'])}")
+        return [store.url(member["folder"]) for member in trial["members"]]
+    if number.isdecimal() and (sweep := read_sweep(open_files(top or "/"))):
+        folders = (member["folder"] for trial in sweep["trials"] for member in trial["members"])
+        return [f"{top}/{folder}" for folder in folders if folder.startswith(f"trials/{number}/")]
+    return []
 
 
 def choose(run: Run, which: Which | None = None) -> Checkpoint:

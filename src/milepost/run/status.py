@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from milepost.run import documents
-from milepost.run.best import ranked
+from milepost.run.best import current_export, ranked
 from milepost.run.directory import TRAINER, WATCHER, Run, claim_name
 from milepost.run.leases import Holder
 from milepost.run.ledger import Ledger
@@ -17,17 +17,12 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
     """The state of a run, its checkpoints, results, exports, live roles and backlog."""
     run = run if isinstance(run, Run) else Run(run)
     watched = run.require().get("watched")
-    live, ledger, failure = run.leases.glance(), run.ledger(), run.failure()
-    trainer = live.get(TRAINER)
-    at_work = trainer or any(name.startswith(WATCHER) for name in live)
-    state = "finished" if ledger.ending else "running" if at_work else "failed" if failure else "interrupted"
+    live, ledger = run.leases.glance(), run.ledger()
     document = {
-        "state": state,
-        "step": max([trainer.note.get("step", 0) if trainer else 0, *ledger.checkpoints]),
+        **state_of(run, ledger, live),
         "path": str(run),
         "watched": watched and {**watched, "overwritten": sorted(set(run.overwrites().values()))},
         "ending": dataclasses.asdict(ledger.ending) if ledger.ending else None,
-        "error": failure["message"] if failure and state == "failed" else None,
         "checkpoints": [
             {
                 "step": step,
@@ -40,11 +35,7 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
             for step, checkpoint in ledger.checkpoints.items()
         ],
         "evaluations": [row for name in ledger.statuses for row in _results(run, ledger, name)],
-        "exports": [
-            {"name": name, "step": step, "path": export.path, "fingerprint": export.fingerprint}
-            for name in sorted(run.store.list("export"))
-            for step, export in run.exports(name).all().items()
-        ],
+        "exports": [row for name in sorted(run.store.list("export")) for row in _exports(run, ledger, name)],
         "best": _best(run, ledger),
         "declared": list(ledger.declared),
         "roles": [
@@ -55,6 +46,32 @@ def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
         **_unscored(ledger, live),
     }
     return dict(documents.strict(document))
+
+
+def state_of(run: Run, ledger: Ledger, live: dict[str, Holder]) -> dict[str, Any]:
+    trainer, failure = live.get(TRAINER), run.failure()
+    at_work = trainer or any(name.startswith(WATCHER) for name in live)
+    state = "finished" if ledger.ending else "running" if at_work else "failed" if failure else "interrupted"
+    return {
+        "state": state,
+        "step": max([trainer.note.get("step", 0) if trainer else 0, *ledger.checkpoints]),
+        "error": failure["message"] if failure and state == "failed" else None,
+    }
+
+
+def _exports(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:
+    exports = run.exports(name).all()
+    chosen = current_export(run, ledger, name, exports) if exports else None
+    return [
+        {
+            "name": name,
+            "step": step,
+            "path": export.path,
+            "fingerprint": export.fingerprint,
+            "current": export is chosen,
+        }
+        for step, export in exports.items()
+    ]
 
 
 def _results(run: Run, ledger: Ledger, name: str) -> list[dict[str, Any]]:

@@ -24,6 +24,7 @@ from milepost.session.saver import Saver
 from milepost.session.start import Start
 from milepost.session.state import TrainingState
 from milepost.spec.specs import DEFAULT_SAVE_SECS, EvalSpec
+from milepost.tracking.hooks import trackers_of
 
 WATCHED_STEPS = 32
 """The first steps of each call, in which the batches' shapes are compared."""
@@ -52,6 +53,7 @@ class TrainingSession:
         self._start, self._state, self._run, self._group = start, state, start.run, start.group
         self._config, origin = start.experiment.config, start.origin
         with contextlib.ExitStack() as stack:
+            self._trackers, self._tracked = stack.enter_context(contextlib.ExitStack()), False
             self._differences = differences(state, origin.checkpoint) if origin.checkpoint else None
             self._evaluations = TrainerEvaluations(start, state, stack)
             self.saver = stack.enter_context(contextlib.closing(Saver(self._run, state, self._config, self._group)))
@@ -146,6 +148,7 @@ class TrainingSession:
         self.finished()
         self._compare()
         if not group.run_on_chief(self._declare):
+            self._start_trackers()
             return False
         ranks = f", on {group.size} ranks ({state.facts['stack']['distribute']})," if group.size > 1 else ""
         say(f"training {state.name} on {state.device}{ranks} in {run}")
@@ -157,7 +160,15 @@ class TrainingSession:
         if group.chief:
             events.rewind(self._saved_events, self._counted[0])
         self._progress, self.is_open = Progress(state, self._config, events, run.store, self._counted[0]), True
+        self._start_trackers()
         return True
+
+    def _start_trackers(self) -> None:
+        """They end after all else has been recorded: late results, the test set's, or a failure."""
+        if self._group.chief and not self._tracked:
+            self._tracked = True
+            for tracker in trackers_of(self._start.experiment):
+                self._trackers.enter_context(tracker.following(str(self._run)))
 
     def _fence(self) -> None:
         if self._lease:

@@ -11,6 +11,7 @@ from milepost.errors import ConfigError, some
 from milepost.run.directory import Run
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Location
+from milepost.spec.hooks import Hook
 from milepost.spec.sets import EDITION
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
@@ -32,6 +33,10 @@ class Experiment:
     test_spec: EvalSpec | None = None
     """Scored once, on the best checkpoint, when training has ended."""
     overwrite: bool = False
+    pause_after: float | None = None
+    """A share of the run's length, at which this call ends. The schedule still spans the whole."""
+    hooks: Sequence[Hook] = ()
+    """Of a user's loop, which has no `train_spec` to hold them."""
     resolved: str | None = None
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
     eval_sets: Mapping[str, Any] = field(default_factory=dict)
@@ -51,6 +56,10 @@ class Experiment:
         if self.train_spec is None:
             raise ConfigError("train_spec must be a TrainSpec, not None")
         return self.train_spec
+
+    @property
+    def training_hooks(self) -> Sequence[Hook]:
+        return (self.train_spec.hooks or ()) if self.train_spec else self.hooks
 
     def run(self) -> Run:
         return Run(str(self.config.model_dir))

@@ -34,7 +34,7 @@ class Sets:
         return usual
 
     def hold_out(self, path: Any, options: Options, settings: Options) -> Options:
-        """More options for both parts, where `options` has the held `split` and `settings` are the config's task."""
+        """More options for both parts, where `options` has training's `split` and `settings` are the config's task."""
         return {}
 
     def has_labels(self, path: Any, options: Options) -> bool:

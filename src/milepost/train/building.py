@@ -34,6 +34,7 @@ from milepost.train.hooks import Hooks, check_state_methods
 from milepost.train.misnamed import check_names
 from milepost.train.optimizers import Optimizers
 from milepost.train.parallel import settle_batch_norm
+from milepost.train.pauses import pause_of
 from milepost.train.plateau import plateau_of
 from milepost.train.state import TaskState, epoch_steps, last_step
 from milepost.train.strategy import Strategy
@@ -199,6 +200,7 @@ def assembled(parts: Parts, step: int, horizon: int | None, saved: dict[str, Any
         if spec.ema_decay is None
         else Average(model, spec.ema_decay, spec.ema_warmup, spare_frozen=bool(config.save_frozen_once)),
         plateau=plateau_of(optimizers, experiment.eval_specs) if strategy.drives_schedule else None,
+        pause=pause_of(experiment, last_step(spec, source, step), per_epoch),
         dry_runs=parts.dry_runs,
         modes_as_built=parts.modes,
         resumed_modes=saved.get("modes", {}),

@@ -12,6 +12,7 @@ from milepost.data.base import Source
 from milepost.data.opening import open_source
 from milepost.errors import ConfigError
 from milepost.run.checkpoints import Checkpoint
+from milepost.run.ledger import PAUSED
 from milepost.run.records import Result
 from milepost.runtime import randomness
 from milepost.session import premises
@@ -20,10 +21,12 @@ from milepost.spec.specs import TrainSpec
 from milepost.spec.task import overrides, prepared
 from milepost.state import preserve, task_device, weights
 from milepost.state.modes import modes_of, set_modes
+from milepost.tracking.hooks import Tracker
 from milepost.train.dry_runs import DryRuns
 from milepost.train.ema import Average
 from milepost.train.hooks import Hooks
 from milepost.train.optimizers import Optimizers
+from milepost.train.pauses import Pause
 from milepost.train.plateau import Plateau
 from milepost.train.strategy import Strategy
 from milepost.train.update import Updater
@@ -53,6 +56,7 @@ class TaskState(TrainingState):
     updater: Updater
     average: Average | None
     plateau: Plateau | None
+    pause: Pause
     dry_runs: DryRuns
     modes_as_built: Mapping[str, bool]
     resumed_modes: Mapping[str, bool]
@@ -107,13 +111,15 @@ class TaskState(TrainingState):
             return "max_secs", f"max_secs is {spec.max_secs:g}"
         if self.source.exhausted:
             return "end_of_data", "the training data ran out, and input_fn gave no more"
+        if ctx.step >= self.pause.steps or self.source.epoch >= self.pause.epochs:
+            return PAUSED, "its sweep stopped it"
         return None
 
     def settings(self) -> dict[str, Any]:
         return self.spec.plain("input_fn", "hooks")
 
     def hook_names(self) -> list[str]:
-        return [type(hook).__name__ for hook in self.hooks]
+        return [type(hook).__name__ for hook in self.hooks if not isinstance(hook, Tracker)]
 
     def probes(self, examples: int) -> list[dict[str, Any]]:
         """Outputs and losses, or else losses and the modules' traces."""

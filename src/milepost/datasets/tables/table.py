@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milepost.datasets.decoding import unpacked
-from milepost.datasets.splits import JSON_LINES, uniform
+from milepost.datasets.splits import JSON_LINES, uniform, within
 from milepost.datasets.tables import workbooks
 from milepost.datasets.tables.cells import Block, Part, Texts, Typed, encoded, to_texts
 from milepost.datasets.tables.decoding import line_blocks, unmarked_utf16
@@ -121,7 +121,7 @@ class Table:
                 if options.split is not None:
                     draws = uniform(options.split_seed, start, seen - start)
                     draws[[row - start for row in options.split_first if start <= row < seen]] = 0
-                    block = block.only((options.split[0] <= draws) & (draws < options.split[1]))
+                    block = block.only(within(options.split, draws))
                 if len(block.positions):
                     empty = False
                     yield Stretch(block, own, reader, markers)

@@ -14,13 +14,16 @@ def rounded(value: object) -> float | None:
 
 
 def curve(
-    steps: Sequence[int], values: Sequence[float], intervals: Sequence[Sequence[float | None] | None] = ()
+    steps: Sequence[int],
+    values: Sequence[float],
+    intervals: Sequence[Sequence[float | None] | None] = (),
+    most: int = MOST_POINTS,
 ) -> dict[str, Any]:
     """A point for every `per` values: their mean, in a band that holds them and their intervals, so no spike is lost.
 
     A point with no finite value is a gap.
     """
-    per = max(math.ceil(len(steps) / MOST_POINTS), 1)
+    per = max(math.ceil(len(steps) / most), 1)
     points: dict[str, list[Any]] = {"x": [], "y": [], "low": [], "high": []}
     for start in range(0, len(steps), per):
         finite = list(filter(math.isfinite, values[start : start + per]))

@@ -27,7 +27,7 @@ def featured_result(status: Status, name: str) -> Result | None:
     return results.get(status["best"].get(name, {}).get("step")) or results.get(max(results, default=None))
 
 
-def evaluation_view(status: Status, name: str) -> dict[str, Any]:
+def evaluation_view(status: Status, name: str, points: int) -> dict[str, Any]:
     everything, best = _own(status, "evaluations", name), status["best"].get(name, {})
     results = [result for result in everything if result["current"]]
     metrics = _metric_names(results, best.get("metric"))
@@ -39,7 +39,7 @@ def evaluation_view(status: Status, name: str) -> dict[str, Any]:
         "superseded": len(everything) - len(results),
         "seconds": sum(result["seconds"] for result in everything),
         "goal": best.get("metric"),
-        "curves": [{"metric": metric, **_curve(results, metric)} for metric in shown],
+        "curves": [{"metric": metric, **_curve(results, metric, points)} for metric in shown],
         "rows": _rows(status, name, results, shown),
         "featured": featured and {key: featured[key] for key in ("step", "examples", "details")},
     }
@@ -60,12 +60,13 @@ def _metric_names(results: Sequence[Result], goal: str | None) -> list[str]:
     return sorted(dict.fromkeys(numbers), key=lambda name: (name != goal, name != "loss", "/" in name))
 
 
-def _curve(results: Sequence[Result], metric: str) -> dict[str, Any]:
+def _curve(results: Sequence[Result], metric: str, points: int) -> dict[str, Any]:
     values = (rounded(result["metrics"].get(metric)) for result in results)
     return curve(
         [result["step"] for result in results],
         [math.nan if value is None else value for value in values],
         [result["intervals"].get(metric) for result in results],
+        points,
     )
 
 
@@ -116,7 +117,9 @@ def _rows(status: Status, name: str, results: Sequence[Result], metrics: Sequenc
     for entry in status["checkpoints"]:
         rows[entry["step"]] |= {"kept": True, "bytes": entry["bytes"], "damage": entry["damage"]}
     for entry in status["exports"]:
-        rows[entry["step"]].setdefault("exports", []).append({"name": entry["name"], "formats": entry["formats"]})
+        rows[entry["step"]].setdefault("exports", []).append(
+            {key: entry[key] for key in ("name", "formats", "path", "current")}
+        )
     if best := status["best"].get(name):
         for step in best["tied"]:
             rows[step]["tied"] = step != best["step"]

@@ -18,6 +18,7 @@ from milepost.notices import say, warn
 from milepost.report.page.reading import Location, Reader
 from milepost.report.page.writing import as_json, render
 from milepost.run.documents import digest
+from milepost.run.ranking import runs_among
 
 HOST, PORT = "127.0.0.1", 6116
 _FRESH_SECS = 1.0
@@ -42,7 +43,7 @@ class ReportServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
 
     def __init__(self, runs: Location | Iterable[Location], host: str = HOST, port: int = PORT) -> None:
-        self._reader, self._lock = Reader(runs), threading.Lock()
+        self.reader, self._lock = Reader(runs), threading.Lock()
         self._latest: _Reading | None = None
         self._stale_at = 0.0
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -57,7 +58,7 @@ class ReportServer(socketserver.ThreadingTCPServer):
         with self._lock:
             if self._latest is None or time.monotonic() >= self._stale_at:
                 began = time.monotonic()
-                document = self._reader.read()
+                document = self.reader.read()
                 encoded = as_json(document)
                 self._latest, now = _Reading(document, encoded.encode(), f'"{digest(encoded)}"'), time.monotonic()
                 self._stale_at = now + max(_FRESH_SECS, _REST_PER_WORK * (now - began))
@@ -123,4 +124,6 @@ def serve_report(runs: Location | Iterable[Location], *, host: str = HOST, port:
         if not server.private:
             warn(f"there is no password: whoever can reach {server.url} can read the report")
         say(f"the report is live at {server.url} (Ctrl-C ends it)")
+        for notice in runs_among(server.reader.places)[1]:
+            say(f"{notice}. The report waits for it.")
         server.serve_forever()

@@ -118,21 +118,24 @@ def _side(run: Run, ledger: Ledger, name: str, step: int | str) -> _Side:
     return _Side(run, results[chosen], len(results) if best and best[0].step == chosen else None)
 
 
-def _check_examples(a: _Side, b: _Side, first: Values | None, second: Values | None) -> list[str]:
+def same_inputs(a: Result, b: Result) -> bool:
+    if all(exact := [result.basis.get("data") for result in (a, b)]):
+        return bool(exact[0] == exact[1] and a.settings["data"].get("rows") == b.settings["data"].get("rows"))
+    return all(a.settings.get(key) == b.settings.get(key) for key in ("data", "score_data"))
+
+
+def pairs_up(a: Result, b: Result, first: Values | None, second: Values | None) -> bool:
     """Two runs may prepare the same examples differently. Their labels, in order, then stand for them."""
+    truths = [values.column(values.index.get("truth")) if values else () for values in (first, second)]
+    ids = [values and values.index.get("ids") for values in (first, second)]
+    return truths[0] == truths[1] and ids[0] == ids[1] if all(truths) else same_inputs(a, b)
+
+
+def _check_examples(a: _Side, b: _Side, first: Values | None, second: Values | None) -> list[str]:
     counts = a.result.examples, b.result.examples
-    if all(exact := [side.result.basis.get("data") for side in (a, b)]):
-        same = exact[0] == exact[1] and a.result.settings["data"].get("rows") == b.result.settings["data"].get("rows")
-    else:
-        same = all(a.result.settings.get(key) == b.result.settings.get(key) for key in ("data", "score_data"))
-    if counts[0] == counts[1]:
-        truths = [values.column(values.index.get("truth")) if values else () for values in (first, second)]
-        ids = [values and values.index.get("ids") for values in (first, second)]
-        if not all(truths):
-            if same:
-                return []
-        elif truths[0] == truths[1] and ids[0] == ids[1]:
-            return [] if same else ["The inputs differ but the labels agree in order, so the examples are paired."]
+    if counts[0] == counts[1] and pairs_up(a.result, b.result, first, second):
+        note = "The inputs differ but the labels agree in order, so the examples are paired."
+        return [] if same_inputs(a.result, b.result) else [note]
     how = f"{counts[0]:,} and {counts[1]:,}" if counts[0] != counts[1] else "as many, but with other content or order"
     raise ConfigError(f"{a} and {b} were scored on different examples ({how}). {_SCORE_BOTH}")
 

@@ -32,6 +32,7 @@ from milepost.spec.specs import EvalSpec, RunConfig
 from milepost.state import preserve, probe
 from milepost.state.plain_model import ModelTask, copier_of, device_of, unwrapped
 from milepost.state.tensor_files import read_state
+from milepost.tracking.hooks import Tracker
 
 
 class Session:
@@ -56,12 +57,17 @@ class Session:
         build_model: Callable[[], nn.Module] | None = None,
         overwrite: bool = False,
         test: EvalSpec | None = None,
+        hooks: Sequence[Tracker] = (),
     ) -> None:
         config, specs = located(config if isinstance(config, RunConfig) else RunConfig(config)), listed(evaluate)
         _check(config, model, specs + listed(test))
         if not isinstance(state, Mapping | None):
             raise ConfigError(
                 f'state names its objects, as in {{"optimizer": optimizer}}, and is {type(state).__name__}'
+            )
+        if not isinstance(hooks, Sequence) or not all(isinstance(hook, Tracker) for hook in hooks):
+            raise ConfigError(
+                "a Session's hooks are a list of trackers, such as [mp.MLflow()]. Other code goes in your loop."
             )
         self._given: Mapping[str, Any] = validate("state", Mapping[str, Any], state or {})
         build = validate("build_model", Callable[..., Any] | None, build_model)
@@ -70,7 +76,9 @@ class Session:
         specs = [dataclasses.replace(item, score=TracedFunction(item.score, changing)) for item in specs if item.score]
         if test and test.score:
             test = dataclasses.replace(test, score=TracedFunction(test.score, changing))
-        self._experiment = Experiment(task, config, None, specs, test_spec=test, overwrite=overwrite)
+        self._experiment = Experiment(
+            task, config, None, specs, test_spec=test, overwrite=overwrite, hooks=tuple(hooks)
+        )
         self._model, self._evaluate = model, evaluate
         self._stack = contextlib.ExitStack()
         self._entered: tuple[LoopState, Loops] | None = None

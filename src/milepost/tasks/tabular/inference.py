@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from milepost.datasets.splits import stretches
 from milepost.datasets.tables import ColumnProfile, Table, plain_text, profile
 from milepost.datasets.tables.dates import ORDERS, days_of, parse_date
 from milepost.errors import ConfigError, SettingError, did_you_mean, some
@@ -164,8 +165,8 @@ def _is_id(name: str, column: ColumnProfile, rows: int, table: Table) -> bool:
         return False
     if is_named_as_id(name) or (column.kind == "text" and is_named_as_id(name, loosely=True)):
         return True
-    start, stop = table.options.split or (0, 1)
-    dense = present >= _LEAST_ROWS_FOR_AN_ID and (column.high - column.low) * (stop - start) < 2 * present
+    share = sum(stop - start for start, stop in stretches(table.options.split))
+    dense = present >= _LEAST_ROWS_FOR_AN_ID and (column.high - column.low) * share < 2 * present
     first = 1 if table.options.split is None else _MOST_FOR_A_FIRST_ROW
     return dense and bool(
         _COUNTER_NAME.search(name) or (0 <= column.low <= first and column.rises >= _MOSTLY * present)

@@ -42,7 +42,7 @@ class TableSets(Sets):
             column = profile(whole, columns=[label]).columns[label]
             if inference.is_regression(settings, label, column) or len(column.counts) > inference.MOST_CLASSES:
                 return {}
-            training = _opened(path, options, split=[0, options["split"][0]])
+            training = _opened(path, options)
             lacking = column.counts.keys() - profile(training, columns=[label]).columns[label].counts.keys()
             firsts, start = dict[str, int](), 0
             for chunk in whole.read(texts=[label]) if lacking else ():

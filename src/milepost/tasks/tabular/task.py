@@ -214,6 +214,14 @@ class Tabular(BuiltInTask):
         names = [self.classes[index] for index in ids.tolist()]
         return {"classes": names, "class_ids": ids, "probabilities": both.softmax(1), "logits": output}
 
+    def averaged(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Of several models' predictions for one row: the mean number, or the class of the mean probabilities."""
+        if self.classes is None:
+            return {"predictions": torch.stack([item["predictions"] for item in predictions]).mean(0)}
+        logs = torch.stack([item["probabilities"] for item in predictions]).mean(0).clamp(min=1e-38).log()
+        logits = logs[1:] - logs[:1] if len(self.classes) == 2 else logs
+        return {key: column[0] for key, column in self._predictions(logits[None]).items()}
+
     def predict(self, model: Any, batch: Any) -> dict[str, Any]:
         return self._predictions(model(batch[0]))
 

@@ -3,8 +3,10 @@
 const MOST_NUMBERED_CLASSES = 16;
 const MOST_CONFUSIONS = 20;
 const BAR_PIXELS = 32;
+const LEAST_CELL_PIXELS = 15;
+const LETTER_PIXELS = 7;
 
-const longestLabel = () => (innerWidth < 640 ? 10 : 20);
+const longestLabel = () => (innerWidth < 640 ? 14 : 20);
 
 function confusionCard({ labels, counts }) {
   const shares = counts.map((row) => row.map((count) => count / (total(row) || 1)));
@@ -29,12 +31,18 @@ function confusionCard({ labels, counts }) {
     customdata: counts.map((row, truth) => row.map((_, guess) => said(truth, guess))),
     hovertemplate: "%{customdata}<extra></extra>",
   };
+  // Every class keeps room for its label, and the card scrolls if that takes more than there is.
+  const label = LETTER_PIXELS * Math.max(...shortened(labels, longestLabel()).map((text) => text.length));
+  const tickangle = labels.length * label < Math.min(innerWidth - 150, 400) ? 0 : -90;
   const layout = {
-    xaxis: labelAxis(labels, longestLabel(), { title: { text: "predicted", standoff: 8 } }),
+    xaxis: labelAxis(labels, longestLabel(), { title: { text: "predicted", standoff: 8 }, tickangle }),
     yaxis: labelAxis(labels, longestLabel(), { title: { text: "true", standoff: 8 }, autorange: "reversed" }),
   };
-  const height = Math.min(Math.max(240, 70 + 32 * labels.length), Math.max(700, 100 + 13 * labels.length));
-  return card("Confusion matrix", chart("confusion", "Confusion matrix", height, [trace], layout));
+  const cells = Math.max(Math.min(32 * labels.length, 560), LEAST_CELL_PIXELS * labels.length, 170);
+  const drawn = chart("confusion", "Confusion matrix", cells + 70 + (tickangle ? label : 0), [trace], layout);
+  const room = h("div", { style: `min-width: ${label + 50 + LEAST_CELL_PIXELS * labels.length}px` }, drawn);
+  const wide = labels.length > 24 ? "wide" : "";
+  return h(`div.card.${wide}`, h("header", h("h3", "Confusion matrix")), scrolling("confusion", room));
 }
 
 /** `bars` are `[label, value]`, from the top. */
@@ -84,10 +92,20 @@ function mistakesCard(confusions) {
   return barCard("mistakes", "Commonest mistakes, true → predicted", bars, whole, 2 * longestLabel());
 }
 
+/** Over the whole window, and scrolling where that is smaller than the picture. A click or Escape ends it. */
+function enlarge({ name, source, width }) {
+  const picture = h("img", { src: source, alt: name, style: `width: max(100%, ${width}px)` });
+  const dialog = h("dialog", { onclick: () => dialog.close(), onclose: () => dialog.remove() }, picture);
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
 function picturesCard(pictures, detections) {
-  const figures = pictures.map(({ name, source, width, height }) =>
-    h("figure", h("img", { src: source, alt: name, width, height }), h("figcaption", name)),
-  );
+  const figures = pictures.map((picture) => {
+    const { name, source, width, height } = picture;
+    const image = h("img", { src: source, alt: name, width, height });
+    return h("figure", h("button", { title: "Enlarge", onclick: () => enlarge(picture) }, image), h("figcaption", name));
+  });
   return h(
     "div.card.wide",
     h("header", h("h3", "Samples"), detections && aside("Detections on the left, and the truth on the right")),
@@ -118,5 +136,5 @@ function detailsSection({ task }, { featured, rows, pictures }) {
   if (!cards.length && !samples.length) return null;
   const title = `The ${rows.some((row) => row.best && row.step === step) ? "best" : "latest"} checkpoint`;
   const about = aside(`step ${whole(step)}, on ${counted(examples, "example")}`);
-  return section("details", title, about, h(`div.grid.of-${cards.length}`, cards, samples));
+  return section("details", title, about, h(`div.grid.of-${cards.filter((item) => !item.matches(".wide")).length}`, cards, samples));
 }

@@ -14,9 +14,35 @@ function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   element.classList.add(...classes.filter(Boolean));
-  if (children[0]?.constructor === Object) Object.assign(element, children.shift());
+  element.given = children[0]?.constructor === Object ? children.shift() : {};
+  Object.assign(element, element.given);
   element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
   return element;
+}
+
+/** Make `old` like `next`, keeping each node that can stay, and with it the focus, a selection and any scrolling. */
+function update(old, next) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== next.data) old.data = next.data;
+    return;
+  }
+  for (const name in old.given) if (name.startsWith("on") && !(name in next.given)) old[name] = null;
+  for (const name in next.given) if (name.startsWith("on") || name === "checked") old[name] = next.given[name];
+  old.given = next.given;
+  if (old.given.foreign) return; // Plotly has its attributes and its children.
+  for (const { name } of [...old.attributes]) if (!next.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of next.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  const kind = (node) => `${node.nodeName} ${node.given?.key ?? node.id ?? ""}`;
+  const spare = new Map();
+  for (const node of old.childNodes) spare.set(kind(node), [...(spare.get(kind(node)) ?? []), node]);
+  const pairs = [...next.childNodes].map((node) => [spare.get(kind(node))?.shift(), node]);
+  for (const node of [...spare.values()].flat()) node.remove();
+  let place = old.firstChild;
+  for (const [kept, node] of pairs) {
+    if (kept) update(kept, node);
+    if (kept && kept === place) place = place.nextSibling;
+    else old.insertBefore(kept ?? node, place);
+  }
 }
 
 const section = (id, title, controls, ...body) => h("section", { id }, h("header", h("h2", title), controls), body);
@@ -31,8 +57,8 @@ function table(id, head, rows) {
 
 const TONES = new Map([
   ...["finished", "proved", "best"].map((word) => [word, "good"]),
-  ...["failed", "killed", "mismatch", "damaged"].map((word) => [word, "bad"]),
-  ...["interrupted", "waiting", "deferred", "partial", "not proved"].map((word) => [word, "wary"]),
+  ...["failed", "killed", "mismatch", "damaged", "finished, with problems"].map((word) => [word, "bad"]),
+  ...["interrupted", "waiting", "deferred", "partial", "not proved", "other examples"].map((word) => [word, "wary"]),
   ...["running", "tied"].map((word) => [word, "lively"]),
 ]);
 const badge = (word, title = "") => h(`span.badge.${TONES.get(word) ?? ""}`, { title }, word);
@@ -44,6 +70,23 @@ function picker(key, labels) {
     h("button", { id: `${key}-${at}`, ariaPressed: String(at === index), onclick: () => choose(key, at) }, label),
   );
   return [index, labels.length > 1 && h("div.picker", buttons)];
+}
+
+/** A column's heading, which sorts by it. `order` is `{column, descending}`, and is chosen under `key`. */
+function sortingHeading(key, order, label, column, kind = "number", descendingFirst = true) {
+  const current = order.column === column;
+  const onclick = () => choose(key, { column, descending: current ? !order.descending : descendingFirst });
+  const ariaSort = current ? (order.descending ? "descending" : "ascending") : "none";
+  return h(`th.${kind}`, { ariaSort }, h("button", { id: `${key.split("-")[0]}-${column}`, onclick }, label));
+}
+
+/** Rows without a value come last either way. */
+function sorted(rows, value, descending) {
+  const before = (a, b) => (typeof a === "number" && typeof b === "number" ? a - b : `${a}`.localeCompare(b));
+  const ranked = rows
+    .filter((row) => value(row) != null)
+    .sort((a, b) => (descending ? -1 : 1) * before(value(a), value(b)));
+  return [...ranked, ...rows.filter((row) => value(row) == null)];
 }
 
 function toggle(key, label) {

@@ -1,19 +1,21 @@
 // The page from top to bottom, and keeping it live.
 
 const POLL_MILLISECONDS = 2000;
+const PATIENCE_MILLISECONDS = 5000;
 const page = JSON.parse(document.getElementById("data").textContent);
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-function masthead(runs, dark) {
+function masthead({ runs, ranking }, dark) {
   const [run] = runs;
-  const alone = runs.length === 1;
   const freshness = page.live ? (page.problem ? `Not current: ${page.problem}` : "Live") : moment(page.made);
+  const about = ranking ? [ranking.path] : run ? [run.watched ? `Watching ${run.watched}` : run.task, run.path] : [];
+  const many = ranking && [counted(ranking.rows.length, ranking.path ? "trial" : "run"), ranking.state && badge(ranking.state)];
   return h(
     "header.masthead",
     h(
       "div",
-      h("h1", alone ? [run.name, badge(run.state)] : counted(runs.length, "run")),
-      alone && aside([run.watched ? `Watching ${run.watched}` : run.task, run.path].filter(Boolean).join(" · ")),
+      h("h1", many || (run ? [run.name, stateBadge(run.state, runs)] : "Waiting for a run")),
+      aside(about.filter(Boolean).join(" · ")),
     ),
     h(
       "div.corner",
@@ -23,63 +25,89 @@ function masthead(runs, dark) {
   );
 }
 
-function sections({ runs, settings }, dark) {
-  const [runAt, runPicker] = picker("run", runs.map(runLabel));
-  const run = runs[runAt];
-  const [evaluationAt, evaluationPicker] = picker(
-    "evaluation",
-    run.evaluations.map(({ name }) => name),
+/** What follows it is about one run and one evaluation. */
+function navigation(runs, looks, run, evaluationPicker) {
+  const options = [...runs]
+    .sort((a, b) => looks.get(a.path).place - looks.get(b.path).place)
+    .map(({ path, name }) => h("option", { key: path, value: path, defaultSelected: path === run.path }, name));
+  const select = h("select", { id: "run", ariaLabel: "Run", onchange: ({ target }) => choose("run", target.value) }, options);
+  return h(
+    "nav",
+    runs.length > 1 && [h("span", "Run"), select, stateBadge(run.state, [run])],
+    evaluationPicker && [h("span", "Evaluation"), evaluationPicker],
   );
+}
+
+/** The one that the reader has chosen, or else the winner. */
+function openRun({ runs, ranking }) {
+  return runs.find(({ path }) => path === chosen("run")) ?? runs[ranking?.rows.flatMap((row) => row.runs)[0] ?? 0];
+}
+
+function sections(report, dark) {
+  const { runs, settings, ranking } = report;
+  const top = [masthead(report, dark), notices("notices", "wary", report.notices)];
+  if (!runs.length) return top;
+  const run = openRun(report);
+  const looks = looksOf(runs, ranking, run);
+  const names = run.evaluations.map(({ name, rows }) => [name, rows.some(isWrong) && h("small.alarm", "problems")]);
+  const [evaluationAt, evaluationPicker] = picker("evaluation", names);
   const evaluation = run.evaluations[evaluationAt];
-  const several = runs.length > 1;
-  const overall = [timeSection(runs), settingsSection(runs, settings)];
+  const overall = [timeSection(runs, run), settingsSection(runs, settings, looks)];
+  const summary = [notices("problems", "bad", problemsOf(run)), tiles(run), runFacts(run)];
   return [
-    masthead(runs, dark),
-    several ? runsTable(runs) : tiles(run),
-    curveSections(runs),
-    several && overall,
-    (runPicker || evaluationPicker) &&
-      h(
-        "nav",
-        runPicker && [h("span", "Run"), runPicker],
-        evaluationPicker && [h("span", "Evaluation"), evaluationPicker],
-      ),
+    top,
+    ranking
+      ? [
+          rankingTiles(ranking),
+          notices("cautions", "wary", ranking.notes),
+          rankingSection(runs, ranking, looks),
+          curveSections(runs, looks),
+          settingCharts(runs, ranking, looks),
+          overall,
+        ]
+      : [summary, curveSections(runs, looks)],
+    (ranking || evaluationPicker) && navigation(runs, looks, run, evaluationPicker),
+    ranking && summary,
     detailsSection(run, evaluation),
-    checkpointsSection(evaluation, `${runAt}-${evaluationAt}`),
+    checkpointsSection(run, evaluation),
     attemptsSection(run),
-    !several && overall,
+    !ranking && overall,
   ];
 }
 
-/** Everything is built anew, but for the charts. The focus, what is being typed and the scrolling carry over. */
 function draw() {
   const dark = chosen("dark", prefersDark.matches);
   document.documentElement.dataset.theme = dark ? "dark" : "light";
-  const { id: focused, value: typed } = document.activeElement;
-  const scrolled = [...document.querySelectorAll(".scrolling")].map((box) => [box.id, box.scrollLeft, box.scrollTop]);
-  const place = [scrollX, scrollY];
-  const old = document.querySelector("main");
-  old.style.minHeight = `${old.offsetHeight}px`; // Or the page would shrink, and jump, as its charts move out.
-  old.replaceWith(h("main", sections(page.report, dark)));
+  const focused = document.activeElement;
+  update(document.querySelector("main"), h("main", sections(page.report, dark)));
+  const select = document.getElementById("run");
+  if (select) select.value = openRun(page.report).path;
+  if (focused.isConnected) focused.focus({ preventScroll: true }); // A row that was sorted elsewhere has lost it.
   drawCharts();
-  scrollTo(...place);
-  for (const [id, left, top] of scrolled) document.getElementById(id)?.scrollTo(left, top);
-  const again = document.getElementById(focused);
-  again?.focus({ preventScroll: true });
-  if (again && typed) again.value = typed;
 }
 
+function setProblem(problem) {
+  if (problem === page.problem) return;
+  page.problem = problem;
+  draw();
+}
+
+/** A server that is suspended takes the request and never answers, so silence counts too. */
 async function poll(tag) {
-  const before = [tag, page.problem];
+  const silence = setTimeout(setProblem, PATIENCE_MILLISECONDS, "the server does not answer");
+  let [problem, report] = [];
   try {
     const reply = await fetch("data.json", { headers: tag ? { "If-None-Match": tag } : {} });
-    page.problem = reply.ok || reply.status === 304 ? undefined : await reply.text();
-    if (reply.ok) [page.report, tag] = [await reply.json(), reply.headers.get("ETag")];
+    if (reply.ok) [report, tag] = [await reply.json(), reply.headers.get("ETag")];
+    else if (reply.status !== 304) problem = await reply.text();
   } catch {
-    page.problem = "the server does not answer";
+    problem = "the server does not answer";
   }
+  clearTimeout(silence);
   setTimeout(poll, POLL_MILLISECONDS, tag);
-  if (tag !== before[0] || page.problem !== before[1]) draw();
+  if (!report) return setProblem(problem);
+  Object.assign(page, { report, problem });
+  draw();
 }
 
 prefersDark.addEventListener("change", draw);

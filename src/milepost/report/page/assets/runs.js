@@ -8,12 +8,13 @@ const SPENDING = [
   ["other", "Other"],
 ];
 const LATEST_ATTEMPTS = 10;
+const MOST_SETTING_COLUMNS = 24;
+const MOST_TIME_BARS = 4;
 
 const secondsOn = (run, what) => total(run.attempts.map((attempt) => attempt.seconds[what] ?? 0));
 const trainingSeconds = (run) => total(SPENDING.map(([what]) => secondsOn(run, what)));
 const trainingTime = (run) =>
   (run.attempts.some(({ outcome }) => outcome === "killed") ? "≥ " : "") + duration(trainingSeconds(run));
-const runLabel = (run, at) => [swatch(paletteColor(at)), run.name];
 const stopReason = (run) => run.why ?? run.attempts.at(-1)?.detail ?? "";
 const restarts = (run) => (run.attempts.length > 1 ? counted(run.attempts.length - 1, "restart") : "no restart");
 
@@ -41,14 +42,46 @@ function tally(run) {
   return [whole(rows.filter((row) => row.values).length), words];
 }
 
+/** For each evaluation that has failed or mismatched somewhere, a sentence. */
+function problemsOf(run) {
+  return run.evaluations.flatMap(({ name, rows }) => {
+    const [wrong, owed] = [rows.filter(isWrong), rows.filter((row) => row.state)];
+    const what = wrong.every((row) => row.proof === "mismatch") ? "found a mismatch" : "failed";
+    const where = `${whole(wrong.length)} of ${counted(owed.length, "checkpoint")}`;
+    return wrong.length ? [`${name} ${what} at ${where}. At step ${whole(wrong.at(-1).step)}: ${wrong.at(-1).note}`] : [];
+  });
+}
+
+const stateBadge = (state, runs) =>
+  badge(state === "finished" && runs.some((run) => problemsOf(run).length) ? "finished, with problems" : state);
+
+function notices(id, tone, texts) {
+  const lines = texts.map((text) => h("p", text));
+  return lines.length > 0 && h(`div.card.notice.${tone}`, { id, role: tone === "bad" ? "alert" : "note" }, lines);
+}
+
+function tile(label, value, ...notes) {
+  return h(
+    "div.card.tile",
+    h("h3", label),
+    h("strong", value),
+    notes.map((note) => note && aside(note)),
+  );
+}
+
+/** What the run hands over, and what a resume has changed. */
+function runFacts(run) {
+  const exports = run.evaluations[0].rows.flatMap(({ step, exports }) =>
+    (exports ?? []).filter((item) => item.current).map((item) => ({ ...item, step })),
+  );
+  const lines = [
+    ...exports.map(({ name, step, path }) => h("p", h("b", `Export ${name}`), `, step ${whole(step)}: `, h("span.code", path))),
+    ...run.changes.map(({ step, text }) => h("p", h("b", `Changed at step ${whole(step)}`), `: ${text}`)),
+  ];
+  return lines.length > 0 && h("div.card.facts", { id: "facts" }, lines);
+}
+
 function tiles(run) {
-  const tile = (label, value, ...notes) =>
-    h(
-      "div.card.tile",
-      h("h3", label),
-      h("strong", value),
-      notes.map((note) => note && aside(note)),
-    );
   const bests = run.evaluations.map((evaluation) => {
     const best = bestOf(evaluation);
     const ends = best?.ends && h("small", interval(best.ends));
@@ -63,36 +96,12 @@ function tiles(run) {
   });
   return h(
     "div.tiles",
+    { key: "run" },
     bests,
     tile("Step", whole(run.step), stopReason(run)),
     tile("Results", ...tally(run)),
     run.attempts.length > 0 && tile("Training time", trainingTime(run), restarts(run)),
   );
-}
-
-function runsTable(runs) {
-  const rows = runs.map((run, at) => {
-    const bests = run.evaluations.map((evaluation) => {
-      const best = bestOf(evaluation);
-      const about = best && `${best.ends ? `${interval(best.ends)}; ` : ""}${best.where}`;
-      return best && h("div", h("b", best.value), ` ${best.metric} on ${evaluation.name}`, h("small", about));
-    });
-    const [results, words] = tally(run);
-    return h(
-      "tr",
-      h("td.prose", h("b", runLabel(run, at)), h("small", run.path)),
-      h("td", bests),
-      h("td.prose", badge(run.state), h("small", stopReason(run))),
-      h("td.number", whole(run.step)),
-      h("td.number", results, h("small", words)),
-      h("td.number", run.attempts.length > 0 ? [trainingTime(run), h("small", restarts(run))] : "–"),
-    );
-  });
-  const head = [
-    ["Run", "Best", "State"].map((name) => h("th", name)),
-    ["Step", "Results", "Time"].map((name) => h("th.number", name)),
-  ];
-  return h("div.card", table("run-table", head, rows));
 }
 
 function spending(run, label) {
@@ -118,8 +127,8 @@ function spending(run, label) {
   );
 }
 
-function timeSection(runs) {
-  const bars = runs.map((run) => spending(run, runs.length > 1 && run.name));
+function timeSection(runs, open) {
+  const bars = (runs.length > MOST_TIME_BARS ? [open] : runs).map((run) => spending(run, runs.length > 1 && run.name));
   return section("time", "Where the time went", null, h("div.card", bars));
 }
 
@@ -148,21 +157,28 @@ function attemptsSection({ attempts }) {
   return section("attempts", "Starts and stops", more, h("div.card", table("attempt-table", head, shown)));
 }
 
-function settingsSection(runs, settings) {
+function settingsSection(runs, settings, looks) {
   if (!settings.length) return null;
   const everything = chosen("all-settings", false);
   const several = runs.length > 1;
+  const place = (at) => looks.get(runs[at].path).place;
+  const columns = [...runs.keys()]
+    .sort((a, b) => place(a) - place(b))
+    .filter((at) => place(at) < MOST_SETTING_COLUMNS || looks.get(runs[at].path).open);
   const rows = settings
     .filter((setting) => everything || setting.differs)
     .map(({ name, values, differs }) =>
       h(
         `tr.${differs && everything ? "differs" : ""}`,
+        { key: name },
         h("td.code", name),
-        values.map((value) => h("td.code.prose", h("div", value ?? "–"))),
+        columns.map((at) => h("td.code.prose", h("div", values[differs ? at : 0] ?? "–"))),
       ),
     );
-  const head = [h("th", "Setting"), runs.map((run, at) => h("th", several ? runLabel(run, at) : "Value"))];
+  const label = (run) => (several ? [swatch(looks.get(run.path).color), run.name] : "Value");
+  const head = [h("th", "Setting"), columns.map((at) => h("th.prose", label(runs[at])))];
   const body = rows.length ? h("div.card", table("setting-table", head, rows)) : several && aside("None does.");
   const title = several && !everything ? "Settings that differ" : "Settings";
-  return section("settings", title, toggle("all-settings", `Show all ${settings.length}`), body);
+  const rest = columns.length < runs.length && aside(`Of the best ${MOST_SETTING_COLUMNS} runs, and the open one.`);
+  return section("settings", title, toggle("all-settings", `Show all ${settings.length}`), body, rest);
 }
