@@ -48,7 +48,7 @@ lint: .venv/.dev
 TENSORFLOW ?= .venv/tensorflow/bin/python
 bench: .venv/.bench $(if $(filter .venv/%,$(TENSORFLOW)),.venv/tensorflow/.ready)
 	for name in step evaluation; do $(BIN)/python benchmarks/$$name.py --tensorflow '$(TENSORFLOW)' $(BENCH) || exit 1; done
-	for name in own_loop save backlog recipes scores start proof; do $(BIN)/python benchmarks/$$name.py $(BENCH) || exit 1; done
+	for name in own_loop save backlog recipes scores start proof sweep; do $(BIN)/python benchmarks/$$name.py $(BENCH) || exit 1; done
 
 bench-gpu: .venv/.bench
 	for name in step save; do $(BIN)/python benchmarks/$$name.py --device cuda $(BENCH) || exit 1; done

@@ -20,7 +20,20 @@ import milepost as mp
 from milepost.cli.main import main
 
 import namespaces
-from support import Call, Noisy, at_step, eval_data, final, on_disk, scored, scores, task_with, train, wait_until
+from support import (
+    Call,
+    Noisy,
+    at_step,
+    eval_data,
+    final,
+    on_disk,
+    scored,
+    scores,
+    task_with,
+    train,
+    train_data,
+    wait_until,
+)
 
 pytestmark = pytest.mark.cluster
 
@@ -268,3 +281,31 @@ def test_a_cluster_that_is_not_there_or_too_small_is_named(client, run, config, 
     process = client(lambda: train(run, config={**config, "join_timeout_secs": 3}))
     assert ended(process) == code and message in process.output.splitlines()[-1], process.output
     assert not run.exists()
+
+
+def test_a_sweep_on_the_cluster_decides_as_a_local_one(client, ray, tmp_path):
+    def experiment(lr=0.1):
+        spec = mp.TrainSpec(train_data(), 18, optimizer=mp.OptimizerSpec("sgd", lr=lr))
+        return (
+            mp.Estimator(Noisy(), mp.RunConfig(device="cpu")),
+            spec,
+            mp.EvalSpec(eval_data()),
+            mp.EvalSpec(eval_data(seed=2)),
+        )
+
+    def sweep(name, **where):
+        mp.sweep(experiment, tmp_path / name, space={"lr": [0.001, 1e30, 0.1, 0.3]}, **where)
+
+    remote = client(lambda: sweep("remote", cluster=ADDRESS))
+    assert ended(remote) == 0, remote.output
+    assert "3 at a time" in remote.output
+    sweep("local", parallel=1)
+    remote, local = (
+        [
+            (trial["number"], trial["state"], trial["step"], trial["metrics"], trial["test"])
+            for trial in mp.status(path)["trials"]
+        ]
+        for path in (tmp_path / "remote", tmp_path / "local")
+    )
+    assert remote == local and local[0][2] == 18 and local[0][4] and local[-1][1] == "failed"
+    wait_until(lambda: not ray.processes("slot_server"), 30)

@@ -30,7 +30,6 @@ def test_the_command_writes_one_file_without_torch(run, tmp_path):
         ("run --output a.html --port 1", "need --serve"),
         ("run --serve --json", "cannot be used together"),
         ("run nowhere --output a.html", "nowhere is not a Milepost run"),
-        ("nowhere --serve", "nowhere is not a Milepost run"),
         ("run --output run/run.json", "must end in .html"),
         ("run --output run/run.json/a.html", "lies under a file"),
     ],

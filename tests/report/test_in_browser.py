@@ -1,9 +1,6 @@
-import contextlib
 import http.server
 import math
 import os
-import shutil
-import threading
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from milepost.run.records import Failure
 from milepost.spec.pictures import encode
 
 from made_runs import MadeRun
+from pages import fits, lines, serving, steps, texts
 from support import Crash, Script, at_step, crash, eval_data, task_with, train
 
 MARKUP = [
@@ -27,59 +25,6 @@ MARKUP = [
     "__proto__",
     "2024-01-01",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def page(browser):
-    """Any error in it, or any breach of its policy, fails the test."""
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.set_default_timeout(120_000)
-        page.errors = []
-        page.on("pageerror", lambda error: page.errors.append(error.stack))
-        page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
-        yield page
-        assert page.errors == []
-
-
-@pytest.fixture
-def show(page, tmp_path):
-    return lambda *runs: page.goto(f"file://{mp.write_report(runs, tmp_path / 'report.html')}")
-
-
-@contextlib.contextmanager
-def serving(server):
-    with server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def steps(page):
-    return [int(text.replace(",", "")) for text in texts(page, "#checkpoints tbody tr:not(.note) td:first-child")]
-
-
-def lines(page, metric):
-    traces = page.get_by_label(f"{metric} by step", exact=True).evaluate("chart => chart.data")
-    return {trace["name"]: dict(zip(trace["x"], trace["y"], strict=True)) for trace in traces if "name" in trace}
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_a_real_run_is_drawn_in_light_and_dark_and_narrow_and_nothing_leaves_the_page(page, show, run):
@@ -183,12 +128,14 @@ def test_several_runs_share_charts_whether_empty_failed_or_without_training(page
     for step, accuracy in enumerate([0.5, 0.9, math.nan, 0.7], 1):
         scored.score(step, {"accuracy": accuracy}, checks=(), details={"confusions": [["cat", "dog", step]]})
     show(str(empty), str(failed), str(scored))
-    assert texts(page, "#run-table .badge") == ["interrupted", "failed", "interrupted"]
+    assert texts(page, "#run-table .badge") == ["best", "interrupted", "interrupted", "failed"]
     assert lines(page, "accuracy") == {"scored · val": {1: 0.5, 2: 0.9, 3: None, 4: 0.7}}
-    assert texts(page, "#settings td") == ["run.seed", "5", "6", "6"] and steps(page) == []
-    page.get_by_role("button", name="scored").click()
+    assert texts(page, "#settings td") == ["run.seed", "6", "5", "6"]
+    page.get_by_label("Run", exact=True).select_option(label="empty")
+    assert steps(page) == []
+    page.locator("#run-table").get_by_role("button", name="scored").click()
     assert texts(page, "#details .ytick text") == ["cat → dog"] and texts(page, "#details .bartext") == ["2"]
-    page.get_by_role("button", name="accuracy").click()
+    page.locator("#checkpoints").get_by_role("button", name="accuracy").click()
     assert steps(page) == [2, 4, 1, 3]
 
 

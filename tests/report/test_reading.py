@@ -108,7 +108,9 @@ def test_each_checkpoint_has_its_standing_its_proof_and_its_exports(run):
     assert view["metrics"] == ["accuracy", "loss"] and view["superseded"] == 1 and "damaged" in rows[6]["damage"]
     assert [row["step"] for row in rows if row.get("best")] == [1] == [row["step"] for row in rows if "kept" not in row]
     assert rows[0]["intervals"] == [[0.7, 0.8], None] and rows[1]["values"] == [0.99, None]
-    assert rows[0]["exports"] == [{"name": "best", "formats": ["safetensors", "onnx"]}]
+    assert rows[0]["exports"] == [
+        {"name": "best", "formats": ["safetensors", "onnx"], "path": f"{run}/export/best/1", "current": True}
+    ]
 
 
 def test_pictures_are_those_of_the_best_result_on_any_store():

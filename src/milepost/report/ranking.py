@@ -43,10 +43,8 @@ def ranking_view(ranking: Mapping[str, Any], most: int | None) -> Group:
     goal = f", by the {'lowest' if ranking['mode'] == 'min' else 'highest'} {metric} on {ranking['name']}" * bool(
         metric
     )
-    head = (
-        f"{ranking['path']}: {ranking['state']}, " * (noun == "trial")
-        + f"{len(rows):,} {noun}{'s' * (len(rows) > 1)}{goal}"
-    )
+    head = f"{ranking['path']}: {ranking['state']}, " if noun == "trial" else ""
+    head += f"{len(rows):,} {noun}{'s' * (len(rows) > 1)}{goal}"
     lines = [f"{len(rows) - most:,} more are not shown: see milepost status --all"] if most and len(rows) > most else []
     lines += [f"These differ too: {some(keys[_MOST_SETTINGS:], 20)}"] * (len(keys) > _MOST_SETTINGS)
     lines += _verdict(ranking, rows, names)

@@ -32,7 +32,7 @@ def status(
 
     Several runs, or a sweep's trials, are ranked. `name` is the evaluation, and `metric` and `mode` what ranks runs.
     """
-    if not isinstance(run, Named):
+    if not isinstance(run, Run | str | os.PathLike):
         runs, notes = runs_among(run)
         if not runs:
             raise ConfigError(notes[0] if notes else "there is no run to rank")

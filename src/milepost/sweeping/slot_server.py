@@ -20,7 +20,7 @@ import torch
 from milepost.errors import MilepostError, RequestError, RunBusyError, explain
 from milepost.notices import libraries_muted, logger
 from milepost.run.references import is_users_own
-from milepost.runtime import devices, resources
+from milepost.runtime import devices, lifeline, resources
 from milepost.sweeping import jobs
 from milepost.sweeping.slots import Answer, Job
 
@@ -71,12 +71,15 @@ def _in_a_fork(payload: bytes, pipe: Connection) -> tuple[Answer, list[str]]:
             theirs.send((answer, [name for name in names if not is_users_own(name)]))
         finally:
             os._exit(0)
-    with ours, theirs:
+    with ours, theirs, lifeline.tied(-pid):
+        os.setpgid(pid, pid)
         child = psutil.Process(pid)
         # The pipe would not tell of a death: the job's loader workers hold it open.
         while not (answered := ours.poll(0.05)) and child.status() != psutil.STATUS_ZOMBIE:
             pass
         found = ours.recv() if answered or ours.poll() else None
+        with contextlib.suppress(OSError):  # Whatever it has started and left.
+            os.killpg(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
     return found or (Answer(error=f"its process {how}", blame="machine"), [])
@@ -101,8 +104,7 @@ def main(descriptor: int) -> None:
         while True:
             payload = pipe.recv_bytes()
             answer, imported = _in_a_fork(payload, pipe) if _FORKS else (_work(payload), [])
-            # A dead job may have left workers, which go with the server.
-            pipe.send((answer, _FORKS and answer.blame != "machine"))
+            pipe.send((answer, _FORKS))
             _preload(imported)
 
 
