@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-slow test-coverage test-cluster test-watch faults lint bench bench-tables bench-handover test-gpu test-install
-.PHONY: test-versions bench-gpu bench-scale bench-cluster bench-fine-tuning
+.PHONY: docs test-manual test-versions bench-gpu bench-scale bench-cluster bench-fine-tuning
 
 # Each stamp records that one set of extras is installed for the current pyproject.toml.
 .venv/.%: pyproject.toml
@@ -15,7 +15,7 @@ demo: .venv/.examples
 	$(BIN)/milepost status runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster and not trainers and not faults'
+	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster and not trainers and not faults and not manual'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m slow
@@ -38,7 +38,14 @@ test-watch: .venv/.dev .venv/tensorflow/.ready
 faults: .venv/.dev
 	$(BIN)/pytest tests/faults
 
-lint: .venv/.dev
+test-manual: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 -m manual
+
+docs: .venv/.dev
+	rm -rf build/manual && mkdir -p build/manual && cp -R README.md LICENSE docs examples build/manual
+	$(BIN)/zensical build --clean --strict
+
+lint: .venv/.dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
