@@ -41,7 +41,7 @@ def logger() -> logging.Logger:
 
 @contextlib.contextmanager
 def muted(when: bool) -> Iterator[None]:
-    """Only errors pass. It is for the ranks that would repeat all that the chief says."""
+    """Only errors pass: on ranks that would repeat the chief, and around work that is done a second time."""
     before = logger().level
     if when:
         logger().setLevel(max(before, logging.ERROR))

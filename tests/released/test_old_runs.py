@@ -14,12 +14,13 @@ from milepost.tasks import BUILT_IN
 
 HERE = Path(__file__).parent
 program = runpy.run_path(str(HERE / "program.py"))
+later_program = runpy.run_path(str(HERE / "later_program.py"))
 tasks_program = runpy.run_path(str(HERE / "tasks_program.py"))
 
 
 @pytest.fixture
 def old(tmp_path):
-    return Path(shutil.copytree(HERE / "format-1", tmp_path / "old"))
+    return Path(shutil.copytree(HERE / "format-1", tmp_path / "old", ignore=shutil.ignore_patterns("later")))
 
 
 def expected(old):
@@ -133,8 +134,40 @@ def test_a_run_with_a_shared_base_is_proved_and_resumes_with_its_results(cli, tm
     pytest.importorskip("peft")
     monkeypatch.chdir(old := Path(shutil.copytree(HERE / "format-2", tmp_path / "old")))
     assert cli("verify", name)[0] == 0
+    resumes(cli, name, expected(old)["loss at step 4"][name])
+
+
+def resumes(cli, name, loss):
     code, _, error = cli("train", f"{name}.yaml", "--model-dir", name, "-o", "train.max_steps=4")
     assert code == 0 and "resuming from step 2" in error and "not exact" not in error
     first, second = mp.status(name)["evaluations"]
     assert first["current"] and second["current"]
-    assert second["metrics"]["loss"] == pytest.approx(expected(old)["loss at step 4"][name], abs=1e-4)
+    assert second["metrics"]["loss"] == pytest.approx(loss, abs=1e-4)
+
+
+@pytest.fixture
+def later(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := Path(shutil.copytree(HERE / "format-1/later", tmp_path / "old")))
+    return expected(folder)
+
+
+@pytest.mark.parametrize("name", later_program["CONFIGS"])
+def test_a_run_of_each_later_network_is_proved_and_resumes_with_its_results(later, cli, name):
+    assert cli("verify", name)[0] == 0
+    resumes(cli, name, later["loss at step 4"][name])
+
+
+def test_a_users_loop_resumes_with_its_state_and_its_results(later):
+    assert later_program["own_loop"]("loop", 2) == pytest.approx(later["loop after two epochs"], abs=1e-5)
+    assert [item["step"] for item in mp.status("loop")["evaluations"] if item["current"]] == [3, 6]
+
+
+def test_a_sweep_ranks_and_predicts_as_it_did(later, cli):
+    assert later["sweep"]["best"]["test"] and holds(mp.status("sweep"), later["sweep"])
+    assert cli("predict", "sweep", "data/table.csv")[0] == cli("report", "sweep", "--output", "sweep.html")[0] == 0
+
+
+@pytest.mark.slow
+def test_a_sweep_is_extended_from_its_config(later):
+    found = mp.sweep("sweep.yaml", "sweep", space={"train.optimizer.lr": [0.001, 0.1, 1e-6]})
+    assert len(found["trials"]) == 3 and holds(found["trials"][:2], later["sweep"]["trials"])

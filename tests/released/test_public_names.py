@@ -15,6 +15,7 @@ import milepost as mp
 from milepost.cli.main import app
 from milepost.settings import hints
 from milepost.slim.settings import Slim
+from milepost.sweeping.plan import Halving, Plan, Range
 from milepost.tasks import BUILT_IN, built_in
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -99,7 +100,8 @@ def config_keys():
     for kind, cls in {**{kind: built_in(kind) for kind in BUILT_IN}, "slim": Slim}.items():
         yield from (f"{kind}: {field.name}{default_of(field.default)}" for field in dataclasses.fields(cls))
         yield from (f"{kind}: data.{option}" for option in (cls.config_data.options if kind in BUILT_IN else ()))
-    for section, cls in {"run": mp.RunConfig, "train": mp.TrainSpec, "eval": mp.EvalSpec}.items():
+    groups = {"run": mp.RunConfig, "train": mp.TrainSpec, "eval": mp.EvalSpec}
+    for section, cls in (groups | {"sweep": Plan, "sweep.halving": Halving, "sweep.space": Range}).items():
         yield from (f"{section}: {key}" for key in hints(cls) if key not in ("input_fn", "score"))
 
 

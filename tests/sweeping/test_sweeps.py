@@ -53,7 +53,7 @@ class Die(mp.Hook):
             mark.touch()
             os.kill(os.getpid(), 9)
 
-def experiment(batch_size=8):
+def experiment(batch_size=8, noise=0.0):
     train = mp.TrainSpec(lambda: mp.Batches(points(64, 0), batch_size, shuffle=True), 18, optimizer="sgd")
     return mp.Estimator(Net()), train, mp.EvalSpec(lambda: mp.Batches(points(50, 1), 64))
 
@@ -132,7 +132,15 @@ def test_a_promoted_trial_is_a_plain_run_and_only_the_winner_meets_the_test_set(
 
     kept = tree(run / "trials")
     assert json.loads(cli("sweep", config, "--model-dir", run, "--json")[1]) == found and tree(run / "trials") == kept
-    assert cli("train", f"{trials[-1]['path']}/resolved.yaml")[0] == 0 and final(trials[-1]["path"])[0] == 36
+    assert [row["state"] for row in mp.status([run])["runs"]].count("stopped") == 5
+
+
+def test_a_trial_that_was_finished_by_hand_has_no_advantage_at_a_later_rung(here, cli, config, run):
+    stopped = mp.sweep(config, run, space={"train.optimizer.lr": [0.02, 0.3]})["trials"][1]
+    assert cli("train", f"{stopped['path']}/resolved.yaml")[0] == 0 and final(stopped["path"])[0] == 36
+    found = mp.sweep(config, run, space={"train.optimizer.lr": [0.02, 0.3, 1e-6, 2e-6]})
+    assert [found["trials"][1][key] for key in ("number", "step", "best_step", "state")] == [0, 12, 12, "stopped"]
+    assert "The test set has scored trials 0, 1" in found["notes"][-1]
 
 
 def test_failed_and_diverged_trials_come_last_and_a_hooks_stop_is_no_failure(here, config, run):
@@ -205,6 +213,10 @@ def test_a_python_config_sweeps_its_task_and_its_own_parameters(here, cli, confi
         assert settings["task"]["dropout"] == 0
     assert len(found["trials"]) == 4 and cli("train", found["config"], "--model-dir", other)[0] == 0
     assert final(other) == final(found["best"]["path"])
+    assert "experiment.batch_size" in cli("status", *(trial["path"] for trial in found["trials"]))[1]
+    assert "noise from 0.0 to 1" in cli("sweep", "net.py", "--model-dir", run, "-o", "task.dropout=0", "noise=1")[2]
+    assert cli("train", "net.py", "--model-dir", "dumped", "-o", "train.hooks=dump_parameters")[0] == 0
+    assert os.listdir("dumped/dumps") == ["train-18.safetensors"]
     assert "task.widht is not a setting" in cli("train", "net.py", "-o", "task.widht=3")[2]
 
 
@@ -236,6 +248,8 @@ def test_folds_hold_each_row_out_once_and_a_table_is_predicted_by_their_average(
     for path, result in zip(best["runs"], own, strict=True):
         assert len(mp.load_config(f"{path}/resolved.yaml")[1].input_fn().dataset) == 90 - result.examples
 
+    assert mp.status(best["path"])["best"]["metrics"] == best["metrics"] and "such as" in cli("verify", best["path"])[2]
+
     def predicted(place):
         return json.loads(cli("predict", place, "t.csv", "--json")[1])["predictions"]
 
@@ -261,7 +275,9 @@ def test_several_runs_are_ranked_without_torch_and_other_examples_are_set_apart(
         ("capped", None),
     ]
     assert found["best"]["settings"] == {"train.optimizer.lr": "0.1", "eval.eval.steps": None}
-    table = cli("status", *changes, "empty", "--metric", "accuracy")[1]
+    mp.train_and_evaluate(*mp.load_config(config, {"train.max_steps": 4, "eval.name": "val"}, model_dir="renamed"))
+    table = cli("status", *changes, "empty", "renamed", "--metric", "accuracy")[1]
+    assert f"no accuracy on `eval`, and are not ranked: {tmp_path}/renamed" in table
     assert "different examples (9 against 200)" in table and "empty is not a Milepost run" in table
     assert (
         "by the highest accuracy on eval" in table
@@ -291,7 +307,7 @@ def test_a_sweep_that_is_killed_at_random_moments_decides_as_an_unbroken_one(con
         sweep = subprocess.Popen(
             [*command, run, "--parallel", str(parallel)], stdout=subprocess.PIPE, stderr=subprocess.PIPE
         )
-        lines = [sweep.stderr.readline() for _ in range(chance.randint(2, 3))]
+        lines = [sweep.stderr.readline() for _ in range(chance.randint(3, 5))]
         time.sleep(chance.random() * 0.6)
         if sweep.poll() is not None or not all(lines):
             break

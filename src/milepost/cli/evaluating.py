@@ -51,7 +51,8 @@ def evaluate(
 ) -> None:
     """Evaluate every checkpoint that has no result yet, or score the files of an export."""
     if run_dir and (found := export_at(run_dir)):
-        if step is not None or any((follow, processes, save_prediction_only, json_eval, output_eval, amp, classwise)):
+        others = (follow, processes, save_prediction_only, json_eval, output_eval, amp, classwise, slim_config)
+        if step is not None or any(others):
             raise ConfigError("an export is scored once, here: it takes only --config, --name, --data, -o and --json")
         evaluate_export(*found, config, overrides or (), name, data, as_json)
         return
@@ -91,6 +92,8 @@ def evaluate(
         bbox_json.check_place(experiment, output_eval, data)
     with stdout_kept_clean(as_json):
         chosen = chosen_evaluations(experiment, name, data, save_prediction_only)
+        if output_eval and not chosen:
+            raise ConfigError("--output_eval needs an evaluation, and the config has none")
         specs = predicting_only(chosen) if save_prediction_only else chosen
         with as_ranks(processes, context.obj):
             tests = experiment.test_spec and name in (None, TEST) and not (data or save_prediction_only or step)

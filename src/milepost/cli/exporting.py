@@ -67,7 +67,8 @@ def export(
         if slim_config:
             from milepost.config.slim_files import calibration_in
 
-            batches, int8 = batches or calibration_in(slim_config), True
+            stated = calibration_in(slim_config)
+            batches, int8 = batches or stated, True
         elif "onnx" in wanted and (planned := calibration_of(source)):
             batches, int8 = batches or planned, True
         experiment = _experiment(source, config, overrides or (), training=bool(int8 or average))

@@ -58,7 +58,7 @@ def status(
                 print("\x1b[H\x1b[2J", end="")
             show((status_view if "checkpoints" in now else ranking_view)(shown := now, rows))
             sys.stdout.flush()
-        states = {row["state"] for row in now.get("runs", [now])} - ({"failed"} if "runs" in now else set())
+        states = {row["state"] for row in now.get("runs", [now])} - ({"failed", "stopped"} if "runs" in now else set())
         if not watch or (states <= {"finished"} and not now.get("backlog") and not now.get("roles")):
             return
         time.sleep(_WATCH_SECS)

@@ -11,8 +11,10 @@ from milepost.api.estimator import Estimator
 from milepost.config import user_code
 from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
+from milepost.config.objects import KINDS, take_objects
 from milepost.config.slim_files import slimmed_by
 from milepost.errors import ConfigError, SettingError, did_you_mean
+from milepost.run.settings import flat
 from milepost.settings import Settings, hints
 from milepost.spec.experiment import Experiment, listed, located
 from milepost.spec.specs import TrainSpec
@@ -48,7 +50,10 @@ def from_python(maker: Maker, what: str, given: Node, changes: Callable[[str], N
     config = located(_changed(task, made[0].config, overrides, "run"))
     eval_specs = [_changed(task, spec, overrides, "eval") for spec in listed(made[2] if len(made) > 2 else None)]
     test_spec = made[3] if len(made) > 3 else None
-    return Experiment(task, config, _changed(task, made[1], overrides, "train"), eval_specs, test_spec=test_spec)
+    defaults = {key: item.default for key, item in inspect.signature(maker).parameters.items()}
+    plain = {key: item for key, item in defaults.items() if type(item) in (bool, int, float, str)} | arguments
+    train_spec = _changed(task, made[1], overrides, "train")
+    return Experiment(task, config, train_spec, eval_specs, test_spec=test_spec, arguments=flat(plain))
 
 
 def _arguments(maker: Maker, what: str, given: Node) -> tuple[dict[str, Any], dict[str, Node]]:
@@ -99,6 +104,8 @@ def _changed(task: Task, settings: Settings, overrides: Node, key: str) -> Any:
     entries, values = node.entries(key), _values(settings)
     if any(name.startswith("save_checkpoints_") for name in entries):
         values = {name: value for name, value in values.items() if not name.startswith("save_checkpoints_")}
+    for name in KINDS.keys() & entries.keys() & values.keys():
+        values[name] = take_objects(entries, name, lambda kind, _: user_code.resolve(kind.as_path()))[0]
     for name, value in typed_entries(entries, hints(type(settings))).items():
         nested = isinstance(value, dict) and isinstance(values.get(name), Settings)
         values[name] = values[name].plain() | value if nested else value

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 from annotated_types import Ge, Lt
 
-from milepost.api.hooks import DumpParameters
 from milepost.config import user_code, yaml_files
 from milepost.config.data_sets import DataSet, data_set, eval_batch_size, input_fn
 from milepost.config.defaults import Begun, Defaults, of_config, of_run
 from milepost.config.experiment import check_replacements
 from milepost.config.nodes import Node, placed, typed, typed_entries
+from milepost.config.objects import take_objects
 from milepost.config.recommending import as_tuned, recommended
 from milepost.config.slim_files import slimmed_by
 from milepost.config.splitting import Chosen, Named, choose, count_shared, usable_test
@@ -26,13 +26,12 @@ from milepost.run.directory import Run
 from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Settings, hints, validate
 from milepost.spec.experiment import TEST, Experiment, located
-from milepost.spec.exporters import BestExporter, FinalExporter, LatestExporter
+from milepost.spec.exporters import BestExporter
 from milepost.spec.optimizers import Decay
 from milepost.spec.specs import EvalSpec, RunConfig, TrainSpec
 from milepost.spec.task import Task
 from milepost.state.pretrained import is_hub_name
 from milepost.tasks import BUILT_IN, built_in
-from milepost.tracking.hooks import MLflow, WandB
 
 _SECTIONS = ("base", "task", "data", "train", "eval", "run", "slim", "defaults", "sweep")
 _TRAIN_BATCHING = ("batch_size", "micro_batches", "shuffle", "workers", "drop_last", "group_by_length")
@@ -42,10 +41,6 @@ _EVAL_BATCHING = ("batch_size", "workers")
 _BATCHING_HINTS = hints(Batches) | {"group_by_length": bool}
 _FIRST_SET_ONLY = ("exporters", "early_stopping", "keep_best", "plateau_metric")
 _AS_THE_FIRST_SET = ("weights", "precision", "gradients", "device", "threads", "save_predictions", "per_example_limit")
-_OBJECTS: dict[str, Mapping[str, Any]] = {
-    "exporters": {"best": BestExporter, "latest": LatestExporter, "final": FinalExporter},
-    "hooks": {"dump_parameters": DumpParameters, "mlflow": MLflow, "wandb": WandB},
-}
 
 
 class Builder:
@@ -87,7 +82,7 @@ class Builder:
             _check_keys(entries, [*hints(EvalSpec).keys() - {"input_fn", "score"}, *_EVAL_BATCHING, "sets"])
         with self._section("run") as entries:
             config = RunConfig.from_mapping(typed_entries(entries, hints(RunConfig)))
-        model_dir = config.model_dir or find_placement().model_dir or str(Path.cwd() / "runs" / self._name)
+        model_dir = config.model_dir or default_model_dir(self._name)
         config = located(dataclasses.replace(config, model_dir=model_dir))
         own = None if self._afresh or not self._trusted else of_run(Run(str(config.model_dir)))
         begun, task_class = self._begun(own), self._task_class()
@@ -248,7 +243,7 @@ class Builder:
         self._allow(source.path, "training data")
         with self._section("train") as entries:
             batching = {"batch_size": defaults.get("batch_size", 32)} | _take(entries, _TRAIN_BATCHING)
-            hooks, hook_settings = self._objects(entries, "hooks")
+            hooks, hook_settings = take_objects(entries, "hooks", self._code)
             settings = typed_entries(entries, hints(TrainSpec))
             weights = entries.get("pretrain_weights")
             if weights and is_hub_name(str(weights.value)) and not Path(settings["pretrain_weights"]).parent.exists():
@@ -284,8 +279,8 @@ class Builder:
             batching = {"batch_size": defaults.get("eval_batch_size", eval_batch_size(task))}
             batching |= _take(entries, _EVAL_BATCHING)
             by_default = first and "exporters" not in entries
-            exporters, exporter_settings = self._objects(entries, "exporters")
-            hooks, hook_settings = self._objects(entries, "hooks")
+            exporters, exporter_settings = take_objects(entries, "exporters", self._code)
+            hooks, hook_settings = take_objects(entries, "hooks", self._code)
             settings = typed_entries(entries, hints(EvalSpec))
             unlabelled = settings.get("save_prediction_only")
             if by_default and "metric" in defaults and not unlabelled:
@@ -317,26 +312,9 @@ class Builder:
         }:
             shared.setdefault("sets", {})[name] = own
 
-    def _objects(self, entries: dict[str, Node], key: str) -> tuple[list[Any], list[dict[str, Any]]]:
-        """Take a list of exporters or hooks out of `entries`. Each is a kind, or a mapping with a `kind`."""
-        node, known = entries.pop(key, None), _OBJECTS[key]
-        objects, resolved = [], []
-        for item in (
-            [] if node is None or node.value is None else node.value if isinstance(node.value, list) else [node]
-        ):
-            own = item.expanded("kind").entries(key)
-            kind = own.pop("kind", None)
-            if kind is None or not (user_code.names_code(kind.value) or str(kind.value) in known):
-                hint = did_you_mean(str(kind.value) if kind else "", [*known, "file.py:Class"])
-                raise ConfigError(f"each of {key} needs a known `kind` ({item.place}). {hint}")
-            cls = known.get(kind.value) or self._code(kind, key)
-            try:
-                arguments = user_code.arguments_for(cls, own)
-                objects.append(user_code.call(cls, f"building {kind.value}", **arguments))
-            except SettingError as error:
-                raise placed(error, key, own, item) from None
-            resolved.append({"kind": kind.value if kind.value in known else kind.as_path(), **arguments})
-        return objects, resolved
+
+def default_model_dir(name: str) -> str:
+    return find_placement().model_dir or str(Path.cwd() / "runs" / name)
 
 
 def _check_keys(entries: Iterable[str], known: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from milepost.config import slim_files, yaml_files
 from milepost.config.foreign import conversion, stand_ins
 from milepost.config.foreign.flags import Flags
 from milepost.config.from_python import Maker, from_python, maker_in
-from milepost.config.from_yaml import Builder
+from milepost.config.from_yaml import Builder, default_model_dir
 from milepost.config.nodes import Node, merge, nested, node_of, overrides_of
 from milepost.datasets.detection import format_of
 from milepost.errors import ConfigError, DamagedError
@@ -20,7 +20,6 @@ from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.directory import Run
 from milepost.run.layout import CONFIG, HEADER, is_resolved_config
-from milepost.runtime.distributed.environment import find_placement
 from milepost.settings import Location
 from milepost.slim.wrapping import as_trained, teacher_config_of, with_teacher_task
 from milepost.spec.experiment import Experiment
@@ -138,7 +137,7 @@ def _is_a_runs_copy(path: Path) -> bool:
 
 def _model_dir(config: Node, path: Path) -> str:
     named = config.get("run", "model_dir")
-    return str(named.as_path() if named else find_placement().model_dir or Path.cwd() / "runs" / path.stem)
+    return str(named.as_path() if named else default_model_dir(path.stem))
 
 
 def _from_foreign(

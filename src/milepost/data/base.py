@@ -5,6 +5,9 @@ import itertools
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+EVALUATION = -1
+"""The epoch that evaluation reads, which training never does."""
+
 
 class MicroBatch(NamedTuple):
     """What one forward pass takes: a batch, or one of its micro-batches."""
@@ -95,7 +98,7 @@ class Source(abc.ABC):
     def identity(self, steps: int | None) -> dict[str, Any]:
         """Of exactly the examples that `once(steps)` gives, however they are batched.
 
-        `content` is the digest that results have always had, and `exact` one that misses no change.
+        `content` is the digest in a result's settings, and `exact` one that misses no change.
         """
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from milepost.data import nested
-from milepost.data.base import MicroBatch, Source, shares
+from milepost.data.base import EVALUATION, MicroBatch, Source, shares
 from milepost.data.batching import Batching
 from milepost.data.cache import BatchCache
 from milepost.data.identity import DataDigest, digest_data
@@ -19,8 +19,6 @@ from milepost.notices import say
 from milepost.runtime import randomness
 from milepost.runtime.distributed.group import Group
 
-_EVALUATION = -1
-"""The epoch that evaluation reads, which training never does."""
 _IDENTITY_BATCH = 8
 _POOLED_BATCHES = 50
 """Examples are sorted by length within this many batches, so that each epoch still puts other ones together."""
@@ -60,7 +58,7 @@ class Indexed(Source):
 
     def _shuffled(self, epoch: int) -> np.ndarray[Any, Any]:
         order = self._drawn(epoch)
-        if self._lengths is None or epoch == _EVALUATION:
+        if self._lengths is None or epoch == EVALUATION:
             return order
         size = self._batch_size
         whole = self._size // size * size  # The short last batch is left as it was drawn, since drop_last may drop it.
@@ -72,7 +70,7 @@ class Indexed(Source):
 
     def _drawn(self, epoch: int) -> np.ndarray[Any, Any]:
         self._generator.seed(divmod(randomness.derive(self._seed, epoch), 2**32))
-        if self._batches.weights is not None and epoch != _EVALUATION:
+        if self._batches.weights is not None and epoch != EVALUATION:
             weights = np.asarray(self._batches.weights, dtype=np.float64)
             return self._generator.choice(self._size, self._size, p=weights / weights.sum())
         return self._generator.permutation(self._size) if self._batches.shuffle else np.arange(self._size)
@@ -165,7 +163,7 @@ class Indexed(Source):
         """A whole pass goes in the dataset's order. `shuffle` decides only which examples a capped one gets."""
         if steps is None or steps * self._batch_size >= self._size:
             return np.arange(self._size)
-        return self._shuffled(_EVALUATION)[: steps * self._batch_size]
+        return self._shuffled(EVALUATION)[: steps * self._batch_size]
 
     def once(self, steps: int | None, start: int = 0, most: int | None = None) -> Generator[MicroBatch, None, bool]:
         indices = self._capped(steps)
@@ -177,7 +175,7 @@ class Indexed(Source):
         while cache and kept < len(own) and (piece := cache.get((steps, own[kept]))):
             yield piece
             kept += 1
-        orders = (BatchIndices(_EVALUATION, at, indices[at : at + size]) for at in own[kept:])
+        orders = (BatchIndices(EVALUATION, at, indices[at : at + size]) for at in own[kept:])
         for at, pieces in zip(own[kept:], self._workers.read(orders), strict=True):
             if cache:
                 cache.offer((steps, at), MicroBatch(*pieces[0]))
@@ -199,12 +197,12 @@ class Indexed(Source):
             self._stamp = stamp
         return self._cache
 
-    def _digest(self, indices: np.ndarray[Any, Any], size: int, epoch: int = _EVALUATION) -> dict[str, str]:
+    def _digest(self, indices: np.ndarray[Any, Any], size: int, epoch: int = EVALUATION) -> dict[str, str]:
         orders = (BatchIndices(epoch, at, indices[at : at + size]) for at in range(0, len(indices), size))
         digest = DataDigest(exact=True)
-        for pieces in (
-            self._workers.read if epoch == _EVALUATION else functools.partial(map, self._reader.__getitem__)
-        )(orders):
+        for pieces in (self._workers.read if epoch == EVALUATION else functools.partial(map, self._reader.__getitem__))(
+            orders
+        ):
             digest.add(pieces[0].batch)
         return digest.identity()
 

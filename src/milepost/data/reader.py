@@ -27,7 +27,7 @@ class BatchIndices(NamedTuple):
 
 
 class Reader:
-    """Turns an `BatchIndices` into pieces, in the trainer or in a worker, with the same outcome."""
+    """Turns a `BatchIndices` into pieces, in the trainer or in a worker, with the same outcome."""
 
     def __init__(self, batches: Batching, seed: int) -> None:
         self._batches, self._seed = batches, seed
@@ -100,7 +100,7 @@ class Reader:
         return nested.map_leaves(lambda tensor: _select(tensor, rows), self.tensors[0])
 
     def gather_all(self, indices: np.ndarray[Any, Any], size: int) -> Iterator[list[MicroBatch]]:
-        """Batch after batch of plain tensors. Beside a small model's step, even making an `BatchIndices` would show."""
+        """Batch after batch of plain tensors. Beside a small model's step, even making a `BatchIndices` would show."""
         assert self.tensors is not None
         columns = self.tensors[0]
         flat = type(columns) is list and all(column.is_cpu for column in columns)

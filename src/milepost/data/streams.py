@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from milepost.data import nested
-from milepost.data.base import MicroBatch, Source, shares
+from milepost.data.base import EVALUATION, MicroBatch, Source, shares
 from milepost.data.batching import Batching
 from milepost.data.identity import DataDigest, digest_data
 from milepost.errors import ConfigError
@@ -16,7 +16,6 @@ from milepost.notices import say, warn
 from milepost.runtime import pickling, randomness
 from milepost.runtime.distributed.group import Group
 
-_EVALUATION = -1
 _MOST_PARTS = 1000
 _DIFFERS = (
     "differs between the ranks, and each of them takes only its part of it. If a rank's stream is already its own "
@@ -60,7 +59,7 @@ class Stream(Source):
         stream, size = self._batches.dataset, self._batches.batch_size
         self._spent = isinstance(stream, Iterator)
         for owner in (stream, getattr(stream, "sampler", None), getattr(stream, "dataset", None)):
-            if epoch != _EVALUATION and callable(set_epoch := getattr(owner, "set_epoch", None)):
+            if epoch != EVALUATION and callable(set_epoch := getattr(owner, "set_epoch", None)):
                 set_epoch(epoch)
         items: Iterator[Any] | None = None
         for index in itertools.count(first):
@@ -224,7 +223,7 @@ class Stream(Source):
     def _once(self, steps: int | None, start: int, most: int | None, ranks: int) -> Generator[MicroBatch, None, bool]:
         self._spent = self._spent or self._stateful  # It would go on from where a capped pass left it.
         seen, turns = 0, itertools.cycle(range(ranks))
-        for index, piece in enumerate(self._pass(_EVALUATION)):
+        for index, piece in enumerate(self._pass(EVALUATION)):
             if index == steps:
                 return True
             size = min(-(-piece.examples // self._batches.micro_batches), most or piece.examples)

@@ -149,3 +149,8 @@ class LabelTexts:
                 f"{some(self._files, 3)}: not UTF-8, and so read as cp1252, which gives the names "
                 f"{some(self._words, _MOST_WORDS)}. Set the option `encoding`, such as cp1252 or gb18030."
             )
+
+
+def check_size(path: Path, limit: int) -> None:
+    if path.is_file() and (size := path.stat().st_size) > limit:
+        raise ConfigError(f"{path} has {size:,} bytes, and the limit is {limit:,}")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from milepost.datasets.decoding import check_size
 from milepost.datasets.splits import by_split, children, split_named, unnumbered
 from milepost.datasets.tables import NoHeaderError, Table, TableOptions, open_table, plain_text
 from milepost.datasets.tables.names import look_alikes
@@ -68,8 +69,7 @@ class Listed:
 
 
 def _opened(source: Path, encoding: str | None) -> Table:
-    if source.is_file() and source.stat().st_size > MOST_BYTES:
-        raise ConfigError(f"{source} has {source.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}")
+    check_size(source, MOST_BYTES)
     try:
         return open_table(source, TableOptions(encoding=encoding), expect=[*_IMAGE_COLUMNS, *_LABEL_COLUMNS])
     except NoHeaderError as error:

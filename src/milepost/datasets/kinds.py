@@ -12,8 +12,8 @@ from milepost.datasets import idx
 from milepost.datasets.decoding import encoding_of, is_json, looks_like, unpacked
 from milepost.datasets.detection import box_tables, format_of
 from milepost.datasets.detection.opening import READERS
-from milepost.datasets.pictures import FIRST_SUFFIXES, files_under, is_image
-from milepost.datasets.splits import ARRAYS, TABLES, TEXTS, children, file_splits, split_named
+from milepost.datasets.pictures import files_under, is_image
+from milepost.datasets.splits import ARRAYS, JSON_LINES, TABLES, TEXTS, children, file_splits, split_named
 from milepost.datasets.tables import NoHeaderError, TableOptions, open_table
 from milepost.errors import ConfigError, some
 from milepost.notices import muted
@@ -79,7 +79,7 @@ def _is_image(file: Path) -> bool:
     try:
         return is_image(file.name)
     except ConfigError:  # Tables need no Pillow.
-        return file.suffix.lower() in FIRST_SUFFIXES
+        return False
 
 
 def _of_file(file: Path, encoding: str | None) -> Kind:
@@ -93,7 +93,7 @@ def _of_file(file: Path, encoding: str | None) -> Kind:
         return "images"
     seen = next((what for what, names in _BY_NAME.items() if suffix in names), None)
     text = start.decode(encoding_of(head, None), "replace").lstrip("\ufeff")
-    if suffix in (".jsonl", ".ndjson") or (suffix != ".json" and not seen and is_json(text)):
+    if suffix in JSON_LINES or (suffix != ".json" and not seen and is_json(text)):
         return "text"
     if not seen and suffix != ".md" and _is_table(file, encoding):
         return "table"

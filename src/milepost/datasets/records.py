@@ -205,6 +205,15 @@ def read_records(
     return found
 
 
+def reading_options(options: Options) -> dict[str, Any]:
+    return {key: item for key, item in options.items() if key in ("encoding", *TABLE_OPTIONS)}
+
+
+def _of_text(options: Options) -> Options:
+    """The task refuses the others, by name."""
+    return {key: item for key, item in options.items() if key not in TABLE_OPTIONS}
+
+
 class LanguageSets(TextSets):
     def splits(self, path: Any, options: Options) -> Splits:
         found = (file_splits(path, options, suffixes) for suffixes in (TEXTS, (*TABLES, ".json")))
@@ -212,16 +221,16 @@ class LanguageSets(TextSets):
 
     def is_enough(self, path: Any, options: Options) -> bool:
         rows = self._rows(path, options)
-        return super().is_enough(path, options) if rows is None else len(rows) >= _LEAST_TO_HOLD_OUT
+        return super().is_enough(path, _of_text(options)) if rows is None else len(rows) >= _LEAST_TO_HOLD_OUT
 
     def identities(self, path: Any, options: Options) -> list[int]:
         if (rows := self._rows(path, options)) is None:
-            return super().identities(path, options)
+            return super().identities(path, _of_text(options))
         return [] if "split" in options else [hash(json.dumps(row, sort_keys=True, default=str)) for row in rows]
 
     def _rows(self, path: Any, options: Options) -> list[Row] | None:
         """None for what can be read as running text."""
-        own = {key: item for key, item in options.items() if key in ("encoding", *TABLE_OPTIONS)}
+        own = reading_options(options)
         if is_table(str(path)) or (Path(path).is_file() and holds_records(path, own.get("encoding"))):
             rows = [row for _, row in rows_of(path, **own)]
             if is_table(path) or not all(options.get("field", "text") in row for row in rows):

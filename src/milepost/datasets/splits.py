@@ -137,9 +137,10 @@ def say_unused(root: Path, used: Iterable[Path], files: Iterable[Path] = ()) -> 
 
 def check_split(split: Sequence[float] | None) -> None:
     """Four numbers are two stretches, as on either side of a fold."""
-    rising = split and split[0] >= 0 and all(a < b for a, b in itertools.pairwise(split)) and split[-1] <= 1
-    if split is not None and not (len(split) in (2, 4) and rising):
-        raise SettingError("split", f"must be two rising numbers from 0 to 1, such as [0, 0.8], not {split}")
+    ends = split if isinstance(split, Sequence) and all(isinstance(end, int | float) for end in split) else ()
+    rising = len(ends) in (2, 4) and ends[0] >= 0 and ends[-1] <= 1 and all(a < b for a, b in itertools.pairwise(ends))
+    if split is not None and not rising:
+        raise SettingError("split", f"must be two rising numbers from 0 to 1, such as [0, 0.8], or four, not {split}")
 
 
 def stretches(split: Sequence[float] | None) -> list[tuple[float, float]]:
@@ -153,7 +154,7 @@ def within(split: Sequence[float], places: NDArray[Any]) -> NDArray[np.bool_]:
 def in_split(
     split: Sequence[float], seed: int, groups: NDArray[Any], classes: NDArray[Any], owners: NDArray[Any]
 ) -> NDArray[np.intp]:
-    """The examples between two shares of a shuffled set. It must never change: it decides who is held out.
+    """The examples in `split` of a shuffled set. It must never change: it decides who is held out.
 
     Each of `groups` is divided by itself. Example `owners[i]` has `classes[i]`, and a split from 0 has every class.
     """

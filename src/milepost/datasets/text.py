@@ -13,7 +13,6 @@ from milepost.datasets.splits import TEXTS, check_split, file_splits, stretches
 from milepost.datasets.text_files import file_text, holds_json, json_values, plain_lines
 from milepost.errors import ConfigError, some
 from milepost.notices import warn
-from milepost.settings import validate
 from milepost.spec.sets import EDITION, Options, Sets, Splits
 
 PADDING = -1
@@ -31,8 +30,8 @@ def read_text(
     field: str | None = None,
     edition: int = EDITION,
 ) -> str:
-    """A file's text with `\\n` for every line end. `split` keeps the characters between two shares of its length."""
-    check_split(validate("split", Sequence[float] | None, split))
+    """A file's text with `\\n` for every line end. `split` keeps the characters in those stretches of its length."""
+    check_split(split)
     text = file_text(path, encoding)
     if field or holds_json(path, text):
         if edition > 1:

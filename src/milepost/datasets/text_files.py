@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.datasets.decoding import check_encoding, decoded, is_json, looks_like, unpacked
+from milepost.datasets.splits import JSON_LINES
 from milepost.errors import ConfigError
 from milepost.notices import size_text
 
@@ -51,7 +52,7 @@ def plain_lines(text: str) -> str:
 
 
 def holds_json(path: str, text: str) -> bool:
-    by_name = path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json"))
+    by_name = path.lower().removesuffix(".gz").endswith((*JSON_LINES, ".json"))
     return by_name or is_json(text)
 
 

@@ -70,9 +70,9 @@ class Scorer(abc.ABC):
     unseen: Sequence[str] = ()
     """What the scores depend on, and in which a change would not be noticed."""
 
+    @abc.abstractmethod
     def basis(self) -> dict[str, str]:
         """Finer digests than those in the settings."""
-        return {}
 
     @abc.abstractmethod
     def _try(self, model: nn.Module, earlier: Callable[[], Sequence[Result]]) -> Mapping[str, Any] | None:

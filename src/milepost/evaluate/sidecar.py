@@ -86,7 +86,7 @@ class Sidecar:
         environment = {
             "OMP_WAIT_POLICY": "PASSIVE",
             **os.environ,
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "PYTHONPATH": lifeline.python_path(),
         }
         command = [sys.executable, "-P", "-m", "milepost.evaluate.sidecar_main", str(theirs.fileno())]
         output = 2 if sys.__stderr__ else subprocess.DEVNULL  # If it was closed, 2 is now some file's.

@@ -70,7 +70,7 @@ class Witness:
             problem = proof.replay(task, model, device, earlier.probe, claim)
         if not problem or earlier.weights not in (None, weights.fingerprint(model)):  # A model may write to its own.
             return None
-        return problem.partition(" Its tensors match")[0]
+        return proof.without_advice(problem)
 
     def hear(self, given: Proof) -> None:
         """Once they are."""

@@ -94,7 +94,7 @@ def _reason(error: BaseException) -> str:
         problem = "the code fixes the size of the batch or of another free axis, as len(x) and int(x.shape[0]) do"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        ours = path.parent.parent == Path(__file__).parent.parent
+        ours = path.is_relative_to(Path(__file__).parent.parent)
         if frame.line and not ours and path.suffix == ".py" and _LIBRARIES.isdisjoint(path.parts):
             return f" at `{frame.line}` ({path.name}, line {frame.lineno}): {problem}. {_WAY_OUT}"
     return f": {problem}. {_WAY_OUT}"

@@ -1,6 +1,5 @@
 """`status` and `verify` as tables. Names and messages come from users, so they are always plain text, never markup."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +8,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from milepost.errors import some
+from milepost.errors import printable, some
 from milepost.notices import size_text
-from milepost.run.records import NOT_PROVED
+from milepost.run.records import MISSED, NOT_PROVED
 
 if TYPE_CHECKING:
     from milepost.api.verify import Verification
@@ -22,7 +21,7 @@ _MOST_TIED = 10
 
 
 def as_text(value: object, style: str = "") -> Text:
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", str(value)), style=style)
+    return Text(printable(str(value)), style=style)
 
 
 def plain_table(columns: Iterable[str]) -> Table:
@@ -56,7 +55,7 @@ def status_view(status: Mapping[str, Any], rows: int | None) -> Group:
         cells[entry["name"], entry["step"]] = as_text(entry["state"], "yellow")
     for entry in status["skips"]:
         cells[entry["name"], entry["step"]] = (
-            as_text("missed", "red") if entry["reason"] == "missed" else as_text("skipped", "dim")
+            as_text("missed", "red") if entry["reason"] == MISSED else as_text("skipped", "dim")
         )
     for entry in status["failures"]:
         if entry["final"]:
@@ -129,7 +128,7 @@ def _watched(watched: Mapping[str, Any], status: Mapping[str, Any]) -> list[str]
     lines += [
         f"best of {name}: {paths[best['step']]}" for name, best in status["best"].items() if best["step"] in paths
     ]
-    missed = sorted({entry["step"] for entry in status["skips"] if entry["reason"] == "missed"})
+    missed = sorted({entry["step"] for entry in status["skips"] if entry["reason"] == MISSED})
     steps = {"missed": missed, "overwritten by the trainer": watched["overwritten"]}
     return lines + [f"{what}: {some(found, 10)}" for what, found in steps.items() if found]
 

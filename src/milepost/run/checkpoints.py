@@ -322,7 +322,7 @@ def commit(
 
 def open_checkpoint(store: Files, folder: str, step: int | None = None) -> Checkpoint | None:
     """The committed folder, or None. Given the step that it should hold, a bad manifest is returned as `damage`."""
-    name = f"{folder}/{MANIFEST}".lstrip("/")
+    name = _inside(folder, MANIFEST)
     try:
         manifest = documents.read(store, name, sealed=True, newest=documents.SHARING_FORMAT)
         if manifest is None:

@@ -1,6 +1,6 @@
 """Which results an evaluation may reuse, and be ranked with.
 
-A result's digest is that of its `settings`, as in every release. Its `basis` is finer: every byte of the data, what the
+A result's digest is that of its `settings`. Its `basis` is finer: every byte of the data, what the
 metrics refer to, and the task's own code. The first basis to come with some settings keeps their digest, and any other
 gets a `revision` among its settings. A small file remembers each decision.
 """

@@ -20,6 +20,7 @@ from milepost.run.leases import LIFETIME_SECS, Clock, Lease, Leases
 from milepost.run.ledger import Ending, Ledger, RunPolicy, Scope, ledger_of
 from milepost.run.records import Failure, Records, Result, Skip
 from milepost.run.rules import Declaration, Retention
+from milepost.run.sweeps.record import runs_of_trial
 from milepost.storage import ownership
 from milepost.storage.files import Files
 from milepost.storage.opening import open_files
@@ -101,6 +102,8 @@ class Run:
         if (header := self.header()) is None:
             if layout.is_sweep(self.store):
                 raise ConfigError(f"{self} holds a sweep. Name one of its trials, which `milepost status` lists.")
+            if runs := runs_of_trial(self.store):
+                raise ConfigError(f"{self} holds a run for each fold and seed. Name one, such as {runs[0]}.")
             raise ConfigError(f"{self} is not a Milepost run: it has no {HEADER}")
         return header
 

@@ -20,7 +20,10 @@ PAUSED = "paused"
 class Ending:
     step: int
     reason: str
-    """`max_steps`, `max_epochs`, `max_secs`, `hook`, `early_stopping`, `end_of_data`, `paused` or `drained`."""
+    """`max_steps`, `max_epochs`, `max_secs`, `hook`, `early_stopping`, `end_of_data`, `paused` or `drained`.
+
+    For a user's loop also `end_of_loop` or `break`.
+    """
     detail: str = ""
     limits: Mapping[str, Any] = field(default_factory=dict)
     """The limits at the time. Raising one of them extends the run."""

@@ -12,7 +12,7 @@ from milepost.run.checkpoints import Checkpoint, StepFolders, open_checkpoint
 from milepost.run.directory import Run
 from milepost.run.exports import metadata_of
 from milepost.run.sweeps import halving
-from milepost.run.sweeps.record import read_sweep
+from milepost.run.sweeps.record import read_sweep, runs_of_trial
 from milepost.storage import ownership
 from milepost.storage.opening import open_files
 
@@ -57,16 +57,12 @@ def _chosen_export(parent: str, exporter: str, exports: Mapping[int, Checkpoint]
 def runs_behind(location: str | os.PathLike[str]) -> list[str]:
     """For a sweep, the runs of its winner, and for a trial of several folds or seeds, its own. Otherwise empty."""
     store = open_files(location)
-    top, _, number = store.url().rpartition("/trials/")
     if sweep := read_sweep(store):
         if (trial := halving.winner(sweep)) is None:
             raise ConfigError(f"the sweep {store.url()} has no trial with a result")
         say(f"trial {trial['number']} is the best of the sweep{' so far' * (not sweep['finished'])}")
         return [store.url(member["folder"]) for member in trial["members"]]
-    if number.isdecimal() and (sweep := read_sweep(open_files(top or "/"))):
-        folders = (member["folder"] for trial in sweep["trials"] for member in trial["members"])
-        return [f"{top}/{folder}" for folder in folders if folder.startswith(f"trials/{number}/")]
-    return []
+    return runs_of_trial(store)
 
 
 def choose(run: Run, which: Which | None = None) -> Checkpoint:

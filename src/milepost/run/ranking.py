@@ -3,13 +3,13 @@
 import collections
 import os
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from milepost.errors import ConfigError, did_you_mean, some
 from milepost.run import best, documents
 from milepost.run.directory import TRAINER, Run
-from milepost.run.ledger import Ledger
+from milepost.run.ledger import PAUSED, Ledger
 from milepost.run.records import Result
 from milepost.run.rules import Goal, Mode
 from milepost.run.settings import differing, settings_of
@@ -17,7 +17,7 @@ from milepost.run.statistics.run_ties import Scored, same_examples, tied
 from milepost.run.status import state_of
 from milepost.run.status import status as status_of_one
 from milepost.run.sweeps import halving
-from milepost.run.sweeps.record import DRIVER, Sweep, Trial, read_sweep
+from milepost.run.sweeps.record import DRIVER, Sweep, Trial, read_sweep, runs_of_trial
 
 Named = Run | str | os.PathLike[str]
 Row = dict[str, Any]
@@ -33,63 +33,86 @@ def status(
     Several runs, or a sweep's trials, are ranked. `name` is the evaluation, and `metric` and `mode` what ranks runs.
     """
     if not isinstance(run, Run | str | os.PathLike):
-        runs, notes = runs_among(run)
-        if not runs:
+        groups, notes = runs_among(run)
+        if not groups:
             raise ConfigError(notes[0] if notes else "there is no run to rank")
-        ranking = ranking_of(runs, name=name, metric=metric, mode=mode)
+        ranking = ranking_of(groups, name=name, metric=metric, mode=mode)
         return ranking | {"notes": notes + ranking["notes"]}
     if name or metric or mode:
         raise ConfigError("name, metric and mode rank several runs. A run or a sweep has its own rule.")
     run = run if isinstance(run, Run) else Run(run)
-    return sweep_status(run, sweep) if (sweep := read_sweep(run.store)) else status_of_one(run)
+    if sweep := read_sweep(run.store):
+        return sweep_status(run, sweep)
+    return status([run]) if runs_of_trial(run.store) else status_of_one(run)
 
 
-def runs_among(places: Iterable[Named]) -> tuple[list[Run], list[str]]:
-    """With a sweep's trials in its place. And a note for each place that holds no run."""
-    runs, notes = dict[str, Run](), []
+def runs_among(places: Iterable[Named]) -> tuple[list[list[Run]], list[str]]:
+    """With a sweep's trials in its place, and a trial's runs together. And a note for each place that holds no run."""
+    groups, notes = dict[str, list[Run]](), []
     for place in (item if isinstance(item, Run) else Run(item) for item in places):
-        path = place.store.local_path()
-        if sweep := read_sweep(place.store):
-            members = (member for trial, _ in halving.standings(sweep) for member in trial["members"])
-            own = (Run(place.store.url(member["folder"])) for member in members)
-            runs |= {str(run): run for run in own if run.header()}
-        elif not (path and path.is_file()) and place.header():
-            runs[str(place)] = place
+        if (path := place.store.local_path()) and path.is_file():
+            found = []
+        elif sweep := read_sweep(place.store):
+            trials = (trial for trial, _ in halving.standings(sweep))
+            found = [[Run(place.store.url(member["folder"])) for member in trial["members"]] for trial in trials]
         else:
-            notes.append(f"{place} is not a Milepost run, or has not begun")
-    return list(runs.values()), notes
+            found = [list(map(Run, runs_of_trial(place.store))) or [place]]
+        begun = [own for group in found if (own := [run for run in group if run.header()])]
+        groups |= {_path_of(group): group for group in begun}
+        notes += [f"{place} is not a Milepost run, or has not begun"] * (not begun)
+    return list(groups.values()), notes
+
+
+def _path_of(runs: Sequence[Run]) -> str:
+    return str(runs[0]) if len(runs) == 1 else str(runs[0]).rpartition("/")[0]
 
 
 def ranking_of(
-    runs: Sequence[Run],
-    settings: Sequence[Mapping[str, str]] | None = None,
+    groups: Sequence[Sequence[Run]],
+    settings: Callable[[Run], Mapping[str, str]] = lambda run: settings_of(run, run.require()),
     *,
     name: str | None = None,
     metric: str | None = None,
     mode: Mode | None = None,
 ) -> dict[str, Any]:
     """Each run stands by its own best checkpoint. Those scored on other examples than most are listed, not ranked."""
-    ledgers, settings = [run.ledger() for run in runs], settings or [settings_of(run, run.require()) for run in runs]
-    name, goal, notes = _rule(ledgers, name, metric, mode)
-    keys, rows, scored = differing(settings), [], []
-    for run, ledger, own in zip(runs, ledgers, settings, strict=True):
-        result = next(iter(best.ranked(run, ledger, name) or ledger.results(name)[::-1]), None)
+    ledgers, own_settings = (
+        {run: run.ledger() for group in groups for run in group},
+        [settings(group[0]) for group in groups],
+    )
+    name, goal, notes = _rule(list(ledgers.values()), name, metric, mode)
+    keys, rows, scored = differing(own_settings), [], []
+    for runs, own in zip(groups, own_settings, strict=True):
+        chosen = [(best.ranked(run, ledgers[run], name) or ledgers[run].results(name)[::-1])[:1] for run in runs]
+        results = [result for (result,) in chosen] if all(chosen) else []
+        states = [_state(run, ledgers[run]) for run in runs]
         row = {
-            "path": str(run),
-            "runs": [str(run)],
+            "path": _path_of(runs),
+            "runs": list(map(str, runs)),
             "settings": {key: own.get(key) for key in keys},
-            **state_of(run, ledger, run.leases.glance()),
-            **_scores([result] if result else []),
+            **min(states, key=lambda state: (state["state"] != "failed", state["state"] == "finished")),
+            **_scores(results),
         }
         rows.append(row)
-        if result and goal and goal.merit(result) is not None and row["state"] != "failed":
-            scored.append((row, [Scored(run, result)]))
-    groups = _by_examples(scored)
-    ranked = sorted(groups[0], key=lambda entry: -((goal and goal.merit(entry[1][0].result)) or 0)) if groups else []
-    notes += _judge(ranked, goal.metric if goal else "") + _cautions(groups, "listed, and not ranked")
+        if results and goal and None not in map(goal.merit, results) and row["state"] != "failed":
+            scored.append((row, list(map(Scored, runs, results))))
+    alike = _by_examples(scored)
+    ranked = (
+        sorted(alike[0], key=lambda entry: entry[0]["metrics"][goal.metric], reverse=goal.mode == "max")
+        if alike and goal
+        else []
+    )
+    notes += _judge(ranked, goal.metric if goal else "") + _cautions(alike, "listed, and not ranked")
+    if goal and (others := [row["path"] for row in rows if goal.metric not in row["metrics"] and not row["error"]]):
+        notes.append(f"These have no {goal.metric} on `{name}`, and are not ranked: {some(others)}.")
     rows.sort(key=lambda row: (row["rank"] is None, row["rank"], row["state"] == "failed"))
     document = {"name": name, "metric": goal and goal.metric, "mode": goal and goal.mode, "runs": rows}
     return dict(documents.strict(document | {"best": rows[0] if ranked else None, "notes": notes}))
+
+
+def _state(run: Run, ledger: Ledger) -> Row:
+    paused = ledger.ending is not None and ledger.ending.reason == PAUSED
+    return state_of(run, ledger, run.leases.glance()) | ({"state": "stopped"} if paused else {})
 
 
 def _rule(
@@ -114,20 +137,24 @@ def _rule(
 def sweep_status(folder: Run, sweep: Sweep) -> dict[str, Any]:
     """Trials that went further rank higher, so a score is only ever weighed against those of the same length."""
     rows, scored, due = list[Row](), [], {trial["number"] for trial, *_ in halving.due(sweep)}
+    tested = []
     for trial, rung in halving.standings(sweep):
         runs = [Run(folder.store.url(member["folder"])) for member in trial["members"]]
         ledgers = [run.ledger() for run in runs]
         results = _results(trial, rung, ledgers, sweep["evaluation"])
-        tests = _results(trial, rung, ledgers, "test") if trial["number"] in sweep["tested"] else []
+        tests = []
+        if any(ledger.results("test") and "test" not in ledger.declared for ledger in ledgers):
+            tested.append(trial["number"])
+            tests = _results(trial, rung, ledgers, "test")
         rows.append(_trial_row(trial, runs, trial["number"] in due) | {"rung": rung, **_scores(results)})
         rows[-1]["test"] = _scores(tests) if tests else None
         if rung is not None and not rows[-1]["error"]:
             rows[-1]["metrics"].setdefault(sweep["metric"], halving.value_at(trial, rung))  # Its folder may be gone.
             scored.append((rows[-1], list(map(Scored, runs, results))))
-    notes = _judge(scored, sweep["metric"], sweep["plan"].get("folds") or 1)
+    notes = _judge(scored, sweep["metric"])
     notes += _cautions(_by_examples([entry for entry in scored if entry[1]]), "ranked all the same")
-    if len(sweep["tested"]) > 1:
-        notes.append(f"The test set has scored trials {some(sweep['tested'])}. To choose among them would flatter it.")
+    if len(tested) > 1:
+        notes.append(f"The test set has scored trials {some(sorted(tested))}. To choose among them would flatter it.")
     running = DRIVER in folder.leases.glance()
     document = {
         "path": str(folder),
@@ -158,7 +185,7 @@ def _trial_row(trial: Trial, runs: Sequence[Run], due: bool) -> Row:
         state = "failed" if error else "finished" if all(member["ended"] for member in members) else "stopped"
     return {
         "number": trial["number"],
-        "path": str(runs[0]) if len(runs) == 1 else str(runs[0]).rpartition("/")[0],
+        "path": _path_of(runs),
         "runs": list(map(str, runs)),
         "settings": trial["settings"],
         "state": state,
@@ -183,26 +210,32 @@ def _scores(results: Sequence[Result]) -> Row:
 Entry = tuple[Row, list[Scored]]
 
 
+def _alike(a: Sequence[Scored], b: Sequence[Scored]) -> bool:
+    return len(a) == len(b) and all(map(same_examples, a, b))
+
+
 def _by_examples(entries: Sequence[Entry]) -> list[list[Entry]]:
     """The largest group first, and of two as large, the one that is not capped."""
     groups: list[list[Entry]] = []
     for entry in entries:
-        if group := next((group for group in groups if same_examples(group[0][1][0], entry[1][0])), None):
+        if group := next((group for group in groups if _alike(group[0][1], entry[1])), None):
             group.append(entry)
         else:
             groups.append([entry])
     return sorted(groups, key=lambda group: (-len(group), group[0][0]["partial"]))
 
 
-def _judge(ranked: Sequence[Entry], metric: str, folds: int = 1) -> list[str]:
+def _judge(ranked: Sequence[Entry], metric: str) -> list[str]:
     """Give each row its rank, and say whether it can be told apart from the first."""
     for rank, (row, own) in enumerate(ranked, 1):
         row["rank"], leader = rank, ranked[0][1]
-        if rank > 1 and own and leader and same_examples(leader[0], own[0]):
-            row["tied"] = tied(leader, own, metric, folds)
+        if rank > 1 and own and _alike(leader, own):
+            row["tied"] = tied(leader, own, metric)
     notes = []
     if len(ranked) > 1 and all(row["tied"] is None for row, _ in ranked):
         notes.append(f"{metric} has no interval here, so a small lead may be chance.")
+    if len(ranked) > 1 and len(ranked[0][1]) == 2:
+        notes.append("Two runs of each say little of the spread, so even a large gap may read as a tie.")
     if len(ranked) >= _LEAST_TO_FLATTER and not ranked[0][0].get("test"):
         notes.append(f"The best of {len(ranked):,} was chosen on these very examples, which flatters its score.")
     return notes
@@ -211,7 +244,7 @@ def _judge(ranked: Sequence[Entry], metric: str, folds: int = 1) -> list[str]:
 def _cautions(groups: Sequence[Sequence[Entry]], then: str) -> list[str]:
     notes, entries = [], [entry for group in groups for entry in group]
     for group in groups[1:]:
-        counts = [each[0][1][0].result.examples for each in (group, groups[0])]
+        counts = [sum(item.result.examples for item in each[0][1]) for each in (group, groups[0])]
         how = f"{counts[0]:,} against {counts[1]:,}" if counts[0] != counts[1] else "as many, but with other content"
         notes.append(f"Scored on different examples ({how}), and {then}: {some(row['path'] for row, _ in group)}.")
         for row, _ in group:

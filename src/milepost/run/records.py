@@ -18,6 +18,8 @@ from milepost.storage import ownership
 from milepost.storage.files import Files
 
 CURRENT = "current.json"
+MISSED = "missed"
+"""Why a watch has skipped a checkpoint that came and went unseen."""
 NOT_PROVED = "not proved"
 """It begins a note on a result whose probe has passed, and cannot be trusted."""
 _RECORD = re.compile(layout.RECORD)

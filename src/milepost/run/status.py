@@ -1,7 +1,6 @@
 """Everything that `milepost status` shows, as one JSON value."""
 
 import dataclasses
-import os
 from typing import Any
 
 from milepost.run import documents
@@ -13,9 +12,8 @@ from milepost.run.records import Result
 from milepost.run.statistics.ties import ties
 
 
-def status(run: Run | str | os.PathLike[str]) -> dict[str, Any]:
+def status(run: Run) -> dict[str, Any]:
     """The state of a run, its checkpoints, results, exports, live roles and backlog."""
-    run = run if isinstance(run, Run) else Run(run)
     watched = run.require().get("watched")
     live, ledger = run.leases.glance(), run.ledger()
     document = {

@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -43,6 +44,11 @@ def tied(target: int) -> Iterator[None]:
 @functools.cache
 def _once() -> None:
     os.register_at_fork(after_in_child=_drop)
+
+
+def python_path() -> str:
+    """For a new interpreter that is to import what this one can."""
+    return os.pathsep.join(map(os.path.abspath, sys.path))
 
 
 def end_with_parent() -> None:

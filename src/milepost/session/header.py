@@ -44,6 +44,7 @@ def record_training(start: Start, state: TrainingState) -> dict[str, Any]:
         "task": state.name,
         "versions": {"milepost": metadata.version("milepost"), **state.facts["stack"]},
         "settings": {
+            **({"experiment": experiment.arguments} if experiment.arguments else {}),
             "run": experiment.config.plain(),
             "task": {key: item for key, item in state.facts["task"].items() if len(str(item)) <= _LONGEST_SETTING},
             "train": state.settings()

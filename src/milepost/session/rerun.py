@@ -12,6 +12,7 @@ from milepost.session.state import TrainingState
 from milepost.spec.task import description_of
 from milepost.state.plain_model import ModelTask
 from milepost.state.pretrained import identity_of
+from milepost.state.proof import without_advice
 from milepost.storage import ownership
 from milepost.storage.opening import open_files
 
@@ -31,7 +32,7 @@ _EXECUTION = {
 def refuse_new_work(run: Run, state: TrainingState, then: Facts, probed: str | None) -> None:
     """`then` are the last checkpoint's facts, and `probed` is how its probe finds the model or the loss changed."""
     if not (found := _settings(run, state, then)) and probed and not _same_program(then, state.facts):
-        found = [f"the model: {probed.partition(' Its tensors match')[0].rstrip('.')}"]
+        found = [f"the model: {without_advice(probed).rstrip('.')}"]
     if found := found or _data(state, then):
         raise ConfigError(
             f"{run} has finished at step {state.step}, and its results are not those of this call, which changes "

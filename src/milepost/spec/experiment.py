@@ -39,6 +39,8 @@ class Experiment:
     """Of a user's loop, which has no `train_spec` to hold them."""
     resolved: str | None = None
     """For a YAML config: the same with every default, base and override filled in, and absolute paths."""
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """For a Python config: those that its `experiment` was called with, as text."""
     eval_sets: Mapping[str, Any] = field(default_factory=dict)
     """For a YAML config: the `path` and `options` of what each evaluation reads."""
     edition: int = EDITION

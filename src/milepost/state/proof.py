@@ -276,3 +276,7 @@ def _apart(model: nn.Module, live: nn.Module | None) -> nn.Module:
         return model
     taken = {id(item) for item in (*live.modules(), *live.parameters())}
     return copy.deepcopy(model) if any(id(item) in taken for item in (*model.modules(), *model.parameters())) else model
+
+
+def without_advice(problem: str) -> str:
+    return problem.partition(" Its tensors match")[0]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.errors import ConfigError, some
+from milepost.errors import ConfigError, printable, some
 from milepost.notices import say, warn
 from milepost.run.checkpoints import Checkpoint
 from milepost.run.exports import task_facts
@@ -26,12 +26,12 @@ class UncoveredError(ConfigError):
         self.problem, self._advice = problem, advice
 
     def __str__(self) -> str:
-        return f"pretrain_weights {self.problem}{self._advice}"
+        return printable(f"pretrain_weights {self.problem}{self._advice}")
 
 
 def warm_start(task: Task, model: nn.Module, source: WeightsLike, ignore: Sequence[str] = ()) -> None:
     """Load by name. A tensor that is missing or of another shape is an error, unless `ignore` has a pattern for it."""
-    own = {weights.plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    own = weights.entries_of(model)
     offered = weights.unflatten(read_weights(source, hub=True))
     strip, add = _prefixes(offered, own)
     state = {add + name.removeprefix(strip): value for name, value in offered.items() if name.startswith(strip)}

@@ -107,7 +107,7 @@ def assign(model: nn.Module, state: Mapping[str, Any]) -> None:
 def load_strictly(model: nn.Module, table: Tensors, source: str, *, by_name: bool = False) -> None:
     """Every tensor of the model comes from `table`. Only with `by_name` may the table hold more."""
     state = unflatten(table)
-    own = {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    own = entries_of(model)
     problems = []
     if missing := [name for name in own if name not in state]:
         problems.append(f"the model needs {some(missing)}, which it does not hold")
@@ -126,3 +126,7 @@ def load_strictly(model: nn.Module, table: Tensors, source: str, *, by_name: boo
         if not reshaped:
             raise
         raise MismatchError(f"{source} does not fit the model: {some(reshaped, 3)}") from error
+
+
+def entries_of(model: nn.Module) -> dict[str, Any]:
+    return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}

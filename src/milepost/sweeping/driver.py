@@ -150,7 +150,7 @@ class _Driver:
         if found["timed"]:
             warn("train.max_secs ends a trial by the clock, so this sweep would not decide the same way twice")
         new = {key: found[key] for key in ("evaluation", "metric", "mode", "fixed")} | halves.plain()
-        new |= {"facts": found["facts"] | {"trial": number}, "trials": trials, "tested": [], "config": {}}
+        new |= {"facts": found["facts"] | {"trial": number}, "trials": trials, "config": {}}
         record: Any = documents.strict({**(earlier or new), "plan": plan.plain(), "finished": False})
         return record, found
 
@@ -235,9 +235,6 @@ class _Driver:
                 raise EvaluationError(f"the test set has no result: {answer.error}. Run it again to retry.")
             if not answer.value:
                 break
-            if winner["number"] not in record["tested"]:
-                record["tested"].append(winner["number"])
-                write_sweep(store, record)
         record["finished"] = True
         write_sweep(store, record)
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from milepost.api.estimator import score_test_set
+from milepost.data.opening import open_source
 from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.evaluate import running
 from milepost.launch.dispatch import run_experiment
@@ -20,8 +21,11 @@ from milepost.runtime.distributed.placement import Placement
 from milepost.runtime.signals import StopSignals
 from milepost.spec.experiment import Experiment
 from milepost.spec.specs import EvalSpec
+from milepost.spec.task import prepared
 from milepost.tracking.hooks import trackers_of
 from milepost.train import building
+from milepost.train.pauses import pause_of
+from milepost.train.state import epoch_steps, last_step
 from milepost.train.strategy import strategy_for
 
 _DECIDING = ("seed", "threads", "deterministic", "save_checkpoints_steps", "save_checkpoints_epochs")
@@ -54,7 +58,10 @@ def check(
     experiment = experiment.task.prepare_run(_in_a_sweep(experiment), Placement())
     with building.opened_parts(experiment, strategy_for(experiment, ALONE)) as parts:
         facts = {key: dict(parts.facts[key]) for key in ("settings", "data", "task", "code")}
-        live = building.begun(parts).model
+        live = (state := building.begun(parts)).model
+        facts["settings"] |= {**state.facts["numbers"], **experiment.arguments}
+        for key, item in state.ctx.optimizer.defaults.items():  # The task's own code may set them.
+            facts["settings"] |= {f"the optimizer's {key}": item} if isinstance(item, float) else {}
     own = spec.declaration().best
     goal = Goal(metric, mode or (own.mode if own and own.metric == metric else None)) if metric else own
     tried = dataclasses.replace(spec, keep_best=KeepBest(goal.metric, goal.mode)) if goal else spec
@@ -105,18 +112,29 @@ def train(experiment: Experiment, share: float | None, name: str, metric: str) -
     """Up to a rung. The trial stands by the checkpoint that its own rule marks as the best, which is what it serves."""
     run = experiment.run()
     run.outwait_trainer()
-    run_experiment(_in_a_sweep(experiment).replace(test_spec=None, pause_after=share), _Unheard())
+    experiment = _in_a_sweep(experiment).replace(test_spec=None, pause_after=share)
+    before = max(run.checkpoints.all(), default=0)
+    run_experiment(experiment, _Unheard())
     ledger = run.ledger()
-    if not (results := ledger.results(name)):
-        raise ConfigError(f"it has no result of `{name}`")
-    chosen, last = next(iter(best.ranked(run, ledger, name)), results[-1]), results[-1]
-    if (value := chosen.value(metric)) is None or math.isnan(last.metrics.get("loss", 0)):
-        raise NonFiniteError(
-            chosen.mismatch or f"it has diverged: {metric if value is None else 'loss'} is not a number"
-        )
     assert ledger.ending
-    score = {"best_step": chosen.step, "value": value}
-    return {"score": score, "step": ledger.ending.step, "ended": ledger.ending.reason != PAUSED}
+    step = ledger.ending.step
+    if share and step == before:  # It may have been trained further by hand, which must give it no advantage.
+        step = int(min(step, _step_of_pause(experiment)))
+    if not (results := [result for result in ledger.results(name) if result.step <= step]):
+        raise ConfigError(f"it has no result of `{name}`")
+    chosen = next((result for result in best.ranked(run, ledger, name) if result.step <= step), results[-1])
+    if (value := chosen.value(metric)) is None or math.isnan(results[-1].metrics.get("loss", 0)):
+        lost = metric if value is None else "loss"
+        raise NonFiniteError(chosen.mismatch or f"it has diverged: {lost} is not a number")
+    ended = ledger.ending.reason != PAUSED and step == ledger.ending.step
+    return {"score": {"best_step": chosen.step, "value": value}, "step": step, "ended": ended}
+
+
+def _step_of_pause(experiment: Experiment) -> float:
+    data = prepared(experiment.task, experiment.training.input_fn, "train")
+    with contextlib.closing(open_source(data, seed=experiment.config.seed, role="the training data")) as source:
+        pause = pause_of(experiment, last_step(experiment.training, source, 0), per_epoch := epoch_steps(source))
+    return min(pause.steps, pause.epochs * (per_epoch or math.inf))
 
 
 def test(experiment: Experiment) -> bool:

@@ -52,7 +52,7 @@ class Slot:
         environment = {
             **os.environ,
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Otherwise asking for a card would leave no fork able to use it.
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "PYTHONPATH": lifeline.python_path(),
         }
         command = [sys.executable, "-P", "-m", "milepost.sweeping.slot_server", str(theirs.fileno())]
         quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}

@@ -50,7 +50,7 @@ class Source:
 
         texts, laid = [text for text in self.overrides if not text.strip().startswith("sweep.")], self._nodes(settings)
         if isinstance(self.config, Path):
-            return load_experiment(self.config, texts, laid=[Node({}, "", Path.cwd()), *laid], model_dir=model_dir)
+            return load_experiment(self.config, texts, laid=laid, model_dir=model_dir)
         return from_maker(self.config, texts, laid, model_dir)
 
     def as_config(self, settings: Mapping[str, Any]) -> str | None:

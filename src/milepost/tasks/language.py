@@ -20,6 +20,7 @@ from milepost.datasets.records import (
     Record,
     holds_records,
     read_records,
+    reading_options,
     rows_of,
 )
 from milepost.datasets.text import PADDING, Prompts, read_text, windows
@@ -128,7 +129,7 @@ class LanguageModelling(HuggingFaceTask):
                 say(f"{len(text):,} characters of training text, {len(chosen['characters'])} of them different")
             return chosen
         if "architecture" not in chosen and "records" not in chosen and _are_records(path, options):
-            if (first := next(rows_of(path, **_reading(options)), None)) is None:
+            if (first := next(rows_of(path, **reading_options(options)), None)) is None:
                 raise ConfigError(f"{path} has no records")
             chosen["records"] = _layout(chosen, options).kind(*first)
         chosen = cls.fetched(chosen, hugging_face.LANGUAGE)
@@ -294,7 +295,7 @@ class LanguageModelling(HuggingFaceTask):
     def _examples(self, path: str, role: Role, options: Mapping[str, Any]) -> Tokenized:
         assert self.records
         if _are_records(path, options):
-            layout, own = _layout(vars(self), options), {"split": options.get("split"), **_reading(options)}
+            layout, own = _layout(vars(self), options), {"split": options.get("split"), **reading_options(options)}
             found = read_records(path, layout, self.records, answered=role != "predict", **own)
         elif role == "predict":
             found = [Record(path, line) for line in Prompts(_running_text(path, options)).names]
@@ -340,10 +341,6 @@ def _positions(architecture: str | None) -> int:
 def _layout(settings: Mapping[str, Any], options: Mapping[str, Any]) -> Layout:
     named = {key: validate(key, hints(LanguageModelling)[key], settings.get(key)) for key in _COLUMNS}
     return Layout(**named | ({"text": options["field"]} if options.get("field") else {}))
-
-
-def _reading(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: item for key, item in options.items() if key in ("encoding", *TABLE_OPTIONS)}
 
 
 def _are_records(path: str, options: Mapping[str, Any]) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 from milepost.errors import ConfigError, require
 from milepost.notices import warn
+from milepost.runtime import lifeline
 from milepost.settings import Positive, validate
 from milepost.spec.experiment import Experiment
 from milepost.spec.hooks import Hook
@@ -43,7 +44,7 @@ class Tracker(Hook):
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, "PYTHONPATH": lifeline.python_path()},
             start_new_session=True,  # It outlasts Ctrl-C, or a kill, long enough to say how the run has ended.
             bufsize=0,
         )

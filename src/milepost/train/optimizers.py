@@ -20,7 +20,7 @@ from milepost.runtime.distributed import sharding
 from milepost.session.premises import NOTHING
 from milepost.spec.specs import TrainSpec
 from milepost.spec.task import Task
-from milepost.state.optimizer_state import kind_of, load_optimizer, settings_of
+from milepost.state.optimizer_state import kind_of, load_optimizer, parameters_in, settings_of
 
 _PLAYED = 2000
 
@@ -35,8 +35,7 @@ def build_optimizers(task: Task, model: nn.Module, spec: TrainSpec) -> dict[Any,
         raise ConfigError("build_optimizer must return an optimizer, or a list or dictionary of them")
     held = [item for _, item in nested.leaves([task.state_dict(), *model.parameters()]) if torch.is_tensor(item)]
     saved = {sharding.local(item).data_ptr() for item in held}
-    groups = [group for optimizer in built.values() for group in optimizer.param_groups]
-    if any(sharding.local(item).data_ptr() not in saved for group in groups for item in group["params"]):
+    if any(sharding.local(item).data_ptr() not in saved for each in built.values() for item in parameters_in(each)):
         raise ConfigError("the optimizer has a parameter that no checkpoint would hold. Make it part of the model.")
     return dict(built)
 

@@ -14,7 +14,8 @@ from milepost.errors import ConfigError, NonFiniteError, did_you_mean
 from milepost.notices import warn
 from milepost.runtime import precision
 from milepost.spec.specs import TrainSpec
-from milepost.spec.task import Loss, Task, as_sum, check_loss
+from milepost.spec.task import Loss, Task, as_sum
+from milepost.state.optimizer_state import parameters_in
 
 LossFunction = Callable[[nn.Module, Any], torch.Tensor | Loss]
 
@@ -80,7 +81,7 @@ class Updater:
 
     def update(self, loss: LossFunction, optimizer: Any = None, name: str = "loss") -> None:
         optimizers = list(self.optimizers.values()) if optimizer is None else [self._find(optimizer)]
-        parameters = [item for each in optimizers for group in each.param_groups for item in group["params"]]
+        parameters = [item for each in optimizers for item in parameters_in(each)]
         for parameter in parameters:
             parameter.grad = None
         # A NaN reaches BatchNorm's statistics in the forward pass, before anything can know that the step is bad.
@@ -137,7 +138,6 @@ class Updater:
         if isinstance(loss, torch.Tensor):
             value = loss.mean() if loss.ndim else loss
         else:
-            check_loss(loss)
             loss = as_sum(loss, 0)
             count = at_least_something(loss.count)
             value = loss.total / count
@@ -225,4 +225,4 @@ def at_least_something(count: Any) -> Any:
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(item.grad is not None for group in optimizer.param_groups for item in group["params"])
+    return any(item.grad is not None for item in parameters_in(optimizer))

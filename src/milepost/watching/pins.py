@@ -22,13 +22,12 @@ from milepost.run import checkpoints, documents
 from milepost.run.checkpoints import Checkpoint, Draft
 from milepost.run.directory import CLEAN_UP, OVERWRITTEN, Run, claim_name
 from milepost.run.leases import Lease
-from milepost.run.records import Skip
+from milepost.run.records import MISSED, Skip
 from milepost.storage.files import numbered
 from milepost.watching.layouts import Sighting
 from milepost.watching.open_handles import Changed, Hold
 
 _SEEN, _STAGING = "watched/seen", "watched/staging"
-_MISSED = "missed"
 _PINNING = "+pin"
 """No evaluation can have this name. A claim under it keeps retention away from the step, as an evaluator's does."""
 
@@ -56,7 +55,7 @@ class Pins:
     def __init__(self, location: str, name: str, digest: str, *, copy: bool) -> None:
         self._run, self._name, self._digests, self._copy = Run(location), name, {name: digest}, copy
         self.stopping = threading.Event()
-        self._told_of_copies = copy
+        self._told_of_copies = False
         store = self._run.store
         self._at_start = {step: seen for step in numbered(store, _SEEN, ".json") if (seen := self._seen(step))}
         ledger = self._run.ledger(self._digests)
@@ -80,7 +79,7 @@ class Pins:
         return step in self._served and step in self._at_start and self._at_start[step].covers(layout, sighting)
 
     def miss(self, step: int, why: str) -> None:
-        skip = Skip(name=self._name, step=step, checkpoint=_MISSED, reason=_MISSED)
+        skip = Skip(name=self._name, step=step, checkpoint=MISSED, reason=MISSED)
         if self._seen(step) is None and self._run.records.add(skip):
             warn(f"checkpoint {step} was missed: {why}")
 

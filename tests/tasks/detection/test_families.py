@@ -103,6 +103,7 @@ def test_published_weights_are_kept_with_the_classes_that_they_know(cli, run, tm
     [
         ({"model": "yolov"}, "Did you mean yolo?"),
         ({"model": "yolo", "strides": [8, 32]}, "must follow one another"),
+        ({"model": "yolo", "strides": []}, "must follow one another"),
         ({"strides": [8, 16]}, "is only for yolo"),
         ({"model": "a/b", "architecture": "{"}, "is damaged"),
         ({"model": "a/b", "architecture": '{"config": {"model_type": "gpt2"}, "mean": [], "std": []}'}, "'gpt2'"),

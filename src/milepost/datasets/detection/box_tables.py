@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from milepost.datasets.decoding import check_size
 from milepost.datasets.detection import label_maps
 from milepost.datasets.detection.entries import Box, DetectionOptions, Entry, Findings, Listing, stated_size
 from milepost.datasets.detection.stored import Finder, stem
@@ -29,8 +30,7 @@ _HEADLESS = ("filename", *_CORNERS, "class")
 
 
 def _opened(path: Path, encoding: str | None) -> Table:
-    if path.is_file() and path.stat().st_size > MOST_BYTES:
-        raise ConfigError(f"{path} has {path.stat().st_size:,} bytes, and the limit is {MOST_BYTES:,}")
+    check_size(path, MOST_BYTES)
     return open_table(path, TableOptions(encoding=encoding), expect=list(_NEEDED), layout=[_HEADLESS])
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from milepost.datasets.decoding import LabelTexts, check_encoding
+from milepost.datasets.decoding import LabelTexts, check_encoding, check_size
 from milepost.datasets.splits import check_split
 from milepost.errors import ConfigError
 from milepost.settings import Count, Location, Settings, Whole
@@ -109,12 +109,18 @@ def _few(places: Sequence[str]) -> str:
     return "; ".join(places[:_SHOWN_PLACES]) + (f" and {more:,} more" if more > 0 else "")
 
 
+def check_fractions(values: Iterable[float]) -> None:
+    """A box may stick out of its image, but a number above 2 is in pixels."""
+    if (largest := max(values, default=0)) > 2:
+        raise ConfigError(f"{largest:g} is not a fraction of the image's size. Divide pixels by width and height.")
+
+
 def read_bytes(path: str | Path, limit: int | None = None) -> bytes:
     if "\0" in str(path):
         raise ConfigError(f"{str(path)!r:.200} cannot be a file's name: the list that names it is not text")
     try:
-        if limit and (size := Path(path).stat().st_size) > limit:
-            raise ConfigError(f"{path} has {size:,} bytes, and the limit is {limit:,}")
+        if limit:
+            check_size(Path(path), limit)
         return Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from error

@@ -40,7 +40,7 @@ def open_unlabelled(path: Paths, options: DetectionOptions | None = None) -> Ann
     """An image, a folder of images, or a labelled set, whose image ids are kept."""
     options = options or DetectionOptions()
     found = _open(path, options, True, labelled=False)
-    if isinstance(path, str | Path) and os.path.isdir(path) and (options.every or 1) == 1:
+    if isinstance(path, str | Path) and os.path.isdir(path) and options.every == 1:
         others = sum(is_image(file.name) for file in files_under(Path(path))) - len(found)
         if others > 0:
             warn(f"{path} is read as a labelled set, which leaves out {others} images. Move those to a new folder.")

@@ -15,6 +15,7 @@ from milepost.datasets.detection.entries import (
     Findings,
     Id,
     Listing,
+    check_fractions,
     stated_size,
 )
 from milepost.datasets.detection.messages import message, protobuf
@@ -26,7 +27,6 @@ MOST_RECORD_BYTES = 2**28
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-_LARGEST_FRACTION = 2
 
 Features = dict[str, Sequence[Any]]
 
@@ -168,8 +168,7 @@ def _boxes(features: Features, classes: _Classes, findings: Findings, place: str
         return list(values) or [None] * count
 
     sides = [column(f"bbox/{key}", required=True) for key in ("xmin", "ymin", "xmax", "ymax")]
-    if (largest := max((value for side in sides for value in side), default=0)) > _LARGEST_FRACTION:
-        raise ConfigError(f"{largest:g} is not a fraction of the image's size. Divide pixels by width and height.")
+    check_fractions(value for side in sides for value in side)
     rest = column("class/text", bytes), column("class/label", int), column("is_crowd"), column("difficult")
     boxes = []
     for *corners, written, own, crowd, difficult, area in zip(*sides, *rest, column("area"), strict=True):

@@ -16,6 +16,7 @@ from milepost.datasets.detection.entries import (
     Id,
     Listing,
     around,
+    check_fractions,
     lines_of,
     number,
 )
@@ -25,9 +26,6 @@ from milepost.datasets.splits import split_named
 from milepost.errors import ConfigError
 
 MOST_BYTES = 2**24
-
-_LARGEST_FRACTION = 2
-"""A box may stick out of its image, but a number above this is in pixels."""
 
 
 def read(path: Path, options: DetectionOptions, findings: Findings, images: bool) -> Listing:
@@ -210,8 +208,7 @@ def _parse(fields: list[str], keypoints: int = 0, edition: int = 1) -> tuple[int
     own, *values = (number(field, "each value") for field in fields)
     if own < 0 or not own.is_integer():
         raise ConfigError(f"the class must be a whole number from 0, not {fields[0]:.40}")
-    if max(values) > _LARGEST_FRACTION:
-        raise ConfigError(f"{max(values):g} is not a fraction of the image's size. Divide pixels by width and height.")
+    check_fractions(values)
     if len(values) > 4:
         return int(own), around(values)
     x, y, width, height = values

@@ -44,8 +44,8 @@ class Parsed:
     """The refused cells that are numbers of some kind."""
     cells: Cells
 
-    def complaint(self, block: Block, column: str, among: NDArray[np.bool_] | None = None) -> str:
-        row, entry = map(int, np.argwhere(self.refused if among is None else among)[0])
+    def complaint(self, block: Block, column: str) -> str:
+        row, entry = map(int, np.argwhere(self.refused)[0])
         if isinstance(self.cells, Typed):
             text = str(self.cells.values[row, entry])
         else:

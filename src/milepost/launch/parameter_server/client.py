@@ -40,7 +40,7 @@ class _Distant(Optimizer):
     def step(self, closure: Any = None) -> Any:
         if closure is not None:
             raise ConfigError("an optimizer that takes a closure cannot run on parameter servers")
-        self._keep([item for group in self.param_groups for item in group["params"] if item.grad is not None])
+        self._keep([item for item in parameters_in(self) if item.grad is not None])
 
 
 class OnServers(Strategy):

@@ -39,7 +39,7 @@ class Server:
     def on_load(
         self, shapes: Mapping[str, Any], own: Tensors, states: Mapping[Any, Any], ema: tuple[int, Tensors] | None
     ) -> None:
-        self._model = model = proof.build_model(self._task)
+        model = proof.build_model(self._task)
         named = weights.parameters_of(model)
         for name, parameter in named.items():
             if nn.parameter.is_lazy(parameter):

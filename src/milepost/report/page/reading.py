@@ -44,15 +44,18 @@ class Reader:
 
     def read(self) -> dict[str, Any]:
         """A place that holds no run, or none yet, gives a notice."""
-        runs, notices = runs_among(self.places)
+        groups, notices = runs_among(self.places)
+        runs = [run for group in groups for run in group]
         self._readers = {str(run): self._readers.get(str(run)) or _RunReader(run) for run in runs}
         readers, points = list(self._readers.values()), max(_POINTS_IN_ALL // max(len(runs), 1), _LEAST_POINTS)
         views = [reader.read(min(points, MOST_POINTS)) for reader in readers]
         settings = [reader.settings for reader in readers]
-        if len(self.places) == 1 and (sweep := read_sweep(self.places[0].store)):
+        if runs and len(self.places) == 1 and (sweep := read_sweep(self.places[0].store)):
             ranking = ranking_view(sweep_status(self.places[0], sweep), list(self._readers))
         elif len(runs) > 1:
-            ranking = ranking_view(ranking_of([reader.run for reader in readers], settings), list(self._readers))
+            ranking = ranking_view(
+                ranking_of(groups, lambda run: self._readers[str(run)].settings), list(self._readers)
+            )
         else:
             ranking = None
         leaders = [at for row in ranking["rows"] for at in row["runs"]] if ranking else range(len(runs))

@@ -11,6 +11,7 @@ from milepost.run.directory import Run
 from milepost.run.records import Result
 from milepost.run.statistics.comparison import pairs_up, same_inputs
 from milepost.run.statistics.intervals import student
+from milepost.run.statistics.ties import gap_and_reaches
 from milepost.run.statistics.values import Values, paired
 
 _MOST_REMEMBERED = 100_000
@@ -34,7 +35,7 @@ def same_examples(a: Scored, b: Scored) -> bool:
     return same_inputs(a.result, b.result) or pairs_up(a.result, b.result, a.values(), b.values())
 
 
-def tied(best: Sequence[Scored], other: Sequence[Scored], metric: str, folds: int = 1) -> bool | None:
+def tied(best: Sequence[Scored], other: Sequence[Scored], metric: str) -> bool | None:
     """The runs pair up by fold and seed. None where nothing says how far a score could move.
 
     They differ only if neither the choice of examples nor the spread over the runs can account for the gap.
@@ -42,6 +43,7 @@ def tied(best: Sequence[Scored], other: Sequence[Scored], metric: str, folds: in
     pairs = list(zip(best, other, strict=True))
     gaps = [b.result.metrics[metric] - a.result.metrics[metric] for a, b in pairs]
     reaches = [reach for a, b in pairs if (reach := _reach(a, b, metric)) is not None]
+    folds = len({a.result.basis.get("data") for a in best})
     doubts = [statistics.fmean(reaches) / math.sqrt(folds)] if reaches else []  # Only folds bring new examples.
     if len(gaps) > 1:
         doubts.append(student(len(gaps) - 1) * statistics.stdev(gaps) / math.sqrt(len(gaps)))
@@ -53,8 +55,7 @@ def _reach(a: Scored, b: Scored, metric: str) -> float | None:
     lower, upper = sorted((a.result, b.result), key=lambda result: result.metrics[metric])
     if metric not in lower.intervals or metric not in upper.intervals:
         return None
-    gap = upper.metrics[metric] - lower.metrics[metric]
-    own = lower.intervals[metric][1] - lower.metrics[metric], upper.metrics[metric] - upper.intervals[metric][0]
+    gap, own = gap_and_reaches(lower, upper, metric)
     if gap > sum(own) or not (lower.per_example and upper.per_example):  # No pairing could bring them together.
         return math.hypot(*own)
     if (key := (lower.per_example, upper.per_example, metric)) not in _reaches:

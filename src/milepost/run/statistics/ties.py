@@ -32,8 +32,7 @@ def ties(store: Files, results: Sequence[Result], step: int, metric: str | None)
         if result.step == best.step or result.value(metric) is None or metric not in result.intervals:
             continue
         lower, upper = sorted((best, result), key=lambda item: item.metrics[metric])
-        gap = upper.metrics[metric] - lower.metrics[metric]
-        reaches = lower.intervals[metric][1] - lower.metrics[metric], upper.metrics[metric] - upper.intervals[metric][0]
+        gap, reaches = gap_and_reaches(lower, upper, metric)
         if gap > sum(reaches):  # No pairing could bring them together.
             continue
         tied = None
@@ -44,6 +43,12 @@ def ties(store: Files, results: Sequence[Result], step: int, metric: str | None)
         elif tied:
             found["tied"].append(result.step)
     return {"tied": sorted(found["tied"] + found["unpaired"]), "unpaired": sorted(found["unpaired"])}
+
+
+def gap_and_reaches(lower: Result, upper: Result, metric: str) -> tuple[float, tuple[float, float]]:
+    """The gap between two scores, and how far each one's interval reaches towards the other."""
+    low, high = lower.metrics[metric], upper.metrics[metric]
+    return high - low, (lower.intervals[metric][1] - low, high - upper.intervals[metric][0])
 
 
 def _pairing(store: Files, best: Result, metric: str) -> Callable[[Result], bool | None]:

@@ -6,6 +6,7 @@ from milepost.run import documents
 from milepost.run.layout import SWEEP, is_sweep
 from milepost.run.rules import Mode
 from milepost.storage.files import Files
+from milepost.storage.opening import open_files
 
 DRIVER = "sweep"
 """The claim of the one process that writes the record."""
@@ -49,8 +50,6 @@ class Sweep(TypedDict):
     facts: dict[str, Any]
     """Of one trial's experiment, to tell a later call whether its config is the same."""
     trials: list[Trial]
-    tested: list[int]
-    """The trials that the test set has scored."""
     config: dict[str, str]
     """The `name` and the `digest` of the winner's config, as it was written."""
     finished: bool
@@ -58,6 +57,15 @@ class Sweep(TypedDict):
 
 def read_sweep(store: Files) -> Sweep | None:
     return documents.read(store, SWEEP, sealed=True) if is_sweep(store) else None  # type: ignore[return-value]
+
+
+def runs_of_trial(store: Files) -> list[str]:
+    """For the folder of a trial with several folds or seeds. Otherwise empty."""
+    top, _, number = store.url().rpartition("/trials/")
+    if not (number.isdecimal() and (sweep := read_sweep(open_files(top or "/")))):
+        return []
+    folders = (member["folder"] for trial in sweep["trials"] for member in trial["members"])
+    return [f"{top}/{folder}" for folder in folders if folder.startswith(f"trials/{number}/")]
 
 
 def write_sweep(store: Files, sweep: Sweep) -> None:

@@ -90,7 +90,8 @@ class DetectionSettings(Settings):
                 raise SettingError(key, f"does not suit {self.model}, which has its own network")
         if self.strides is not None and self.model != "yolo":
             raise SettingError("strides", "is only for yolo")
-        if (strides := tuple(self.strides_in_use)) not in [_STRIDES[at : at + len(strides) or 1] for at in range(4)]:
+        strides = tuple(self.strides_in_use)
+        if not strides or strides not in [_STRIDES[at : at + len(strides)] for at in range(4)]:
             raise SettingError("strides", f"must follow one another in {list(_STRIDES)}, as [8, 16] do")
         if self.model == "rt_detr" and self.channels % 32:
             raise SettingError("channels", "must be a multiple of 32 for rt_detr, which has 8 heads of attention")

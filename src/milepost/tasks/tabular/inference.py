@@ -62,8 +62,6 @@ def infer(given: Mapping[str, Any], table: Table, label_map: Mapping[str, str], 
         if kind not in TYPES:
             raise SettingError("types", f"cannot make {name} {kind!r}", did_you_mean(str(kind), TYPES))
     found = profile(table, verbatim=[label])
-    if not found.rows:
-        raise ConfigError(f"{table.name} has no rows")
     chosen = of_label({**given, "types": types}, table, label, found.columns[label], label_map, edition)
     lines = [f"{table.name} has {found.rows:,} rows. To change a column's type, set task.types."]
     lines.append(

@@ -24,7 +24,7 @@ from milepost.settings import Count, Positive, Whole, hints
 from milepost.spec.optimizers import Decay, OptimizerSpec
 from milepost.spec.serving import Serving
 from milepost.spec.sets import EDITION
-from milepost.spec.task import ConfigData, EvalOutput, Loss, Role
+from milepost.spec.task import ConfigData, EvalOutput, Role
 from milepost.tasks.base import BuiltInTask
 from milepost.tasks.tabular import columns, inference, inputs, labels, tabm
 from milepost.tasks.tabular.encoded_table import Encoded, EncodedTable, as_batch
@@ -197,7 +197,7 @@ class Tabular(BuiltInTask):
             return F.binary_cross_entropy_with_logits(output[:, 0].float(), targets.float(), reduction="none")
         return F.cross_entropy(output.float(), targets, reduction="none")
 
-    def loss(self, model: Any, batch: Any) -> torch.Tensor | Loss:
+    def loss(self, model: Any, batch: Any) -> torch.Tensor:
         if self.model == "tabm":  # Each member learns by itself. Trained as a mean, they would be one model.
             each = self._losses(model(batch[0], each=True)[1], torch.cat([batch[1]] * tabm.MEMBERS))
             losses = each.view(tabm.MEMBERS, -1).mean(0)

@@ -1,0 +1,139 @@
+task:
+  kind: images
+  classes:
+  - blue
+  - red
+  size: 8
+  channels: 3
+  model: cnn
+  pretrained: false
+  frozen_stages: 0
+  width: 4
+  depth: 1
+  dropout: 0.0
+  label_smoothing: 0.1
+  augment: []
+  pixel_range: null
+  encoding: null
+data:
+  train: /runs/data/pictures
+  eval: /runs/data/pictures
+train:
+  batch_size: 64
+  max_steps: 2
+  max_epochs: null
+  max_secs: null
+  optimizer:
+    name: muon_adamw
+    lr: 0.006
+    weight_decay: 0.1
+    momentum: null
+    nesterov: null
+    betas: null
+    alpha: null
+    eps: null
+    initial_accumulator_value: null
+    fused: true
+    lr_factors: null
+    muon_limit: null
+  schedule:
+    name: linear
+    unit: steps
+    warmup_steps: 0
+    warmup_epochs: 0.0
+    warmup_fraction: 0.05
+    warmup_start: null
+    period: null
+    final_factor: 0.0
+    milestones: []
+    factor: 0.1
+    levels: []
+    patience: 2
+  schedule_steps: 4
+  clip_norm: null
+  clip_value: null
+  ema_decay: null
+  ema_warmup: true
+  precision: fp32
+  compile: false
+  sync_bn: false
+  on_non_finite: stop
+  pretrain_weights: null
+  pretrain_ignore: []
+  resume: null
+  freeze_last_steps: 0
+  hooks: []
+eval:
+  name: eval
+  batch_size: 256
+  threads: null
+  memory_limit: null
+  steps: null
+  start_delay_secs: 0.0
+  throttle_secs: 0.0
+  when: inline
+  gradients: false
+  weights: auto
+  precision: fp32
+  compile: false
+  device: null
+  latest_only: false
+  max_backlog: null
+  on_backlog: pause
+  max_attempts: 3
+  max_secs: null
+  timeout_secs: 3600.0
+  keep_best: null
+  early_stopping: null
+  plateau_metric: null
+  save_predictions: false
+  save_prediction_only: false
+  pictures: 0
+  per_example_limit: 1000000
+  cache_limit: null
+  exporters: []
+  hooks: []
+run:
+  threads: 1
+  memory_limit: null
+  seed: 0
+  device: cpu
+  deterministic: false
+  save_checkpoints_steps: 2
+  save_checkpoints_secs: null
+  save_checkpoints_epochs: null
+  keep_checkpoint_max: 5
+  keep_checkpoint_every_n_steps: null
+  keep_checkpoint_every_n_hours: null
+  save_frozen_once: null
+  save_summary_steps: 100
+  log_step_count_steps: 100
+  vdl_log_dir: null
+  probe_examples: 1
+  on_mismatch: fail
+  train_distribute: ddp
+  eval_distribute: null
+  join_timeout_secs: 180.0
+  peer_timeout_secs: 60.0
+  remote_cluster: null
+  remote_trainers: 1
+  remote_resources: null
+defaults:
+  edition: 2
+  recipe:
+    max_epochs: 6
+    batch_size: 64
+    in_pairs: true
+    optimizer:
+      name: muon_adamw
+      lr: 0.006
+      weight_decay: 0.1
+      fused: true
+    schedule:
+      name: linear
+      warmup_fraction: 0.05
+  task:
+    width: 24
+    dropout: 0.0
+    label_smoothing: 0.1
+    augment: []
