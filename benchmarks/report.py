@@ -1,6 +1,6 @@
-"""The report of a run with 10,000 checkpoints and 100,000 logged steps: writing it, refreshing it, and opening it.
+"""The report of one run with 10,000 checkpoints, and of 200 runs with 20: writing, refreshing and opening it.
 
-The run is made up, with a confusion matrix of 10 classes in every result. The times are CPU times.
+The runs are made up, with a confusion matrix of 10 classes in every result. The times are CPU times.
 """
 
 import os
@@ -20,17 +20,18 @@ from milepost.run.rules import Declaration, Goal, Retention
 
 from timing import scratch
 
-STEPS, EVERY = 100_000, 10
+EVERY = 10
 TAGS = ("loss", "learning_rate", "time/step_secs", "time/data_secs", "time/examples_per_sec")
 
 
-def make(path):
-    run, noise = Run(path), random.Random(0)
-    run.write_header(declared={"val": Declaration(best=Goal("accuracy"))}, retention=Retention())
+def make(path, steps, seed=0):
+    run, noise = Run(path), random.Random(seed)
+    settings = {"train": {"lr": noise.random()}}
+    run.write_header(declared={"val": Declaration(best=Goal("accuracy"))}, retention=Retention(), settings=settings)
     run.records.make_current("val", "digest")
     events = EventLog(run.store, "train")
     details = {"confusion": {"labels": list("0123456789"), "counts": [list(range(10))] * 10}}
-    for step in range(1, STEPS + 1):
+    for step in range(1, steps + 1):
         loss = step**-0.2 * noise.lognormvariate(0, 0.05)
         events.scalars(step, dict.fromkeys(TAGS, loss))
         if step % EVERY == 0:
@@ -42,6 +43,7 @@ def make(path):
                 mp.Result(step=step, metrics=metrics, intervals=intervals, details=details, examples=450, **facts)
             )
     events.flush()
+    return path
 
 
 def spent(what, work, clock=time.process_time):
@@ -71,6 +73,8 @@ def measure(run, output):
 
 if __name__ == "__main__":
     with scratch() as folder:
-        with mock.patch.object(os, "fsync"):
-            make(f"{folder}/run")
-        measure(f"{folder}/run", f"{folder}/report.html")
+        for count, steps in ((1, 100_000), (200, 200)):
+            print(f"\n{count} x {steps:,} steps")
+            with mock.patch.object(os, "fsync"):
+                runs = [make(f"{folder}/{count}-{seed}", steps, seed) for seed in range(count)]
+            measure(runs, f"{folder}/report.html")

@@ -1,4 +1,4 @@
-"""What the recipes score, and how soon: whole commands, beside an earlier commit's examples and beside CatBoost.
+"""What the recipes score, and how soon: whole commands, and tables beside CatBoost.
 
 All but Fashion-MNIST need MILEPOST_DATA. --only takes any of tables, adult, fashion and bccd, with commas.
 """
@@ -38,26 +38,20 @@ def spent(function, *given):
     return outcome, *(after - before for before, after in zip(began, now(), strict=True))
 
 
-def train(source, config, overrides, folder):
-    """The metrics of the last result, with the code of `source`."""
+def train(config, overrides, folder):
+    """The metrics of the last result."""
     command = [sys.executable, "-m", "milepost", "train", config, "--model-dir", fresh(folder), "--json"]
     command += [word for override in overrides for word in ("-o", override)]
-    found = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": f"{source}/src"}))["metrics"]
+    found = json.loads(subprocess.check_output(command))["metrics"]
     return found.get("test") or next(iter(found.values()))
 
 
-def example(name, metrics, before, small, folder):
-    ways = {before.name: (before, []), "Today": (HERE.parent, [])}
-    ways |= {f"With `-o {LONGER[name]}`": (HERE.parent, LONGER[name].split())} if name in LONGER else {}
-    found = {
-        way: spent(train, source, source / "examples" / f"{name}.yaml", [*overrides, *small], folder)
-        for way, (source, overrides) in ways.items()
-    }
-    rows = [
-        [way, *(f"{scores[key]:.4f}" for key in metrics), duration(secs), f"{secs / found[before.name][1]:.2f}"]
-        for way, (scores, secs, _) in found.items()
-    ]
-    table(f"examples/{name}.yaml, at its last checkpoint.", ["Way", *metrics, "Time", "Ratio"], rows)
+def example(name, metrics, small, folder):
+    ways, rows = {"As it is": []} | ({f"With `-o {LONGER[name]}`": LONGER[name].split()} if name in LONGER else {}), []
+    for way, overrides in ways.items():
+        scores, secs, _ = spent(train, HERE.parent / "examples" / f"{name}.yaml", [*overrides, *small], folder)
+        rows.append([way, *(f"{scores[key]:.4f}" for key in metrics), duration(secs)])
+    table(f"examples/{name}.yaml, at its last checkpoint.", ["Way", *metrics, "Time"], rows)
 
 
 def split(name, folder):
@@ -92,7 +86,7 @@ def with_milepost(paths, label, metric, overrides, folder):
     task = {"kind": "tabular", "label": label} | ({"objective": "regression"} if metric == "rmse" else {})
     config = Path(f"{fresh(folder)}.yaml")
     config.write_text(json.dumps({"task": task, "data": dict(zip(("train", "test"), paths, strict=True))}))
-    return train(HERE.parent, config, overrides, folder)
+    return train(config, overrides, folder)
 
 
 def error(scores, metric):
@@ -111,15 +105,8 @@ def tables(small, folder):
     table(title, ["Table", "Milepost", "CatBoost", "Ratio of errors", "CPU time", "CatBoost's"], rows)
 
 
-def checked_out(commit, folder):
-    (place := Path(folder, commit)).mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "src", "examples"], cwd=HERE.parent)
-    subprocess.run(["tar", "-x"], input=archive, cwd=place, check=True)
-    return place
-
-
 if __name__ == "__main__":
-    given = arguments(__doc__, only=(everything := "tables,adult,fashion,bccd"), before="5cbef8d")
+    given = arguments(__doc__, only=(everything := "tables,adult,fashion,bccd"))
     if not (chosen := set(given.only.split(","))) <= set(everything.split(",")):
         sys.exit(f"--only takes any of {everything}")
     if "MILEPOST_DATA" not in os.environ and chosen - {"fashion"}:
@@ -127,7 +114,6 @@ if __name__ == "__main__":
         chosen &= {"fashion"}
     small = ["train.max_steps=5", "eval.steps=1"] * given.quick
     with scratch(peers=True) as folder:
-        before = checked_out(given.before, folder)
         if "tables" in chosen:
             tables(small[:1], folder)
         for key, name, metrics in (
@@ -136,4 +122,4 @@ if __name__ == "__main__":
             ("bccd", "bccd", ["AP", "AP50"]),
         ):
             if key in chosen:
-                example(name, metrics, before, small, folder)
+                example(name, metrics, small, folder)

@@ -104,7 +104,8 @@ def test_each_built_in_tasks_run_is_proved_predicts_and_resumes_with_its_results
 def test_the_built_in_tasks_are_where_their_runs_say():
     """A run whose `class` is not the one in `BUILT_IN` is taken for a user's own, and no longer opens by itself."""
     saved = [json.loads(file.read_text()) for file in HERE.glob("**/checkpoints/*/task.json")]
-    stored = {item["description"]["kind"]: item["class"] for item in saved if item["class"].startswith("milepost.")}
+    built_in = [item for item in saved if item["class"].startswith("milepost.tasks.")]
+    stored = {item["description"]["kind"]: item["class"] for item in built_in}
     assert stored == BUILT_IN
     for path in stored.values():  # New runs store where the class is defined, not where it can be imported.
         cls = pkgutil.resolve_name(path)

@@ -41,9 +41,12 @@ def status(
     if name or metric or mode:
         raise ConfigError("name, metric and mode rank several runs. A run or a sweep has its own rule.")
     run = run if isinstance(run, Run) else Run(run)
-    if sweep := read_sweep(run.store):
-        return sweep_status(run, sweep)
-    return status([run]) if runs_of_trial(run.store) else status_of_one(run)
+    if run.header() is None:
+        if sweep := read_sweep(run.store):
+            return sweep_status(run, sweep)
+        if runs_of_trial(run.store):
+            return status([run])
+    return status_of_one(run)
 
 
 def runs_among(places: Iterable[Named]) -> tuple[list[list[Run]], list[str]]:

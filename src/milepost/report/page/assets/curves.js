@@ -78,7 +78,7 @@ function lineTrace(line, several) {
 /** The runs beyond the leading ones, as one grey trace. A trace for each of 200 would take seconds to draw. */
 function crowdTrace(lines) {
   const each = (values) => lines.flatMap((line) => [...values(line), null]);
-  const color = faded(themed("training"), 0.45);
+  const color = faded(themed("training"), lines.length > 50 ? 0.2 : 0.45);
   return {
     x: each((line) => line.x),
     y: each((line) => line.y),

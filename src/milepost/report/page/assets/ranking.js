@@ -97,12 +97,13 @@ function rankingSection(runs, ranking, looks) {
   const only = (label, test) => h("button", { onclick: () => choose("hidden", new Set(paths((row) => !test(row)))) }, label);
   const controls = h("div.picker", only("Show all lines", () => true), only("Only best and tied", (row) => row.rank === 1 || row.tied));
   const rule = metric && `By the ${mode === "max" ? "highest" : "lowest"} ${metric} on ${ranking.name}, at each one's best checkpoint.`;
+  const more = rows.length > PALETTE_SIZE && ` Scroll the table for all ${whole(rows.length)}.`;
   return section(
     "ranking",
     "Ranking",
     controls,
     h("div.card", table("run-table", head, body.map((row) => rankingRow(row, runs, looks)))),
-    aside(rule, ranking.path && " A trial that trained for longer ranks above one that was stopped."),
+    aside(rule, ranking.path && " A trial that trained for longer ranks above one that was stopped.", more),
   );
 }
 
