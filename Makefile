@@ -15,10 +15,10 @@ demo: .venv/.examples
 	$(BIN)/milepost status runs/demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 -m 'not slow and not cluster and not trainers and not faults and not manual'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not cluster and not trainers and not faults and not manual'
 
 test-slow: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-coverage: .venv/.dev
 	$(BIN)/pytest -m slow --capture no tests/evaluate/test_coverage.py

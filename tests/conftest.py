@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -10,6 +11,11 @@ from jobs import Jobs
 from support import Process
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Every later collection would walk through all that the libraries have imported.
 
 
 def pytest_runtest_setup(item):

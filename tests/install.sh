@@ -51,7 +51,7 @@ ray python -c "from milepost.errors import require; require('ray', 'ray'); impor
 LIST
 
 pip uninstall --quiet --yes milepost
-pip install --quiet "milepost[examples,export,vision,tabular] @ git+file://$root"
+pip install --quiet "milepost[examples,export,vision,tabular] @ git+file://localhost$root"
 milepost train digits.yaml --json | python -c 'import json, sys; assert json.load(sys.stdin)["metrics"]["eval"]["accuracy"] >= 0.95'
 milepost report runs/digits --output report.html
 echo "ok: git URL"

@@ -118,6 +118,8 @@ def test_paddles_trainer_and_evaluator(cli, project):
     again = json.loads(succeeds(cli, *common, "--json_eval")[0])
     assert any("cell" in name for name in again)
     assert again == pytest.approx({name: metrics[name] for name in again})
+    code, _, error = cli(*common, *weights, "EvalDataset=null")
+    assert code == 2 and "--output_eval needs an evaluation" in error
 
 
 def test_what_is_printed_is_what_trains(cli, project):

@@ -50,6 +50,14 @@ def test_a_python_config_is_slimmed_and_read_back_without_the_slim_file(cli):
     assert code == 0 and json.loads(Path(json.loads(out)["path"], "metadata.json").read_text())["slim"]["prune"]
 
 
+@pytest.mark.parametrize("batches", [(), ("--batches", 2)])
+def test_export_refuses_a_slim_config_that_trains(cli, batches):
+    Path("small.yaml").write_text("prune: {ratio: 0.5}\n")
+    assert cli("train", EXAMPLES / "digits.yaml", *SHORT)[0] == 0
+    code, _, error = cli("export", "runs/digits", "--slim_config", "small.yaml", *batches)
+    assert code == 2 and "small.yaml needs training" in error
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -32,7 +32,7 @@ TRAINED = "estimator, spec, evaluation = mp.load_config('runs/photos/resolved.ya
 BEFORE = {
     "README": ("milepost train digits.yaml --model-dir runs/demo", Path(ROOT, "examples/plain_loop.py")),
     "data": (
-        "milepost train titanic.yaml --model-dir RUN -o train.max_steps=300 {KEPT_AS_BEST}",
+        f"milepost train titanic.yaml --model-dir RUN -o train.max_steps=300 {KEPT_AS_BEST}",
         "",
     ),
     "detection": ("", "from milepost.tasks.detection.task import Detection"),

@@ -70,6 +70,7 @@ class Runs:
         (lambda path: path.write_text("hello"), "cannot be read"),
         (lambda path: torch.save(nn.LSTM(2, 2).state_dict(), path), "another architecture"),
         (lambda path: torch.save({"0.weight": torch.zeros(16, 8)}, path), "7 missing"),
+        (lambda path: torch.save({"\x1b[2J": torch.zeros(1)}, path), r"^[^\x1b]+\[2J[^\x1b]*$"),
         (lambda path: torch.save({"a": Runs(path.with_name("ran"))}, path), "never runs code"),
     ],
 )

@@ -29,7 +29,7 @@ def announce(experiment: Experiment, state: TrainingState) -> None:
     share = "all" if trained == total else f"{trained:,} ({100 * trained / total:.3g}%)"
     rates = [f"{type(item).__name__} at {_rates(item.param_groups)}" for item in state.ctx.optimizers.values()]
     parts = [f"{total:,} parameters, {share} trainable", some(rates), state.schedule_text()]
-    parts += [f"{last:,} steps"] if last else []
+    parts += [f"{last:,} step{'s' * (last != 1)}"] if last else []
     what = "evaluation" if experiment.eval_specs else "checkpoint"
     if saves is not None:
         count = saves + _ends_between_saves(config, state)
