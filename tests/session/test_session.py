@@ -203,6 +203,34 @@ def test_overwrite_spares_the_run_from_a_loop_that_cannot_take_a_step(run):
     assert on_disk(run) == [4, 6]
 
 
+def test_the_advice_on_a_finished_runs_new_rate_works(run):
+    def go(epochs, built, later=None):
+        model = seeded()
+        optimizer = torch.optim.SGD(model.parameters(), built)
+        with mp.Session(run, model, state={"optimizer": optimizer}) as session:
+            for _ in session.epochs(epochs):
+                optimizer.param_groups[0].update({"lr": later} if later else {})
+                for x, y in session.batches(DataLoader(points(10), 5)):
+                    update(model, optimizer, x, y)
+        return optimizer.param_groups[0]["lr"]
+
+    go(1, 0.1)
+    with pytest.raises(mp.ConfigError, match="steps or epochs, and make the change inside the loop"):
+        go(1, 0.01)
+    assert (go(2, 0.01), go(3, 0.1, 0.01)) == (0.1, 0.01)
+
+
+@pytest.mark.parametrize(("batches", "warned"), [(1, 0), (2, 1)])
+def test_a_loop_that_forgets_batches_is_warned_once(run, caplog, batches, warned):
+    model = seeded()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with mp.Session(run, model, state={"optimizer": optimizer}) as session:
+        for _ in session.epochs(2):
+            for x, y in DataLoader(points(5 * batches), 5):
+                update(model, optimizer, x, y)
+    assert caplog.text.count("does not use session.batches") == warned
+
+
 def test_changes_since_the_checkpoint_are_reported(run, caplog):
     fit(run, 4)
     model = seeded()

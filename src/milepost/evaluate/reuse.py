@@ -45,7 +45,10 @@ class Reuse:
         found = define(self._run, self._name, own.settings, own.basis, self._agrees)
         unseen = [*self._scorer.unseen, *(self._task.unseen if self._task else ())]
         if unseen and self._run.records.current(self._name) == found.digest:
-            say(f"{self._name} reuses its earlier results. A change would go unnoticed in {some(unseen)}.")
+            say(
+                f"{self._name} reuses its earlier results. A change would go unnoticed in {some(unseen)}. "
+                "If you made one, give the evaluation a new name."
+            )
         return found
 
     def _agrees(self, digest: str, recorded: bool) -> bool:

@@ -31,7 +31,9 @@ class Goal(Settings):
         elif self.mode is None and _HIGHER.search(self.metric.lower()):
             object.__setattr__(self, "mode", "max")
         elif self.mode is None:
-            raise SettingError("mode", f"is required for the metric {self.metric!r}", "Say min or max.")
+            raise SettingError(
+                "mode", f"is required for the metric {self.metric!r}", "Check its spelling, or say min or max."
+            )
 
     def merit(self, result: Result) -> float | None:
         """The score, signed so that higher is better."""

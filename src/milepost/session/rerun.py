@@ -34,10 +34,12 @@ def refuse_new_work(run: Run, state: TrainingState, then: Facts, probed: str | N
     if not (found := _settings(run, state, then)) and probed and not _same_program(then, state.facts):
         found = [f"the model: {without_advice(probed).rstrip('.')}"]
     if found := found or _data(state, then):
+        undone = isinstance(state.task, ModelTask) and state.changed  # A session would load the saved settings.
         raise ConfigError(
             f"{run} has finished at step {state.step}, and its results are not those of this call, which changes "
             f"{'; '.join(found[:5])}. To train afresh, choose a new model_dir, or delete this run with overwrite "
-            "(--overwrite, or overwrite=True). To go on from it with the change, raise its limit."
+            "(--overwrite, or overwrite=True). To go on from it with the change, raise its number of steps or epochs"
+            + (", and make the change inside the loop." if undone else ".")
         )
 
 
@@ -47,7 +49,7 @@ def say_what_is_unseen(state: TrainingState, ending: Ending) -> None:
         if name == ending.reason and limit and limit < (ending.limits.get(name) or 0):
             warn(f"{name} is now {limit}, and the results are those of {ending.limits[name]}. {afresh}")
     if isinstance(state.task, ModelTask):
-        say(f"a change to the loop's own code or loss, or to its data inside epochs, would go unnoticed. {afresh}")
+        say(f"a change to your loop's code or loss, or to a loader inside session.epochs, goes unnoticed. {afresh}")
 
 
 def _settings(run: Run, state: TrainingState, then: Facts) -> list[str]:

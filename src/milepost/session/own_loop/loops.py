@@ -100,6 +100,9 @@ class Loops:
                 if state.step == before and not at.index and bounds["max_epochs"] and not self._warned:
                     self._warned = True
                     warn(f"epoch {at.epoch} had no batch. One pass uses an iterator up: make it anew for each.")
+                if state.step > before + 1 and not self._inner and not self._warned:
+                    self._warned = True
+                    warn("this loop does not use session.batches, so it can save and stop only between epochs")
                 at.epoch, at.epochs, at.inner, at.index, at.waypoints = at.epoch + 1, at.epochs + 1, 0, 0, {}
                 if self._session.is_open and not at.mid_update:
                     self._session.agree()
