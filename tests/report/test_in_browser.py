@@ -174,7 +174,7 @@ def test_ten_thousand_checkpoints_make_a_small_page_in_which_any_can_be_found(pa
     made.log({step: {"loss": 1 / step} for step in range(1, 100_001)})
     show(run)
     assert (tmp_path / "report.html").stat().st_size < 8e6 and page.locator("main *").count() < 2000
-    assert steps(page)[:3] == [31_370, 100_000, 99_990] and len(lines(page, "loss")["train"]) == 1000
+    assert steps(page)[:3] == [31_370, 100_000, 99_990] and len(lines(page, "training loss")["train"]) == 1000
     page.get_by_label("Go to step").fill("777")
     page.keyboard.press("Enter")
     assert 780 in steps(page)
