@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import resource
 import shutil
@@ -132,6 +133,22 @@ def test_a_killed_trainer_leaves_no_stuck_worker_behind(run, spawn, tmp_path):
     pid = int(wait_until((tmp_path / "pid").read_text))
     os.kill(trainer.pid, signal.SIGKILL)
     assert wait_until(lambda: gone(pid))
+
+
+def test_a_loops_error_ends_its_workers_although_the_traceback_holds_them(run):
+    class Failing(Augmented):
+        def __getitem__(self, index):
+            if index == 20:
+                raise KeyError(index)
+            return super().__getitem__(index)
+
+    model, data = torch.nn.Linear(8, 3), torch.utils.data.DataLoader(Failing(36), 6, num_workers=1)
+    before = set(multiprocessing.active_children())
+    with pytest.raises(Exception, match="KeyError") as held, mp.Session(mp.RunConfig(run), model) as session:
+        for x, _ in session.batches(data):
+            model(x)
+            assert set(multiprocessing.active_children()) > before
+    assert held.tb and set(multiprocessing.active_children()) <= before
 
 
 def test_an_error_of_the_users_own_is_not_taken_for_the_end_of_input_or_data(cli, run):

@@ -64,4 +64,7 @@ class Workers:
             return iter(self._loader)
 
     def close(self) -> None:
-        self._loader = None  # Dropping the last reference stops the workers.
+        loader, self._loader = self._loader, None
+        # An error's traceback can hold the iterator, and the program's exit would then wait for its workers.
+        if (iterator := getattr(loader, "_iterator", None)) is not None:
+            iterator._shutdown_workers()

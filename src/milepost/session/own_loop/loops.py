@@ -166,7 +166,8 @@ class Loops:
                 look = self._settle() or self._ctx.step >= most
         finally:
             state.held = {}
-            if looks_ahead and not (isinstance(data, Batching) or getattr(data, "persistent_workers", False)):
+            kept = isinstance(data, Batching) or getattr(data, "persistent_workers", False)
+            if looks_ahead and not kept and self._current is own:
                 passes.close()  # So that the next epoch's workers see what was done to the dataset meanwhile.
 
     def _next(self, pieces: Iterator[MicroBatch]) -> MicroBatch | None:
