@@ -66,6 +66,16 @@ def batches(task, path, role, size=4, **settings):
     return read
 
 
+def recipe(task):
+    """Training settings under which it learns the squares. Plain Adam often leaves a transformer finding nothing."""
+    name, clip = ("muon_adamw", 0.1) if task.is_transformer else ("adam", None)
+    return {
+        "optimizer": {"name": name, "lr": 3e-3},
+        "schedule": {"name": "cosine", "warmup_steps": 5},
+        "clip_norm": clip,
+    }
+
+
 def train(run, task, path, steps, evaluate=True, config=None, **settings):
     own = mp.Estimator(task, mp.RunConfig(run, device="cpu", **(config or {})))
     spec = mp.TrainSpec(batches(task, path, "train", workers=settings.pop("workers", 0)), steps, **settings)

@@ -70,7 +70,7 @@ def on_device(request, spawn, tmp_path):
             function(name)
 
         process = spawn(inside)
-        assert process.wait(400) == 0, process.output
+        assert process.wait(550) == 0, process.output
 
     if name == "sim" and not simulated_device.POSSIBLE:
         pytest.skip("this torch cannot register a device from Python")
@@ -368,8 +368,10 @@ def test_a_replay_that_differs_accuses_only_a_deterministic_run(on_device, run, 
             assert ("replay" in verdict.checks) is deterministic
 
 
-@pytest.mark.parametrize("export", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on_device, export):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on_device, whole):
+    """`whole` adds the other families of models, and an export of each."""
+
     @on_device
     def _(device):
         program = runpy.run_path(str(PROGRAM))
@@ -379,21 +381,20 @@ def test_every_built_in_task_trains_resumes_and_predicts_even_without_doubles(on
         squares(Path("boxes"))
         saved_transformer("published", "d_fine")
         Path("pairs.csv").write_text("".join(f"{','.join(row)}\n" for row in (PAIRS[0], *map(dict.values, PAIRS))))
-        for kind in {**BUILT_IN, **CONFIGS}:
+        for kind in {**BUILT_IN, **CONFIGS} if whole else BUILT_IN:
             simulated_device.backend.doubles = kind == "d_fine"  # transformers avoids them only on a device named mps.
             config = (program["CONFIGS"] | CONFIGS)[kind] + f"run: {{device: '{device}', probe_examples: 1}}\n"
             Path(f"{kind}.yaml").write_text(config + "eval: {exporters: []}\n")
-            for steps in (1,) if export else (1, 2):
+            for steps in (1, 2):
                 command("train", f"{kind}.yaml", "--model-dir", kind, "-o", f"train.max_steps={steps}")
             last = results(kind)[-1]
             assert (last["step"], last["device"], last["checks"][-1]) == (steps, f"{device}:0", "probe"), kind
-            if export:
+            command("predict", kind, config.partition("eval: ")[2].partition("}")[0], "--output", f"{kind}.jsonl")
+            assert Path(f"{kind}.jsonl").read_text()
+            assert mp.load(kind) is not None
+            if whole:
                 command("export", kind, "--output", f"{kind}-export")
                 assert "model.onnx" in json.loads(Path(f"{kind}-export/metadata.json").read_text())["files"]
-            else:
-                command("predict", kind, config.partition("eval: ")[2].partition("}")[0], "--output", f"{kind}.jsonl")
-                assert Path(f"{kind}.jsonl").read_text()
-                assert mp.load(kind) is not None
 
 
 @pytest.mark.slow

@@ -110,9 +110,9 @@ def test_a_language_model_takes_any_batch_and_length(cli, tmp_path, published, h
     np.testing.assert_allclose(logits, (model(tokens).logits if hub else model(tokens)).detach(), atol=1e-4)
 
 
-def trained_detector(run, tmp_path, task, steps=40, widths=(128, 200)):
+def trained_detector(run, tmp_path, task, steps, widths=(128, 200), **recipe):
     path = detectors.squares(tmp_path / "set", sizes=[(width, 128) for width in widths])
-    own, metrics = detectors.train(run, task, path, steps, optimizer={"name": "adam", "lr": 3e-3})
+    own, metrics = detectors.train(run, task, path, steps, **recipe or {"optimizer": {"name": "adam", "lr": 3e-3}})
     return own, metrics, detectors.batches(task, path, "eval")
 
 
@@ -163,7 +163,10 @@ def test_onnxruntime_ranks_unlikely_proposals_as_torchvision_does(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [*DETECTORS, "yolo", "rt_detr", "detr", "d_fine"])
 def test_each_detector_exports_with_its_post_processing(run, tmp_path, model):
-    own, metrics, data = trained_detector(run, tmp_path, detectors.small(model, tmp_path, augment=()))
+    task = detectors.small(model, tmp_path, augment=())
+    steps = {"detr": 300, "rt_detr": 100, "d_fine": 100}.get(model, 50)
+    own, metrics, data = trained_detector(run, tmp_path, task, steps, **detectors.recipe(task))
+    assert metrics["AP"] > 0.05
     folder = own.export(formats=["onnx", "pt2"])
     for name in ("model.onnx", "model.pt2"):
         assert own.evaluate(data, checkpoint=f"{folder}/{name}")["AP"] == pytest.approx(metrics["AP"], abs=0.002)

@@ -11,7 +11,7 @@ import milepost as mp
 from milepost.state.pretrained import read_weights
 from milepost.tasks.detection.task import Detection
 
-from detectors import COLOURS, SMALL, TRANSFORMERS, batches, small, squares, train
+from detectors import COLOURS, SMALL, TRANSFORMERS, batches, recipe, small, squares, train
 from support import Call, final, results
 
 
@@ -19,11 +19,7 @@ from support import Call, final, results
 @pytest.mark.slow
 def test_each_detector_overfits_a_few_images_and_is_proved_on_other_threads(run, tmp_path, model):
     task, path = small(model, tmp_path, augment=()), squares(tmp_path / "set")
-    schedule = {"name": "cosine", "warmup_steps": 5}
-    steps, name, clip = (200, "muon_adamw", 0.1) if task.is_transformer else (80, "adam", None)
-    own, metrics = train(
-        run, task, path, steps, optimizer={"name": name, "lr": 3e-3}, schedule=schedule, clip_norm=clip
-    )
+    own, metrics = train(run, task, path, 200 if task.is_transformer else 80, **recipe(task))
     assert metrics["AP50"] > 0.99 and metrics["AP"] > 0.5 and metrics["loss"] > 0
     assert "probe" in own.evaluate(batches(task, path, "eval"), threads=2).result.checks
     first = next(own.predict(batches(task, path, "predict")))

@@ -165,7 +165,8 @@ def test_a_table_is_not_held_in_memory_and_resumes_exactly(run, other, tmp_path,
 
 
 @needs_data
-@pytest.mark.parametrize("example", [pytest.param("adult.yaml", marks=pytest.mark.slow), "adult.py"])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["adult.yaml", "adult.py"])
 def test_the_adult_examples_reach_their_scores(cli, run, example):
     code, printed, _ = cli("train", EXAMPLES / example, "--model-dir", run, "--json")
     metrics = json.loads(printed)["metrics"]["test"]
