@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import milepost as mp
 from milepost.tasks.images import ImageClassification
@@ -37,10 +39,14 @@ def photographs(folder, count):
     return sum(file.stat().st_size for file in Path(folder).rglob("*.jpg")) / count
 
 
+def folder_of(task, images):
+    """torchvision's dataset, since the task's own keeps decoded pixels and would hide what the batch cache does."""
+    return ImageFolder(images, v2.Compose([v2.Resize((task.size, task.size)), v2.PILToTensor()]))
+
+
 @torch.no_grad()
 def in_a_loop(task, images, run, workers):
-    """With the task's own dataset, and so the same decoder and the same network."""
-    model, dataset, losses = task.build_model().eval(), task.read_data(images, "eval"), []
+    model, dataset, losses = task.build_model().eval(), folder_of(task, images), []
     loader = DataLoader(dataset, BATCH, num_workers=workers, persistent_workers=workers > 0)
     for checkpoint in mp.status(run)["checkpoints"]:
         model.load_state_dict(load_file(f"{checkpoint['path']}/model.safetensors"))
@@ -49,7 +55,7 @@ def in_a_loop(task, images, run, workers):
 
 
 def with_milepost(task, images, run, **settings):
-    spec = mp.EvalSpec(lambda: mp.Batches(task.read_data(images, "eval"), BATCH), **settings)
+    spec = mp.EvalSpec(lambda: mp.Batches(folder_of(task, images), BATCH), **settings)
     results = mp.evaluate_run(mp.Estimator(task, mp.RunConfig(run, device="cpu", keep_checkpoint_max=None)), spec)
     return [result.metrics["loss"] for result in results["eval"]]
 

@@ -135,6 +135,7 @@ def test_every_command_takes_an_s3_url(s3, cli):
     assert final(other) == final(url) and on_disk(other) == [2]
 
 
+@pytest.mark.slow
 def test_loader_workers_a_sidecar_a_warm_start_and_an_export_work_on_s3(s3, run):
     first, second = s3.url, f"{s3.url}-2"
     train(first, steps=5, evals=mp.EvalSpec(eval_data(), when="sidecar"), data=train_data(workers=1))

@@ -83,6 +83,7 @@ def test_a_slimmed_run_resumes_exactly_and_every_checkpoint_is_proved(run, other
     assert [(item["step"], item["checks"][-1]) for item in results(run)] == [(5, "probe"), (10, "probe"), (15, "probe")]
 
 
+@pytest.mark.slow
 def test_a_sidecar_scores_a_slimmed_run_and_the_table_shows_a_real_int8_file(run, original):
     task = mp.slimmed(Pictures(), original=original, prune=mp.Prune(0.5), quantize=mp.Quantize(keep=["head.3"]))
     cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -20,7 +20,7 @@ SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "model", ["yolo", "d_fine", *(pytest.param(name, marks=SLOW) for name in ("rt_detr", "rt_detr_v2", "detr"))]
+    "model", ["yolo", *(pytest.param(name, marks=SLOW) for name in ("d_fine", "rt_detr", "rt_detr_v2", "detr"))]
 )
 def test_each_resumes_exactly_and_is_proved(run, other, tmp_path, model):
     task = small(model, tmp_path, augment=["flip", "crop", "mosaic"], scales=[64, 96])
