@@ -19,7 +19,7 @@ from milepost.tasks.images import ImageClassification
 
 from timing import arguments, fresh, interleaved, report, scratch, timed
 
-BATCH, CLASSES = 256, "abcd"
+BATCH, SIZE, CLASSES = 256, 32, "abcd"
 
 
 def photographs(folder, count):
@@ -60,8 +60,8 @@ def with_milepost(task, images, run, **settings):
     return [result.metrics["loss"] for result in results["eval"]]
 
 
-def race(folder, images, size, checkpoints, rounds):
-    task, losses = ImageClassification(classes=list(CLASSES), size=size), {}
+def race(folder, images, checkpoints, rounds):
+    task, losses = ImageClassification(classes=list(CLASSES), size=SIZE), {}
     config = mp.RunConfig(trained := fresh(folder), device="cpu", save_checkpoints_steps=1, keep_checkpoint_max=None)
     mp.Estimator(task, config).train(lambda: mp.Batches(task.read_data(images, "train"), 8, shuffle=True), checkpoints)
 
@@ -89,6 +89,5 @@ if __name__ == "__main__":
     count, checkpoints = (64, 3) if given.quick else (400, 20)
     with scratch() as folder:
         mean = photographs(images := fresh(folder), count)
-        for size, rounds in ((32, 3), (64, 2)):
-            title = f"{checkpoints} checkpoints on {count} JPEG files of {mean / 1000:.0f} kB, read at {size} pixels."
-            report(title, race(folder, images, size, checkpoints, 1 if given.quick else rounds))
+        title = f"{checkpoints} checkpoints on {count} JPEG files of {mean / 1000:.0f} kB, read at {SIZE} pixels."
+        report(title, race(folder, images, checkpoints, 1 if given.quick else 3))
