@@ -70,7 +70,7 @@ def on_device(request, spawn, tmp_path):
             function(name)
 
         process = spawn(inside)
-        assert process.wait(550) == 0, process.output
+        assert process.wait(400) == 0, process.output
 
     if name == "sim" and not simulated_device.POSSIBLE:
         pytest.skip("this torch cannot register a device from Python")
