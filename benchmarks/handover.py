@@ -76,7 +76,7 @@ def print_tables(tables, metrics):
 
 
 def fashion():
-    example, students = "fashion_mnist", {"alone": ["slim.distill=null"], "taught": []}
+    example, students = "fashion_mnist", {"alone": ["slim.distill=null"], "distilled": []}
     tables = {
         "Pruned": slimmed(example, "fashion_prune"),
         "int8, after training": milepost("export", trained(example), "--int8")["table"],
@@ -97,7 +97,7 @@ def fashion():
 def bccd():
     tables = {
         "Pruned": slimmed("bccd", "bccd_prune"),
-        "Pruned and taught": slimmed("bccd", "bccd_distill"),
+        "Pruned and distilled": slimmed("bccd", "bccd_distill"),
         "int8, after training": milepost("export", trained("bccd"), "--int8")["table"],
     }
     print_tables(tables, ["AP", "AP50"])
