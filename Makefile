@@ -14,6 +14,8 @@ demo: .venv/.examples
 	$(BIN)/milepost train examples/digits.yaml --model-dir runs/demo
 	$(BIN)/milepost status runs/demo
 
+# Containers often turn the bytecode cache off. Then each process that a test starts would compile Milepost again.
+test: export PYTHONDONTWRITEBYTECODE :=
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not cluster and not trainers and not faults and not manual'
 

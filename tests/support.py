@@ -15,7 +15,6 @@ import cloudpickle
 import numpy as np
 import torch
 import torch.nn.functional as F
-import torchmetrics
 from torch import nn
 
 import milepost as mp
@@ -48,6 +47,8 @@ class Plain(mp.Task):
         return F.cross_entropy(model(batch[0]), batch[1], reduction="none")
 
     def build_metrics(self):
+        import torchmetrics  # It takes twice as long as torch, and each sidecar imports this file.
+
         return {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=3)}
 
 

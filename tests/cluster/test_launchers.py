@@ -22,6 +22,18 @@ from jobs import cluster, free_address, succeeded
 from support import Noisy, estimator, eval_data, fingerprints, on_disk, results, scored, train, train_data, wait_until
 
 DIGITS = str(Path(__file__).parents[2] / "examples" / "digits.py")
+LINEAR = """
+import torch, milepost as mp
+
+class Task(mp.Task):
+    def build_model(self): return torch.nn.Linear(2, 1)
+    def loss(self, model, batch): return model(batch).square()
+
+def experiment():
+    data = lambda: mp.Batches(torch.ones(8, 2), 4)
+    config = mp.RunConfig("replaced", save_checkpoints_steps=20)
+    return mp.Estimator(Task(), config), mp.TrainSpec(data, 10), mp.EvalSpec(data)
+"""
 RESTARTED = """
 import os, sys
 import milepost as mp
@@ -76,9 +88,11 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_resumes_exactly(run, other,
 
 
 def test_processes_trains_on_ranks_stops_on_a_signal_and_prints_one_document(run, spawn, tmp_path):
+    (script := tmp_path / "linear.py").write_text(LINEAR)
+
     def command(*more):
         sys.stdout = open(tmp_path / "out", "w", buffering=1)  # noqa: SIM115
-        main(["train", DIGITS, "--model-dir", str(run), "--processes", "2", "--json", *more])
+        main(["train", str(script), "--model-dir", str(run), "--processes", "2", "--json", *more])
 
     first = spawn(lambda: command("-o", "train.max_steps=1000000"))
     wait_until(lambda: on_disk(run), 120)

@@ -107,7 +107,12 @@ def test_several_ranks_make_the_updates_of_one_process(run, other, jobs, distrib
 
 @pytest.mark.parametrize(
     ("distribute", "ranks", "precision"),
-    [("ddp", 3, "fp32"), ("fsdp", 3, "fp32"), ("ddp", 2, "fp16"), ("fsdp", 2, "fp16")],
+    [
+        ("ddp", 3, "fp32"),
+        ("fsdp", 2, "fp16"),
+        pytest.param("fsdp", 3, "fp32", marks=pytest.mark.slow),
+        pytest.param("ddp", 2, "fp16", marks=pytest.mark.slow),
+    ],
 )
 def test_a_killed_rank_costs_no_bit(run, other, jobs, distribute, ranks, precision):
     def program(path, hooks=()):

@@ -13,6 +13,11 @@ import milepost as mp
 from support import Call, Noisy, at_step, eval_data, on_disk, scored, scores, task_with, train, wait_until
 
 
+def quick_to_import():
+    """Scored by its loss alone, so that a sidecar starts without torchmetrics."""
+    return task_with(Noisy, build_metrics=lambda _: {})
+
+
 def evaluators(run):
     return [role["pid"] for role in mp.status(run)["roles"] if role["role"] == "evaluator"]
 
@@ -27,8 +32,8 @@ def test_a_sidecar_is_started_again_when_killed_and_gives_the_inline_results(run
     heard = []
     hooks = [at_step(52, kill), Call(on_result=lambda ctx, result: heard.append(result.step))]
     sidecar = mp.EvalSpec(**spec, when="sidecar", hooks=[slow])
-    metrics, exports = train(run, Noisy(), 105, sidecar, hooks=hooks, config={"keep_checkpoint_max": 2})
-    expected, their_exports = train(other, Noisy(), 105, mp.EvalSpec(**spec))
+    metrics, exports = train(run, quick_to_import(), 105, sidecar, hooks=hooks, config={"keep_checkpoint_max": 2})
+    expected, their_exports = train(other, quick_to_import(), 105, mp.EvalSpec(**spec))
     assert metrics == expected and scores(run) == scores(other) and heard == scored(run) and on_disk(run) == [100, 105]
     assert exports == {name: path.replace(str(other), str(run)) for name, path in their_exports.items()}
     assert "the sidecar was killed by signal 9" in caplog.text and not evaluators(run)
@@ -58,8 +63,8 @@ def test_a_plain_script_needs_no_guard_and_what_ran_out_of_memory_is_scored_afte
 
 
 def test_a_sidecar_ends_with_its_parent(run, spawn):
-    spec = mp.EvalSpec(eval_data(), when="sidecar")
-    trainer = spawn(lambda: train(run, evals=spec, hooks=[at_step(7, lambda ctx: time.sleep(600))]))
+    task, spec = quick_to_import(), mp.EvalSpec(eval_data(), when="sidecar")
+    trainer = spawn(lambda: train(run, task, evals=spec, hooks=[at_step(7, lambda ctx: time.sleep(600))]))
     sidecar = psutil.Process(wait_until(lambda: evaluators(run))[0])
     os.kill(trainer.pid, 9)
 

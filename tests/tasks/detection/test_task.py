@@ -29,7 +29,14 @@ def test_each_detector_overfits_a_few_images_and_is_proved_on_other_threads(run,
     }
 
 
-@pytest.mark.parametrize(("model", "norm_type"), [("fcos", "bn"), ("faster_rcnn", "group"), ("retinanet", "frozen")])
+@pytest.mark.parametrize(
+    ("model", "norm_type"),
+    [
+        ("fcos", "bn"),
+        pytest.param("faster_rcnn", "group", marks=pytest.mark.slow),
+        pytest.param("retinanet", "frozen", marks=pytest.mark.slow),
+    ],
+)
 def test_evaluating_changes_nothing_and_resuming_is_exact(run, other, tmp_path, model, norm_type):
     task = Detection(
         **SMALL, model=model, norm_type=norm_type, augment=["flip", "vflip", "crop", "color"], scales=[64, 96]

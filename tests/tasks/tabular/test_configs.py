@@ -45,7 +45,7 @@ def files(tmp_path):
 
 
 def test_columns_are_inferred_and_raw_rows_get_the_original_names(cli, files, run):
-    code, _, said = cli("train", "c.yaml")
+    code, _, said = cli("train", "c.yaml", "-o", "train.max_steps=100")
     assert code == 0 and results(run)[-1]["metrics"]["accuracy"] > 0.9
     for line in (
         "id: left out, since it counts",
@@ -210,7 +210,7 @@ def test_a_large_table_holds_out_less(cli, run, tmp_path):
     assert cli("train", "c.yaml", "--model-dir", run)[0] == 0 and 250 < results(run)[0]["examples"] < 350
 
 
-@pytest.mark.parametrize("teacher", ["dnn", "tabm"])
+@pytest.mark.parametrize("teacher", ["dnn", pytest.param("tabm", marks=pytest.mark.slow)])
 def test_a_student_takes_its_teachers_model_and_so_its_features(cli, files, run, other, teacher):
     short = ("train", "c.yaml", "-o", "train.max_steps=3")
     assert cli(*short, "-o", f"task.model={teacher}", "--model-dir", other)[0] == 0
