@@ -62,7 +62,7 @@ bench: .venv/.bench $(if $(filter .venv/%,$(TENSORFLOW)),.venv/tensorflow/.ready
 bench-gpu: .venv/.bench
 	for name in step save; do $(BIN)/python benchmarks/$$name.py --device cuda $(BENCH) || exit 1; done
 
-# Needs MILEPOST_DATA, and takes about half an hour on two cores.
+# Needs MILEPOST_DATA, and takes about 20 minutes on two cores.
 bench-fine-tuning: .venv/.bench
 	$(BIN)/python benchmarks/fine_tuning.py $(BENCH)
 
