@@ -81,7 +81,7 @@ bench-cluster: .venv/.dev
 bench-tables: .venv/.dev .venv/tensorflow/.ready
 	$(BIN)/python benchmarks/tables.py --tensorflow .venv/tensorflow/bin/python $(BENCH)
 
-# Trains the examples that it does not find in runs/, which takes about half an hour on two cores.
+# Trains the examples that it does not find in runs/, and takes about a quarter of an hour on two cores.
 bench-handover: .venv/.dev
 	$(BIN)/python benchmarks/handover.py
 
